@@ -1,0 +1,32 @@
+"""JAX-style transforms for PyTorch: `remat`, `grad` and `vmap` over pytrees, nesting in any order."""
+
+from ftcheck._transforms.grad import grad, value_and_grad, vjp
+from ftcheck._transforms.jacobians import hessian, jacfwd, jacrev
+from ftcheck._transforms.jvp import hvp, jvp
+from ftcheck._transforms.remat import checkpoint_name, declare_pure, remat
+from ftcheck._transforms.vmap import vmap
+from ftcheck.errors import RematError
+from ftcheck.policies import OpCall, Policy, save_everything, save_matmuls, save_names, save_nothing, save_ops
+
+__all__ = [
+    "OpCall",
+    "Policy",
+    "RematError",
+    "checkpoint_name",
+    "declare_pure",
+    "grad",
+    "hessian",
+    "hvp",
+    "jacfwd",
+    "jacrev",
+    "jvp",
+    "remat",
+    "save_everything",
+    "save_matmuls",
+    "save_names",
+    "save_nothing",
+    "save_ops",
+    "value_and_grad",
+    "vjp",
+    "vmap",
+]

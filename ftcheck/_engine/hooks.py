@@ -1,0 +1,138 @@
+"""The saved-tensor hooks: pack swaps a tensor's data for a claim, and unpack redeems it."""
+
+import weakref
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ftcheck._engine import names
+from ftcheck._engine.kept import Kept, describe, raise_modified
+from ftcheck._engine.layout import checksum, layout_of
+from ftcheck._engine.nest import Nest
+from ftcheck._engine.peel import Load, peel
+from ftcheck._engine.record import Recorder
+from ftcheck._engine.regions import Region, SavedClaim
+from ftcheck._engine.replay import verify
+from ftcheck._engine.schedule import provide
+from ftcheck._engine.sites import Site, user_site
+from ftcheck._engine.tape import Ref
+from ftcheck._engine.tasks import Task, current_task
+from ftcheck._torch.autograd import Hooks
+from ftcheck._torch.compiler import never_compile
+from ftcheck._torch.dispatch import Bare, innermost_mode
+from ftcheck._torch.functorch import current_level
+from ftcheck._torch.tensors import alias, kind_of, version, with_counter
+
+
+class Packer:
+    """The pack hook. Outside any region it passes plain data on to the user's hooks."""
+
+    def __init__(self, nest: Nest) -> None:
+        self.nest = nest
+
+    @property
+    def hooks(self) -> Hooks:
+        return self, _unpack
+
+    @never_compile
+    def __call__(self, tensor: Tensor) -> Load:
+        return peel(tensor, self._save_data)
+
+    def _save_data(self, tensor: Tensor) -> Load:
+        region, site, kind = self.nest.current(), user_site(), kind_of(tensor)
+        with Bare():
+            if region is not None and kind.dense:
+                slot = self.nest.storages.find(tensor, storage := tensor.untyped_storage())
+                if slot is not None and slot.value is not None:
+                    level = current_level()
+                    claim = SavedClaim(region.ledger(level), tensor, layout_of(tensor, kind), slot, site)
+                    if level > region.level:
+                        claim.pin = storage
+                    if region.selective:
+                        self.nest.judge(slot.value, tensor, region, site)
+                    if region.verify:
+                        claim.ref = Ref(slot.value, claim.layout, checksum(tensor))
+                    return partial(_load_claim, claim)
+            return partial(_load_kept, self._keep(tensor, region, site), region)
+
+    def _keep(self, tensor: Tensor, region: Region | None, site: Site) -> Kept:
+        kind = kind_of(tensor)
+        # A node's own output leads back to the node, and holding it would be a cycle.
+        held = alias(tensor) if kind.dense or tensor.requires_grad else tensor
+        kept = Kept(held, site, watch=held if kind.versioned else None)
+        if region is not None:
+            self.nest.inventory.append(weakref.ref(kept))
+        elif self.nest.hooks is not None:
+            kept.offload(self.nest.hooks, {})
+        return kept
+
+
+@never_compile
+def _unpack(load: Load) -> Tensor:
+    if torch.is_inference_mode_enabled():  # recomputed tensors need version counters
+        with torch.inference_mode(False), torch.no_grad():
+            return load()
+    return load()
+
+
+def active_nest() -> Nest | None:
+    """Found through the mode stack, which follows the engine to its threads as `threading.local` cannot."""
+    mode = innermost_mode()
+    return mode.nest if isinstance(mode, Recorder) else None
+
+
+def _enter_backward_of(region: Region) -> Nest | None:
+    names.warn_if_unseen(region)
+    nest = active_nest()
+    if nest is not None and torch.is_grad_enabled():
+        nest.open_transpose(region)
+    return nest
+
+
+def _load_kept(kept: Kept, region: Region | None) -> Tensor:
+    if region is not None:
+        _enter_backward_of(region)
+    return _bring_back(kept, current_task())
+
+
+def _bring_back(kept: Kept, task: Task) -> Tensor:
+    kept.bring_back(task.loaded)
+    return kept.load(task.loaded)
+
+
+def _load_claim(claim: SavedClaim) -> Tensor:
+    if version(claim.counter) != claim.version:
+        raise_modified(describe(claim.layout), claim.site)
+    nest, task = _enter_backward_of(claim.ledger.region), current_task()
+    try:
+        return _redeem(claim, task, nest)
+    finally:
+        task.release(claim)
+
+
+def _redeem(claim: SavedClaim, task: Task, nest: Nest | None) -> Tensor:
+    slot, layout = claim.slot, claim.layout
+    if (storage := slot()) is not None and storage.nbytes() >= (
+        layout.offset + layout.span
+    ) * layout.dtype.itemsize:
+        with Bare():  # this very memory is what autograd would have held
+            return with_counter(layout.on(storage), claim.counter)
+    if slot.kept is not None:
+        base = _bring_back(slot.kept, task)
+        with Bare():
+            return layout.view(base if slot.kept.layout is None else slot.kept.layout.conform(base))
+    value = slot.value
+    assert value is not None
+    recording = nest is not None and nest.current() is not None
+    copy = provide(claim, task, nest and nest.storages)
+    with Bare():
+        tensor = layout.view(copy.use())
+        if claim.ref is not None and claim.ref.value is value:
+            verify(claim.ref, tensor, claim.site)
+        if nest is not None and recording and copy.is_private and value.node is not None:
+            # The ops that use it are on a tape too, and must not mistake it for an input.
+            storage = copy.base.untyped_storage()
+            if nest.storages.peek(storage) is None:
+                nest.storages.track(copy.base, storage, kind_of(copy.base), value)
+        return tensor

@@ -1,0 +1,95 @@
+"""How a tensor lies in its storage, and copies that respect it. All of it runs below autograd."""
+
+import ctypes
+import math
+import zlib
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from ftcheck._torch.tensors import Kind, set_bits
+
+
+class Layout(NamedTuple):
+    """With a storage, this is all of a tensor. So views need no place on the tape."""
+
+    dtype: torch.dtype
+    shape: torch.Size
+    stride: tuple[int, ...]
+    offset: int
+    conj: bool = False
+    neg: bool = False
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def span(self) -> int:
+        """How many elements lie between the first and the last, both included."""
+        if 0 in self.shape:
+            return 0
+        return 1 + sum((size - 1) * step for size, step in zip(self.shape, self.stride, strict=True))
+
+    def view(self, base: Tensor) -> Tensor:
+        """This layout on the storage of `base`, sharing its version counter where the dtype allows."""
+        if base.dtype is not self.dtype:
+            return self.on(base.untyped_storage())
+        tensor = base.as_strided(self.shape, self.stride, self.offset)
+        if self.conj or self.neg or base.is_conj() or base.is_neg():
+            set_bits(tensor, conj=self.conj, neg=self.neg)
+        return tensor
+
+    def on(self, storage: UntypedStorage) -> Tensor:
+        tensor = torch.empty(0, dtype=self.dtype, device=storage.device)
+        tensor.set_(storage, self.offset, self.shape, self.stride)
+        set_bits(tensor, conj=self.conj, neg=self.neg)
+        return tensor
+
+    def conform(self, tensor: Tensor) -> Tensor:
+        """`tensor`, copied into this layout if a kernel or a hook chose another."""
+        if (tensor.stride(), tensor.storage_offset(), tensor.dtype) == (self.stride, self.offset, self.dtype):
+            return tensor
+        storage = tensor.new_empty(self.offset + self.span, dtype=self.dtype)
+        return self.view(storage).copy_(tensor)
+
+
+def layout_of(tensor: Tensor, kind: Kind) -> Layout:
+    return Layout(tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset(), kind.conj, kind.neg)
+
+
+def flat_layout(dtype: torch.dtype, nbytes: int) -> Layout:
+    """The layout that covers a whole storage."""
+    dtype = torch.uint8 if nbytes % dtype.itemsize else dtype
+    return Layout(dtype, torch.Size([nbytes // dtype.itemsize]), (1,), 0)
+
+
+def copy_storage(tensor: Tensor) -> Tensor:
+    """A flat copy of everything in the storage of `tensor`."""
+    return flat_layout(tensor.dtype, tensor.untyped_storage().nbytes()).view(tensor).clone()
+
+
+def copy_view(tensor: Tensor) -> Tensor:
+    """A copy of the elements of `tensor`, no larger than the memory that they occupy."""
+    layout = Layout(tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset())
+    if layout.span >= tensor.numel():
+        return tensor.clone()
+    span = tensor.as_strided((layout.span,), (1,)).clone()  # elements overlap, as after `expand`
+    return span.as_strided(layout.shape, layout.stride, 0)
+
+
+def _bytes_of(tensor: Tensor) -> Tensor:
+    packed = tensor.resolve_conj().resolve_neg().contiguous()
+    return packed.as_strided((packed.numel(),), (1,)).view(torch.uint8)
+
+
+def same_bits(left: Tensor, right: Tensor) -> bool:
+    return torch.equal(_bytes_of(left), _bytes_of(right))
+
+
+def checksum(tensor: Tensor) -> int:
+    if tensor.numel() == 0 or tensor.untyped_storage().device.type == "meta":
+        return 0
+    data = _bytes_of(tensor).to("cpu", copy=True)  # a pointer into the original would spring its tripwire
+    return zlib.crc32((ctypes.c_char * data.numel()).from_address(data.data_ptr()))

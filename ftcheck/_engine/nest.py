@@ -1,0 +1,184 @@
+"""The stack of open regions, and the rules by which they share out what must be saved.
+
+1. A saved tensor belongs to the innermost region.
+2. A value is judged by the policy of the innermost open region that computed it.
+3. A region that closes saves its inputs and its policy's choices with the region around it, just
+   as an op saves its inputs. That region keeps or recomputes them by its own policy.
+4. The outermost region keeps them, through the user's saved-tensor hooks if there are any.
+5. A `grad` inside a region runs its backward pass before the region ends. Dropping what it saves
+   would gain nothing, so that stays pinned until then.
+6. While a backward pass is itself recorded, the ops that run for a closed region form its
+   transpose, which is a region with the same policy.
+"""
+
+import threading
+import weakref
+
+from torch import Tensor
+
+from ftcheck._engine.kept import Kept, Offloaded
+from ftcheck._engine.layout import flat_layout
+from ftcheck._engine.regions import InputClaim, Region
+from ftcheck._engine.sites import Site, user_site
+from ftcheck._engine.storages import Storages
+from ftcheck._engine.tape import Value, tick
+from ftcheck._torch.autograd import Hooks, running_sequence_number, top_hooks
+from ftcheck._torch.dispatch import Bare, WithoutModes, versioning
+from ftcheck._torch.functorch import down_to
+from ftcheck._torch.tensors import alias
+from ftcheck.errors import RematError
+from ftcheck.policies import Policy, save_nothing
+
+MAX_DEPTH = 128  # each level costs Python frames in both passes, and Python allows 1,000
+
+NO_HOOKS_INSIDE = (
+    "saved-tensor hooks cannot start inside a gradient transform, because they would cut the outer levels' "
+    "graphs: replace torch.utils.checkpoint with ftcheck.remat, and move save_on_cpu outside the transform."
+)
+
+
+class Nest:
+    def __init__(self, hooks: Hooks | None) -> None:
+        self.hooks = hooks  # the user's, around the outermost region
+        self.inventory: list[weakref.ref[Kept]] = []  # all that was kept since the outermost opened
+        self.rewritten: weakref.WeakSet[Kept] = weakref.WeakSet()  # read from state that the region updates
+        self.storages = Storages(self.inventory)
+        self.sole_pack_hook: object = None  # ours, while torch.func would forbid any other
+        self._region: Region | None = None
+        self._thread = threading.get_ident()
+
+    def check_hooks(self) -> None:
+        if self.sole_pack_hook is not None and (top := top_hooks()) and top[0] is not self.sole_pack_hook:
+            raise RematError(f"at {user_site()}: {NO_HOOKS_INSIDE}")
+
+    def current(self) -> Region | None:
+        """The innermost open region, once any transposes that the engine has left are closed."""
+        while (
+            (region := self._region) is not None
+            and region.source is not None
+            and threading.get_ident() == self._thread
+            and running_sequence_number() < region.source.first_node
+        ):
+            self._close(region)
+        return region
+
+    def open(self, policy: Policy, verify: bool) -> Region:
+        parent = self.current()
+        if parent is not None and parent.depth >= MAX_DEPTH:
+            raise RematError(
+                f"remat is nested more than {MAX_DEPTH} deep. For a long recurrence, use ftcheck.scan."
+            )
+        self._region = Region(parent, policy, verify)
+        return self._region
+
+    def open_transpose(self, source: Region) -> None:
+        """Note that the engine is running a node of `source`, with its own ops being recorded."""
+        current = self.current()
+        if (current is not None and current.source is source) or threading.get_ident() != self._thread:
+            return
+        closed: list[Region] = []
+        region: Region | None = source
+        while region is not None and not region.is_open:
+            closed.append(region)
+            region = region.parent
+        while current is not None and current.source is not None and current.source not in closed:
+            self._close(current)
+            current = self._region
+        if current is not None and current.source is not None:
+            del closed[closed.index(current.source) :]
+        for region in reversed(closed):
+            self._region = Region(self._region, region.policy, region.verify, source=region)
+
+    def close_to(self, outer: Region | None) -> None:
+        """Close every region inside `outer`."""
+        while self._region is not None and self._region is not outer:
+            self._close(self._region)
+
+    def judge(self, value: Value, tensor: Tensor, region: Region, site: Site) -> None:
+        """Keep `value`, of which `tensor` is a view, if the policy in charge of it says so."""
+        if value.node is None:
+            return
+        while region.parent is not None and not region.ran(value.node):
+            region = region.parent
+        if region.policy is save_nothing or value.judge is region:
+            return
+        value.judge = region
+        if region.chooses(value):
+            if region not in value.savers:
+                value.savers += (region,)
+            if value.kept is None:
+                value.kept = self._keep_storage(value, tensor, site)
+                region.held.append(value)
+        elif region in value.savers:  # it has been given a name since
+            value.savers, value.kept = (), None
+
+    def _keep_storage(self, value: Value, tensor: Tensor, site: Site) -> Kept:
+        layout, watch = value.layout, alias(tensor)
+        if layout.nbytes != value.nbytes or layout.span * layout.dtype.itemsize != value.nbytes:
+            layout = flat_layout(layout.dtype, value.nbytes)
+        with versioning(True):
+            kept = Kept(layout._replace(conj=False, neg=False).view(watch), site, watch)
+        kept.shield(tensor.untyped_storage())
+        self.inventory.append(weakref.ref(kept))
+        return kept
+
+    def _close(self, region: Region) -> None:
+        self._region, region.end = region.parent, tick()
+        try:
+            if region.parent is None:
+                self._close_outermost(region)
+            else:
+                self._close_inner(region, region.parent)
+        finally:
+            for ledger in region.ledgers.values():
+                if ledger.level > region.level:
+                    for claim in ledger.live_claims():
+                        claim.pin = None
+            region.ledgers, region.held = {}, []
+        if region.parent is None:
+            self.settle()
+
+    def _close_inner(self, region: Region, parent: Region) -> None:
+        for level, ledger in region.ledgers.items():
+            for value in ledger.frontier():
+                claim = ledger.inputs[value] = InputClaim(parent.ledger(level), region, value)
+                if level > parent.level:
+                    claim.pin = self.storages.home_of(value)
+        for value in region.held:
+            if value.kept is None:
+                continue
+            value.judge = parent
+            if parent.policy is not save_nothing and parent.chooses(value):
+                value.savers += (parent,)
+                parent.held.append(value)
+            else:
+                value.kept = None
+
+    def _close_outermost(self, region: Region) -> None:
+        with Bare():
+            self.storages.check_and_disarm()
+        if region.held:
+            needed = {value for ledger in region.ledgers.values() for value in ledger.frontier()}
+            for value in region.held:
+                if value.kept is not None and value in needed:
+                    value.node = None  # frees the tape behind it
+                else:
+                    value.kept = None
+
+    def settle(self) -> None:
+        """Stop watching. Whatever the tape still holds must now look after itself."""
+        counters = self.storages.forget()
+        kept = [each for weak in self.inventory if (each := weak()) is not None]
+        kept = [each for each in dict.fromkeys(kept) if isinstance(each.data, Tensor)]
+        self.inventory.clear()
+        with Bare():
+            for each in kept:
+                if each.peers is not None:
+                    each.stamp(counters.get(id(each.tensor.untyped_storage()), ()))
+                    if each in self.rewritten and not each.is_stale():
+                        each.snapshot()  # state that this call updated, the next one will too
+        if self.hooks is not None:
+            done: dict[object, Offloaded] = {}
+            with down_to(0), WithoutModes():
+                for each in kept:
+                    each.offload(self.hooks, done)

@@ -1,0 +1,77 @@
+"""What the recorder may assume about each op. Replay is opt-in: an unknown op is never run twice."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ftcheck._torch import ops
+from ftcheck._torch.ops import Op, aten
+
+
+class OpClass(NamedTuple):
+    view: bool = False  # describes existing memory anew, and does nothing else
+    replayable: bool = False
+    trusted: bool = False  # writes to nothing but `written`
+    written: tuple[ops.Parameter, ...] = ()
+    allocates: bool = True  # has a result that is not one of its arguments
+    stays_in_view: bool = False  # writes only to the elements that its targets have on entry
+    random: bool = False
+    elementwise: bool = False
+    reads_only_shape: bool = False
+    hides_a_view: bool = False  # its result is a view with a version counter of its own
+
+
+_classes: dict[object, OpClass] = {}
+_declared_pure: set[Op] = set()
+
+
+def classify(op: object) -> OpClass:
+    found = _classes.get(op)
+    if found is None:
+        found = _classes[op] = _classify(op) if isinstance(op, Op) else OpClass()
+    return found
+
+
+def _classify(op: Op) -> OpClass:
+    written, random = ops.written_parameters(op), torch.Tag.nondeterministic_seeded in op.tags
+    pure = ops.is_pure_aten(op) or op in _declared_pure
+    return OpClass(
+        view=ops.is_view(op) or op.namespace == "prim",
+        # A random op may have to run twice in the forward pass, which would spoil `rrelu_`'s input.
+        replayable=pure and not (random and len(written) > 1),
+        trusted=pure or op.namespace == "aten",
+        written=written,
+        allocates=ops.returns_new_tensor(op),
+        stays_in_view=pure and not ops.is_out_variant(op),
+        random=random,
+        elementwise=torch.Tag.pointwise in op.tags,
+        reads_only_shape=ops.reads_only_shape(op),
+        hides_a_view=ops.hides_a_view(op),
+    )
+
+
+def declare_pure(op: Op) -> None:
+    _declared_pure.add(op)
+    _classes.pop(op, None)
+
+
+def targets_of(op_class: OpClass, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    """The tensors that a call is known to write."""
+    targets = []
+    for position, name in op_class.written:
+        argument = args[position] if position < len(args) else kwargs.get(name)
+        targets += argument if isinstance(argument, list | tuple) else [argument]
+    return [target for target in targets if isinstance(target, Tensor)]
+
+
+def amplifies_rounding(op: Op, operands: Sequence[Tensor], results: Sequence[Tensor]) -> bool:
+    """Whether a change in an operand's last bit, as from a GPU's atomics, could change a shape or an index."""
+    if op is aten.index.Tensor:
+        return any(operand.dtype is torch.bool for operand in operands[1:])
+    if torch.Tag.dynamic_output_shape in op.tags:
+        return True
+    picks = any(result.dtype is torch.int64 for result in results)
+    exempt = "pool" in op.name() or ops.is_matmul(op)  # their indices only route their own gradient
+    return picks and not exempt and any(operand.is_floating_point() for operand in operands)

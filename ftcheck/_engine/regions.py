@@ -1,0 +1,156 @@
+"""Regions, and the claims that saved tensors have on them."""
+
+import math
+import threading
+import weakref
+from collections.abc import Iterator
+
+from torch import Tensor
+
+from ftcheck._engine.layout import Layout
+from ftcheck._engine.sites import Site
+from ftcheck._engine.storages import Slot
+from ftcheck._engine.tape import Node, Ref, Value, tick
+from ftcheck._torch.autograd import next_sequence_number
+from ftcheck._torch.functorch import batch_size, current_level
+from ftcheck._torch.tensors import counter_of, version
+from ftcheck.policies import OpCall, Policy, save_nothing
+
+
+class Region:
+    """One call of a function under `remat`, or the backward pass of one (its transpose)."""
+
+    def __init__(
+        self, parent: "Region | None", policy: Policy, verify: bool, source: "Region | None" = None
+    ) -> None:
+        self.parent, self.policy, self.source = parent, policy, source
+        self.verify: bool = verify or (parent is not None and parent.verify)
+        self.selective: bool = policy is not save_nothing or (parent is not None and parent.selective)
+        self.depth: int = 1 if parent is None else parent.depth + 1
+        self.level = current_level()
+        self.batch_size = None if policy is save_nothing else batch_size()
+        self.thread = threading.get_ident()
+        self.first_node = next_sequence_number()
+        self.start, self.end = tick(), math.inf
+        self.ledgers: dict[int, Ledger] = {}  # by level, while the region is open
+        self.held: list[Value] = []  # what the policy chose, while the region is open
+        self.names_checked = False
+
+    @property
+    def is_open(self) -> bool:
+        return self.end == math.inf
+
+    def lineage(self) -> Iterator["Region"]:
+        region: Region | None = self
+        while region is not None:
+            yield region
+            region = region.source
+
+    def ran(self, node: Node) -> bool:
+        """Whether recomputing `node` is this region's job. The outermost has nobody to pass it to."""
+        if self.parent is None or self.start <= node.order < self.end:
+            return True
+        return self.source is not None and any(r.start <= node.order < r.end for r in self.source.lineage())
+
+    def chooses(self, value: Value) -> bool:
+        """Ask the policy."""
+        node = value.node
+        assert node is not None
+        call = OpCall(
+            node.op,
+            tuple([layout.shape for layout in node.results]),
+            sum([layout.nbytes for layout in node.results]),
+            value.names,
+            lambda: node.arguments.fill(operand.shape for operand in node.operands),
+            self.batch_size,
+        )
+        return self.policy(call)
+
+    def ledger(self, level: int) -> "Ledger":
+        ledger = self.ledgers.get(level)
+        if ledger is None:
+            ledger = self.ledgers[level] = Ledger(self, level)
+        return ledger
+
+
+class Ledger:
+    """The claims that one level of differentiation has on one region, oldest first.
+
+    Each level has its own backward pass, so only claims in one ledger are ever replayed together.
+    """
+
+    __slots__ = ("claims", "inputs", "level", "orders", "region")
+
+    def __init__(self, region: Region, level: int) -> None:
+        self.region, self.level = region, level
+        self.claims: list[weakref.ref[Claim]] = []
+        self.orders: list[int] = []  # of the claims, dead ones too
+        self.inputs: dict[Value, Claim] = {}  # what the region around it saves on its behalf
+
+    def live_claims(self) -> list["Claim"]:
+        return [claim for weak in self.claims if (claim := weak()) is not None]
+
+    def frontier(self) -> list[Value]:
+        """The values that a replay for the live claims starts from: inputs, and what the policy chose."""
+        region, lineage = self.region, set(self.region.lineage())
+        stack = [value for claim in self.live_claims() if (value := claim.value) is not None]
+        seen, frontier = set(), []
+        while stack:
+            value = stack.pop()
+            if value in seen or value.node is None:
+                continue
+            seen.add(value)
+            chosen = value.kept is not None or (region.parent and not lineage.isdisjoint(value.savers))
+            if chosen or not region.ran(value.node):
+                frontier.append(value)
+            else:
+                stack += [operand.value for operand in value.node.operands if type(operand) is Ref]
+        return frontier
+
+
+class Claim:
+    """A promise by a region to produce a value in the backward pass."""
+
+    __slots__ = ("__weakref__", "index", "ledger", "order", "pin", "position", "serial", "task")
+
+    def __init__(self, ledger: Ledger, order: int, position: int) -> None:
+        self.ledger, self.index = ledger, len(ledger.claims)
+        self.serial = tick()
+        self.order = order  # on the tape
+        self.position = position  # in the autograd graph: the tensors that one node saves share it
+        self.task = -1  # the last backward that provided for it
+        self.pin: object = None  # keeps the value alive while the region is open
+        ledger.claims.append(weakref.ref(self))
+        ledger.orders.append(order)
+
+    @property
+    def value(self) -> Value | None:
+        raise NotImplementedError
+
+
+class InputClaim(Claim):
+    """Made by an inner region, on a value that its replay starts from."""
+
+    __slots__ = ("value",)
+    value: Value
+
+    def __init__(self, ledger: Ledger, inner: Region, value: Value) -> None:
+        super().__init__(ledger, inner.start, inner.first_node)
+        self.value = value
+
+
+class SavedClaim(Claim):
+    """Made by autograd: it stands in for a saved tensor."""
+
+    __slots__ = ("counter", "layout", "ref", "site", "slot", "version")
+
+    def __init__(self, ledger: Ledger, tensor: Tensor, layout: Layout, slot: Slot, site: Site) -> None:
+        super().__init__(ledger, tick(), next_sequence_number())
+        self.slot, self.layout, self.site = slot, layout, site
+        self.counter, self.version = counter_of(tensor), version(tensor)
+        self.ref: Ref | None = None  # with a checksum, under `verify`
+        slot.saved = True
+
+    @property
+    def value(self) -> Value | None:
+        return self.slot.value

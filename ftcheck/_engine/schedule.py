@@ -1,0 +1,124 @@
+"""Decide what to recompute when the backward pass asks for a value that is gone.
+
+One replay serves the claim that was asked for, and every older claim that could share a node with
+it. So no op runs twice for one backward, and parts of a region that a policy has cut apart are
+recomputed apart.
+"""
+
+import weakref
+
+from torch import Tensor
+
+from ftcheck._engine.regions import Claim, Ledger, SavedClaim
+from ftcheck._engine.replay import Plan
+from ftcheck._engine.storages import Slot, Storages, lower_guard, raise_guard
+from ftcheck._engine.tape import Value
+from ftcheck._engine.tasks import Replayed, Task
+from ftcheck._torch.dispatch import Bare
+
+
+def provide(claim: Claim, task: Task, storages: Storages | None) -> Replayed:
+    """The value of `claim`. It stays with `task` until the claim is released."""
+    if (ready := task.ready_for(claim)) is None:
+        _Replay(claim, task, storages).run()
+        ready = task.ready_for(claim)
+        assert ready is not None
+    return ready
+
+
+class _Replay:
+    def __init__(self, asked: Claim, task: Task, storages: Storages | None) -> None:
+        self.asked, self.task, self.storages = asked, task, storages
+        self.ledger: Ledger = asked.ledger
+        self.wanted: list[tuple[Claim, Value]] = []
+        self.values: dict[Value, Tensor] = {}
+        self.borrowed: dict[Value, Slot] = {}
+
+    def run(self) -> None:
+        plan = Plan(self._is_source)
+        with Bare():
+            newest, finishes_ledger = self._choose(plan)
+        self.task.release_after(newest)
+        self._gather(plan)
+        if finishes_ledger:
+            for claim in self.ledger.inputs.values():
+                self.task.release(claim)
+        guarded = list(self.borrowed.values()), [self.values[value] for value in self.borrowed]
+        with Bare():
+            lower_guard(guarded[0])
+            try:
+                self._load_kept(plan)
+                plan.run(self.values, {value for _, value in self.wanted}, self.task.loaded)
+            finally:
+                raise_guard(*guarded)
+        self._publish(set(plan.sources))
+
+    def _choose(self, plan: Plan) -> tuple[Claim, bool]:
+        """Fill the plan. Returns the newest claim in it, and whether it leaves none for later."""
+        asked, claims, orders = self.asked, self.ledger.claims, self.ledger.orders
+        again = asked.task == self.task.id
+        self._want(asked, plan)
+        if again:  # a formula reads its saved tensors twice
+            return asked, False
+        newest = asked
+        for index in range(asked.index + 1, len(claims)):
+            # One node may unpack its older tensor first. Under a transform, positions do not show that.
+            claim = claims[index]()
+            if claim is None or claim.task == self.task.id:
+                break
+            if self.ledger.level == 0 and claim.position != asked.position:
+                break
+            self._want(newest := claim, plan)
+        index = asked.index - 1
+        while index >= 0 and orders[index] >= min(plan.oldest, asked.order):
+            if (claim := claims[index]()) is not None and claim.task != self.task.id:
+                self._want(claim, plan)
+            index -= 1
+        older = (claims[i]() for i in range(index + 1)) if self.ledger.inputs else ()
+        return newest, not any(claim is not None and claim.task != self.task.id for claim in older)
+
+    def _want(self, claim: Claim, plan: Plan) -> None:
+        claim.task = self.task.id
+        storage = claim.slot() if isinstance(claim, SavedClaim) else None
+        if storage is not None and claim is not self.asked:
+            self.task.hold(claim, storage)  # still alive: see that it stays so
+        elif (value := claim.value) is not None:
+            self.wanted.append((claim, value))
+            plan.add(value)
+
+    def _is_source(self, value: Value) -> bool:
+        if self.storages is not None and (found := self.storages.borrow(value)) is not None:
+            self.values[value], self.borrowed[value] = found
+        elif (copy := self.task.copy_of(value)) is not None:
+            self.values[value] = copy.use()
+        else:
+            return value.kept is not None or value in self.ledger.inputs
+        return True
+
+    def _gather(self, plan: Plan) -> None:
+        """Get the sources that others hold. They may replay, or run the user's hooks, to provide them."""
+        missing = [value for value in plan.sources if value not in self.values]
+        for kept in (*plan.constants, *(value.kept for value in missing)):
+            if kept is not None:
+                kept.bring_back(self.task.loaded)
+        inputs = [(self.ledger.inputs[value], value) for value in missing if value.kept is None]
+        for claim, value in sorted(inputs, key=lambda pair: -pair[0].index):
+            self.values[value] = provide(claim, self.task, self.storages).use()
+
+    def _load_kept(self, plan: Plan) -> None:
+        for value in plan.sources:
+            if value not in self.values:
+                assert value.kept is not None
+                base = value.kept.load(self.task.loaded)
+                self.values[value] = base if value.kept.layout is None else value.kept.layout.conform(base)
+
+    def _publish(self, sources: set[Value]) -> None:
+        for claim, value in self.wanted:
+            base = self.values[value]
+            copy = self.task.copy_of(value)
+            if copy is None or copy.base is not base:
+                is_private = value not in sources or (value.kept is None and value not in self.borrowed)
+                copy = Replayed(base, self.task.id, is_private)
+                if value not in self.borrowed:  # live memory may yet be overwritten
+                    value.replayed = weakref.ref(copy)
+            self.task.hold(claim, copy)

@@ -1,0 +1,40 @@
+"""Find the line of the user's code on whose behalf an op runs."""
+
+import linecache
+import sys
+from functools import cache
+from types import FrameType
+from typing import NamedTuple
+
+from ftcheck._torch.compiler import INDUCTOR_MODULES
+
+
+class Site(NamedTuple):
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        source = linecache.getline(self.file, self.line).strip()
+        return f"{self.file}:{self.line}" + (f" ({source})" if source else "")
+
+
+COMPILED = Site("<compiled code>", 0)
+UNKNOWN = Site("<the autograd engine>", 0)
+
+
+@cache
+def _is_library(module: str) -> bool:
+    return module.partition(".")[0] in ("torch", "ftcheck", "optree", "contextlib")
+
+
+def user_site() -> Site:
+    """The innermost frame outside torch and ftcheck, or `COMPILED` if Inductor's code comes first."""
+    frame: FrameType | None = sys._getframe(2)  # noqa: SLF001
+    while frame is not None:
+        module = frame.f_globals.get("__name__") or ""
+        if not _is_library(module):
+            return Site(frame.f_code.co_filename, frame.f_lineno)
+        if module.startswith(INDUCTOR_MODULES):
+            return COMPILED
+        frame = frame.f_back
+    return UNKNOWN

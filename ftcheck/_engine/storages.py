@@ -1,0 +1,141 @@
+"""Which value each live storage holds, and whether anything wrote to it behind the recorder's back.
+
+numpy, DLPack and raw kernels bypass the dispatcher. On the CPU they cannot bypass the request for
+a writable pointer, so each storage made in a region is left copy-on-write between ops, as a
+tripwire. Elsewhere, the only sign is a version counter that moved further than the recorder saw.
+"""
+
+import weakref
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from ftcheck._engine.kept import Kept
+from ftcheck._engine.layout import flat_layout
+from ftcheck._engine.sites import UNKNOWN
+from ftcheck._engine.tape import Value
+from ftcheck._torch.tensors import Kind, arm, disarm, is_armed, version
+
+
+def has_tripwire(kind: Kind) -> bool:
+    return kind.cpu
+
+
+class Slot(weakref.ref[UntypedStorage]):
+    """One storage. A saved tensor points here, so like autograd's own it sees later writes."""
+
+    __slots__ = (
+        *("address", "armed", "counters", "exposed", "kept"),
+        *("rewritten", "saved", "snapshot", "value", "writes"),
+    )
+
+    address: int
+    value: Value | None  # None if the contents cannot be recomputed
+    armed: bool
+    writes: int  # the highest version that the recorder can account for
+    exposed: bool  # it may change at any time, so a read needs a copy
+    snapshot: "weakref.ref[Kept] | None"  # the last such copy
+    rewritten: bool  # it came from outside, and the region overwrote most of it
+    counters: tuple[Tensor, ...]  # of aliases that do not share a version counter
+    saved: bool
+    kept: Kept | None  # holds the storage for its saved tensors, once `value` is lost
+
+
+def whole(storage: UntypedStorage, dtype: torch.dtype = torch.uint8) -> Tensor:
+    return flat_layout(dtype, storage.nbytes()).on(storage)
+
+
+class Storages:
+    def __init__(self, inventory: list["weakref.ref[Kept]"]) -> None:
+        self._slots: dict[int, Slot] = {}
+        self._inventory = inventory
+        slots = self._slots
+        self._on_free = lambda slot: slots.pop(slot.address, None)
+
+    def peek(self, storage: UntypedStorage) -> Slot | None:
+        return self._slots.get(id(storage))
+
+    def add(self, storage: UntypedStorage) -> Slot:
+        slot = Slot(storage, self._on_free)
+        slot.address, slot.writes, slot.counters = id(storage), 0, ()
+        slot.value = slot.kept = slot.snapshot = None
+        slot.armed = slot.exposed = slot.rewritten = slot.saved = False
+        self._slots[slot.address] = slot
+        return slot
+
+    def find(self, tensor: Tensor, storage: UntypedStorage) -> Slot | None:
+        """The slot of `storage`, after checking that it still holds its value."""
+        slot = self._slots.get(id(storage))
+        if slot is None or slot.value is None:
+            return slot
+        if is_armed(tensor) if slot.armed else version(tensor) <= slot.writes:
+            return slot
+        slot.value.kept = slot.value.replayed = None  # these point at the spoiled memory
+        slot = self.abandon(slot)
+        slot.exposed = True
+        return slot
+
+    def track(self, tensor: Tensor, storage: UntypedStorage, kind: Kind, value: Value) -> None:
+        """Note that a new storage holds `value`."""
+        armed = has_tripwire(kind) and value.nbytes > 0
+        if armed and not arm(tensor):
+            return
+        slot = self.add(storage)
+        slot.value, slot.armed, slot.writes = value, armed, version(tensor)
+        value.address = slot.address
+
+    def abandon(self, slot: Slot) -> Slot:
+        """Give up on recomputing what a storage holds now. Returns its new slot."""
+        storage, value = slot(), slot.value
+        assert storage is not None and value is not None
+        if slot.armed:
+            disarm(storage)
+        if slot.saved:
+            slot.kept = Kept(whole(storage, value.layout.dtype), UNKNOWN, watch=None)
+            self._inventory.append(weakref.ref(slot.kept))
+        slot.value = None
+        successor = self.add(storage)  # the table must not keep `slot.kept` alive
+        successor.counters = slot.counters
+        return successor
+
+    def home_of(self, value: Value) -> UntypedStorage | None:
+        slot = self._slots.get(value.address)
+        return slot() if slot is not None and slot.value is value else None
+
+    def borrow(self, value: Value) -> tuple[Tensor, Slot] | None:
+        """A tensor on the live storage that still holds `value`, if there is one."""
+        storage = self.home_of(value)
+        if storage is None:
+            return None
+        tensor = whole(storage, value.layout.dtype)
+        slot = self._slots[value.address]
+        if slot.armed and self.find(tensor, storage) is not slot:
+            return None
+        return tensor, slot
+
+    def check_and_disarm(self) -> None:
+        """Take every tripwire off, since from now on ops run unwatched."""
+        for slot in list(self._slots.values()):
+            if slot.armed and slot.value is not None and (storage := slot()) is not None:
+                self.find(whole(storage), storage)
+                disarm(storage)
+
+    def forget(self) -> dict[int, tuple[Tensor, ...]]:
+        """Empty the table. Returns the extra version counters of each storage, by its id."""
+        counters = {slot.address: slot.counters for slot in list(self._slots.values()) if slot.counters}
+        self._slots.clear()
+        return counters
+
+
+def lower_guard(slots: Sequence[Slot | None]) -> None:
+    """Let a real kernel at these storages. It may ask for writable pointers, even in a parallel loop."""
+    for slot in slots:
+        if slot is not None and slot.armed and (storage := slot()) is not None:
+            disarm(storage)
+
+
+def raise_guard(slots: Sequence[Slot | None], tensors: Sequence[Tensor]) -> None:
+    for slot, tensor in zip(slots, tensors, strict=True):
+        if slot is not None and slot.armed and slot.value is not None:
+            arm(tensor)

@@ -1,0 +1,1 @@
+"""Every private torch name that ftcheck relies on, behind small typed functions."""

@@ -1,0 +1,136 @@
+"""The autograd engine's own state: saved-tensor hooks, saved tensors and the running backward."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ftcheck._torch.dispatch import Guard, WithoutModes
+from ftcheck._torch.lookup import optional, private
+
+Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
+
+_top = private("torch._C:_autograd._top_saved_tensors_default_hooks")
+_push = private("torch._C:_autograd._push_saved_tensors_default_hooks")
+_pop = private("torch._C:_autograd._pop_saved_tensors_default_hooks")
+_allow = private("torch._C:_autograd._saved_tensors_hooks_enable")
+_ban = private("torch._C:_autograd._saved_tensors_hooks_disable")
+_ban_message = private("torch._C:_autograd._saved_tensors_hooks_get_disabled_error_message")
+_current_node = private("torch._C:_current_autograd_node")
+_engine = private("torch.autograd:Variable._execution_engine")
+_forward_ad = private("torch.autograd:forward_ad")
+private("torch.autograd:forward_ad._current_level")
+
+next_sequence_number: Callable[[], int] = private("torch._C:_autograd._get_sequence_nr")
+graph_task_id: Callable[[], int] = private("torch._C:_current_graph_task_id")  # -1 outside a backward
+forward_grad_enabled: Callable[[], bool] = private("torch._C:_is_fwd_grad_enabled")
+set_forward_grad_enabled: Callable[[bool], Guard] = private("torch.autograd:forward_ad._set_fwd_grad_enabled")
+
+# How torch.func's refusal to run beside saved-tensor hooks ends.
+HOOKS_REFUSED = "don't yet support saved tensor hooks"
+
+
+def top_hooks() -> Hooks | None:
+    hooks: Hooks | None = _top(True)
+    return hooks
+
+
+def hooks_are_banned() -> bool:
+    """Whether a torch.func level has turned saved-tensor hooks off, and forbids new ones."""
+    return _ban_message() is not None
+
+
+@contextmanager
+def ban_lifted() -> Iterator[None]:
+    message = _ban_message()
+    _allow()
+    try:
+        yield
+    finally:
+        if message is not None:
+            _ban(message, False)
+
+
+@contextmanager
+def hooks_pushed(*stack: Hooks) -> Iterator[None]:
+    """Push even under a ban. The hooks take effect only while it is lifted."""
+    with ban_lifted():
+        for hooks in stack:
+            _push(*hooks)
+    try:
+        yield
+    finally:
+        for _ in stack:
+            _pop()
+
+
+@contextmanager
+def hooks_removed() -> Iterator[list[Hooks]]:
+    """Take all hooks off, as torch.func.vjp demands in order to start, and yield them."""
+    stack: list[Hooks] = []
+    while (hooks := top_hooks()) is not None:
+        stack.insert(0, hooks)
+        _pop()
+    try:
+        yield stack
+    finally:
+        with ban_lifted():
+            for hooks in stack:
+                _push(*hooks)
+
+
+def running_sequence_number() -> int:
+    """The sequence number of the autograd node that this thread is running, or -1."""
+    node = _current_node()
+    return -1 if node is None else int(node._sequence_nr())
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call `callback` when the running backward ends. If that fails, the callback is dropped."""
+    _engine.queue_callback(callback)
+
+
+def in_dual_level() -> bool:
+    return bool(_forward_ad._current_level >= 0)
+
+
+def _save_directly(tensor: Tensor) -> Callable[[], Tensor]:
+    unpack: Callable[[], Tensor] = _make_saved_tensor(tensor, is_output=False).unpack
+    return unpack
+
+
+class _Holder(private("torch.autograd.function:_SingleLevelFunction")):  # type: ignore[misc]
+    @staticmethod
+    def forward(anchor: Tensor, box: list[Tensor]) -> Tensor:
+        return anchor.detach()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
+        ctx.save_for_backward(*inputs[1])
+
+
+def _save_in_a_node(tensor: Tensor) -> Callable[[], Tensor]:
+    """torch 2.11 cannot make a SavedTensor on its own, so borrow one from a node."""
+    with _no_functorch(), _single_level(), WithoutModes(), torch.enable_grad():
+        holder = _Holder.apply(_ANCHOR, [tensor])
+    return lambda: holder.grad_fn.saved_tensors[0]
+
+
+_make_saved_tensor = optional("torch._C:_autograd._make_saved_tensor")
+_no_functorch = private("torch._C:_DisableFuncTorch")
+_single_level = private("torch._functorch.utils:enable_single_level_autograd_function")
+with torch.inference_mode(False):
+    _ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
+
+
+def save_with_edge(tensor: Tensor) -> Callable[[], Tensor]:
+    """Save as autograd does: hold the tensor's place in the graph, and give its data to the hooks."""
+    unpack = _save_directly(tensor) if _make_saved_tensor else _save_in_a_node(tensor)
+
+    def load() -> Tensor:
+        with WithoutModes():  # under a mode, the result has one wrapper too many
+            return unpack()
+
+    return load

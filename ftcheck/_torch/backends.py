@@ -1,0 +1,49 @@
+"""The process-wide switches that change what a kernel computes."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from ftcheck._torch.lookup import private
+
+
+class Switch(NamedTuple):
+    get: Callable[[], Any]
+    set: Callable[[Any], object]
+
+
+def _flag(name: str) -> Switch:
+    return Switch(private(f"torch._C:_get_{name}"), private(f"torch._C:_set_{name}"))
+
+
+def _precision(backend: str, op: str) -> Switch:
+    get, set_ = private("torch._C:_get_fp32_precision_getter"), private("torch._C:_set_fp32_precision_setter")
+    return Switch(partial(get, backend, op), partial(set_, backend, op))
+
+
+def _reduction(dtype: str) -> Switch:
+    get, set_ = _flag(f"cublas_allow_{dtype}_reduced_precision_reduction")
+    return Switch(get, lambda both: set_(*both))  # type: ignore[call-arg]
+
+
+_set_deterministic = private("torch._C:_set_deterministic_algorithms")
+_DETERMINISTIC = Switch(
+    torch.are_deterministic_algorithms_enabled,
+    lambda on: _set_deterministic(on, warn_only=torch.is_deterministic_algorithms_warn_only_enabled()),
+)
+
+CPU_SWITCHES = (
+    _DETERMINISTIC,
+    _flag("mkldnn_enabled"),
+    _flag("nnpack_enabled"),
+    *(_precision("mkldnn", op) for op in ("matmul", "conv", "rnn")),
+)
+ACCELERATOR_SWITCHES = (
+    _DETERMINISTIC,
+    *(_flag(f"cudnn_{name}") for name in ("enabled", "benchmark", "deterministic")),
+    *(_precision("cuda", op) for op in ("matmul", "conv", "rnn")),
+    *(_reduction(dtype) for dtype in ("fp16", "bf16")),
+    _flag("cublas_allow_fp16_accumulation"),
+)

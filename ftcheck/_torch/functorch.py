@@ -1,0 +1,100 @@
+"""torch.func's levels, and the wrapper that each level puts around a tensor."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from ftcheck._torch.autograd import set_forward_grad_enabled
+from ftcheck._torch.dispatch import WithoutModes, as_at_top_level
+from ftcheck._torch.lookup import private
+
+_current_level = private("torch._C:_functorch.maybe_current_level")
+_interpreters = private("torch._C:_functorch.get_interpreter_stack")
+_pop_level = private("torch._C:_functorch.pop_dynamic_layer_stack")
+_push_level = private("torch._C:_functorch.push_dynamic_layer_stack")
+_enter_grad = private("torch._C:_functorch._grad_increment_nesting")
+_exit_grad = private("torch._C:_functorch._grad_decrement_nesting")
+_Vmap = private("torch._C:_functorch.CVmapInterpreterPtr")
+_VMAP = private("torch._C:_functorch.TransformType.Vmap")
+_JVP = private("torch._C:_functorch.TransformType.Jvp")
+_unpack_dual = private("torch:_unpack_dual")
+_make_dual = private("torch:_make_dual")
+
+level_of: Callable[[Tensor], int] = private("torch._C:_functorch.maybe_get_level")
+unwrap: Callable[[Tensor], Tensor] = private("torch._C:_functorch.get_unwrapped")
+is_batched: Callable[[Tensor], bool] = private("torch._C:_functorch.is_batchedtensor")
+batch_dim: Callable[[Tensor], int] = private("torch._C:_functorch.maybe_get_bdim")
+wrap_batched: Callable[[Tensor, int, int], Tensor] = private("torch._C:_functorch._add_batch_dim")
+is_tracking: Callable[[Tensor], bool] = private("torch._C:_functorch.is_gradtrackingtensor")
+wrap_tracking: Callable[[Tensor, int], Tensor] = private("torch._C:_functorch._wrap_for_grad")
+is_dead: Callable[[Tensor], bool] = private("torch._C:_functorch.is_dead_tensor_wrapper")
+
+
+def current_level() -> int:
+    """The innermost transform's level. Plain autograd is level 0."""
+    return _current_level() or 0
+
+
+def jvp_levels() -> list[int]:
+    return [each.level() for each in _interpreters() or () if each.key() == _JVP]
+
+
+def batch_size() -> int | None:
+    """How many examples the active vmaps run at once, or None outside vmap."""
+    sizes = [_Vmap(each).batchSize() for each in _interpreters() or () if each.key() == _VMAP]
+    return math.prod(sizes) if sizes else None
+
+
+def layers(tensor: Tensor) -> Iterator[Tensor]:
+    """`tensor` as each level sees it, innermost transform first and the plain tensor last."""
+    yield tensor
+    while is_batched(tensor) or is_tracking(tensor):
+        tensor = unwrap(tensor)
+        yield tensor
+
+
+def wrap_dead(tensor: Tensor) -> Tensor:
+    """Wrap as a level does that has since exited."""
+    try:
+        return wrap_tracking(tensor, _enter_grad())
+    finally:
+        _exit_grad()
+
+
+@contextmanager
+def down_to(level: int) -> Iterator[None]:
+    """Suspend the transforms inside `level`."""
+    popped = [_pop_level() for _ in range(current_level() - level)]
+    try:
+        yield
+    finally:
+        for layer in reversed(popped):
+            _push_level(layer)
+
+
+@contextmanager
+def _at_jvp_level(level: int) -> Iterator[None]:
+    with (
+        down_to(level),
+        WithoutModes(),
+        as_at_top_level(),
+        torch.enable_grad(),
+        set_forward_grad_enabled(True),
+    ):
+        yield
+
+
+def tangent_of(tensor: Tensor) -> Tensor | None:
+    """The tangent of a jvp level's wrapper, readable while an inner level is at work."""
+    with _at_jvp_level(level_of(tensor)):
+        tangent: Tensor | None = _unpack_dual(tensor, 0).tangent
+    return tangent
+
+
+def with_tangent(primal: Tensor, tangent: Tensor) -> Tensor:
+    with _at_jvp_level(level_of(primal)):
+        dual: Tensor = _make_dual(primal, tangent, 0)
+    return dual

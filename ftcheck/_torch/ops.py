@@ -1,0 +1,156 @@
+"""Operator objects and their schemas."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+
+from ftcheck._torch.lookup import private
+
+if TYPE_CHECKING:
+    from torch._ops import OpOverloadPacket as _Packet
+
+    Op = torch._ops.OpOverload[..., Any]
+    Packet = _Packet[..., Any]
+else:
+    Op = private("torch._ops:OpOverload")
+    Packet = private("torch._ops:OpOverloadPacket")
+
+_CustomOpDef = private("torch._library.custom_ops:CustomOpDef")
+_is_registered = private("torch._C:_dispatch_has_kernel")
+_has_kernel = private("torch._C:_dispatch_has_kernel_for_dispatch_key")
+
+aten = torch.ops.aten
+
+# These update running statistics, and their schemas do not say so.
+_HIDDEN_WRITES = {
+    "native_batch_norm",
+    "cudnn_batch_norm",
+    "miopen_batch_norm",
+    "batch_norm_update_stats",
+    "batch_norm_gather_stats",
+    "batch_norm_gather_stats_with_counts",
+}
+# These return views, and their schemas do not say so.
+_HIDDEN_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
+# These depend on, or change, something other than their arguments' elements.
+_IMPURE = {
+    "as_strided_copy",
+    "as_strided_scatter",
+    "from_file",
+    "resize",
+    "resize_",
+    "resize_as",
+    "resize_as_",
+    "set",
+    "_copy_from",
+    "_copy_from_and_resize",
+    "_resize_output",
+    "_resize_output_",
+    "_pin_memory",
+    "_lazy_clone",
+    "_cudnn_rnn",
+    "_cudnn_rnn_backward",
+    "_cudnn_rnn_flatten_weight",
+    "_cudnn_init_dropout_state",
+    "miopen_rnn",
+    "miopen_rnn_backward",
+}
+_MATMULS = {
+    *("mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "dot", "vdot"),
+    *("addmm_", "baddbmm_", "addbmm_", "addmv_"),
+    *("_addmm_activation", "_int_mm", "_scaled_mm", "_grouped_mm", "_scaled_grouped_mm", "_trilinear"),
+    *("convolution", "_convolution", "convolution_backward", "conv_tbc", "mkldnn_rnn_layer"),
+}
+_ATTENTION = ("_scaled_dot_product_", "_flash_attention_", "_efficient_attention_", "_cudnn_attention_")
+
+
+class Parameter(NamedTuple):
+    position: int
+    name: str
+
+
+def _name(op: Op) -> str:
+    """The name of an aten op without its overload, or "" for any other op."""
+    return str(op.overloadpacket.__name__) if op.namespace == "aten" else ""
+
+
+def _parameters(op: Op, wanted: Callable[[Any], object]) -> tuple[Parameter, ...]:
+    return tuple(Parameter(i, each.name) for i, each in enumerate(op._schema.arguments) if wanted(each))
+
+
+def overloads(op: object) -> list[Op]:
+    """The overloads that a packet, an overload or a `torch.library.custom_op` stands for."""
+    if isinstance(op, _CustomOpDef):
+        return [op._opoverload]
+    if isinstance(op, Packet):
+        return [getattr(op, name) for name in op.overloads()]
+    return [op] if isinstance(op, Op) else []
+
+
+def written_parameters(op: Op) -> tuple[Parameter, ...]:
+    hides = _name(op) in _HIDDEN_WRITES
+    return _parameters(
+        op, lambda each: (each.alias_info and each.alias_info.is_write) or (hides and "running_" in each.name)
+    )
+
+
+def parameter_named(op: Op, name: str) -> Parameter | None:
+    return next(iter(_parameters(op, lambda each: each.name == name)), None)
+
+
+def returns_new_tensor(op: Op) -> bool:
+    return any("Tensor" in str(each.type) and not each.alias_info for each in op._schema.returns)
+
+
+def generator_parameter(op: Op) -> Parameter | None:
+    return next(iter(_parameters(op, lambda each: "Generator" in str(each.type))), None)
+
+
+def overload_with_generator(op: Op) -> Op | None:
+    """`op` itself, or the overload that differs from it only in taking a generator."""
+    signature = lambda op: [(a.name, str(a.type)) for a in op._schema.arguments if a.name != "generator"]
+    candidates = (op, *overloads(op.overloadpacket))
+    return next((c for c in candidates if generator_parameter(c) and signature(c) == signature(op)), None)
+
+
+def hides_a_view(op: Op) -> bool:
+    return _name(op) in _HIDDEN_VIEWS
+
+
+def is_view(op: Op) -> bool:
+    """Whether `op` only describes existing memory anew."""
+    changes_shape = torch.Tag.inplace_view in op.tags and _name(op) not in _IMPURE
+    return op.namespace == "aten" and (op.is_view or changes_shape or hides_a_view(op))
+
+
+def is_pure_aten(op: Op) -> bool:
+    return op.namespace == "aten" and _name(op) not in _IMPURE
+
+
+def is_matmul(op: Op) -> bool:
+    return _name(op) in _MATMULS or _name(op).startswith(_ATTENTION)
+
+
+def is_uninitialized(op: Op) -> bool:
+    return _name(op).removeprefix("new_").startswith("empty")
+
+
+def reads_only_shape(op: Op) -> bool:
+    """Whether `op` is a factory such as `zeros_like`, which ignores its first argument's elements."""
+    like = _name(op).endswith("_like") or _name(op).startswith("new_")
+    return like and bool(_parameters(op, lambda each: each.name == "device"))
+
+
+def reaches_modes(op: Op) -> bool:
+    """False if autograd splits `op` into other ops before a dispatch mode can see it."""
+    name = op.name()
+    if not _is_registered(name):
+        return False
+    return not _has_kernel(name, "CompositeImplicitAutograd") or any(
+        _has_kernel(name, key) for key in ("CPU", "CUDA", "CompositeExplicitAutograd")
+    )
+
+
+def is_out_variant(op: Op) -> bool:
+    return bool(_parameters(op, lambda each: each.is_out))

@@ -1,0 +1,119 @@
+"""What a tensor is made of: its kind, its lazy bits, its version counter and its storage's state."""
+
+from collections.abc import Callable
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from ftcheck._torch.dispatch import mode_count, no_modes, versioning
+from ftcheck._torch.lookup import private
+
+_keys = private("torch._C:_dispatch_keys")
+_key = private("torch._C:_parse_dispatch_key")
+_lazy_clone = private("torch:_lazy_clone")
+_set_conj = private("torch._C:_set_conj")
+_set_neg = private("torch._C:_set_neg")
+_FakeTensor = private("torch._subclasses.fake_tensor:FakeTensor")
+private("torch:Tensor._version")
+
+version: Callable[[Tensor], int] = attrgetter("_version")
+is_zero_tensor: Callable[[Tensor], bool] = private("torch:Tensor._is_zerotensor")
+is_armed: Callable[[Tensor], bool] = private("torch._C:_is_cow_tensor")
+
+_NOT_DENSE = (
+    "Batched",
+    "FuncTorchBatched",
+    "FuncTorchGradWrapper",
+    "Functionalize",
+    "MkldnnCPU",
+    "NestedTensor",
+    "Quantized",
+    "Sparse",
+    "SparseCsr",
+    "ZeroTensor",
+    "XLA",
+    "Lazy",
+)
+
+
+class Kind(NamedTuple):
+    dense: bool  # strided numbers in a storage, with no behaviour of its own
+    conj: bool
+    neg: bool
+    versioned: bool  # false for a tensor made in inference mode
+    cpu: bool
+
+
+_kinds: dict[tuple[type, int], Kind] = {}
+
+
+def kind_of(tensor: Tensor) -> Kind:
+    keys = _keys(tensor)
+    signature = type(tensor), keys.raw_repr()
+    kind = _kinds.get(signature)
+    if kind is None:
+        has = lambda name: bool(keys.has(_key(name)))
+        fake = type(tensor) is _FakeTensor
+        dense = not any(map(has, _NOT_DENSE)) and (fake or not has("Python"))
+        cpu = has("CPU") and not fake
+        kind = _kinds[signature] = Kind(dense, has("Conjugate"), has("Negative"), has("ADInplaceOrView"), cpu)
+    return kind
+
+
+def has_own_dispatch(types: tuple[type, ...]) -> bool:
+    """Whether a subclass among a handler's `types` will turn the op into other ops."""
+    return any(cls is not _FakeTensor and cls is not Tensor for cls in types)
+
+
+def set_bits(tensor: Tensor, *, conj: bool, neg: bool) -> None:
+    _set_conj(tensor, conj)
+    _set_neg(tensor, neg)
+
+
+def alias(tensor: Tensor) -> Tensor:
+    """The same data and version counter, with no graph. Later changes of shape do not reach it."""
+    with versioning(True):
+        return tensor.detach()
+
+
+_nothing: dict[Any, Tensor] = {}
+
+
+def counter_of(tensor: Tensor) -> Tensor:
+    """A tensor that shares the version counter of dense `tensor`, and holds none of its memory."""
+    with no_modes():
+        counter = alias(tensor)
+        device = counter.device
+        if device not in _nothing:
+            _nothing[device] = torch.empty(0, device=device)
+        counter.data = _nothing[device]
+    return counter
+
+
+def with_counter(tensor: Tensor, counter: Tensor) -> Tensor:
+    """`tensor`, such that a write to it bumps `counter`."""
+    result = alias(counter)
+    result.data = tensor
+    return result
+
+
+def arm(tensor: Tensor) -> bool:
+    """Make a CPU storage copy-on-write with no other owner. Returns whether that was possible.
+
+    Nothing is ever copied, but the first request for a writable pointer clears `is_armed`.
+    """
+    try:
+        if mode_count():
+            with no_modes():
+                _lazy_clone(tensor)
+        else:
+            _lazy_clone(tensor)
+    except RuntimeError:  # the memory belongs to another library
+        return False
+    return True
+
+
+def disarm(storage: UntypedStorage) -> None:
+    storage.data_ptr()

@@ -1,0 +1,153 @@
+"""What all transforms share: wrapping the user's function, and checking its arguments and results."""
+
+import functools
+import numbers
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from ftcheck._torch.compiler import graph_break
+from ftcheck._tree import Flat
+
+F = TypeVar("F", bound=Callable[..., Any])
+Argnums = int | tuple[int, ...]
+
+
+def check_callable(fn: object, transform: str) -> None:
+    if not callable(fn):
+        raise TypeError(f"{transform}: fn must be callable, got {type(fn).__name__}")
+
+
+def wraps(fn: Callable[..., Any]) -> Callable[[F], F]:
+    """Give a transformed function the name, docstring and signature of `fn`, and keep Dynamo out of it."""
+    original = fn.forward if isinstance(fn, nn.Module) else fn
+    # Copying `__dict__` would make torch.compile mistake the wrapper for a function that it compiled.
+    return lambda wrapper: functools.update_wrapper(graph_break(wrapper), original, updated=())  # type: ignore[return-value]
+
+
+def is_int(value: object) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def check_chunk_size(chunk_size: object, transform: str) -> None:
+    if chunk_size is not None and not is_int(chunk_size):
+        raise TypeError(f"{transform}: chunk_size must be an int or None, got {chunk_size!r}")
+    if chunk_size is not None and chunk_size < 1:  # type: ignore[operator]
+        raise ValueError(f"{transform}: chunk_size must be at least 1, got {chunk_size}")
+
+
+def check_argnums(argnums: object, transform: str) -> None:
+    each = argnums if isinstance(argnums, tuple) else (argnums,)
+    if not all(map(is_int, each)):
+        raise TypeError(f"{transform}: argnums must be an int or a tuple of ints, got {argnums!r}")
+    if not each:
+        raise ValueError(f"{transform}: argnums must not be empty")
+
+
+def is_array(leaf: object) -> bool:
+    """A numpy array or the like, which a transform can neither differentiate nor map over."""
+    return not isinstance(leaf, Tensor | type) and hasattr(leaf, "__array__") and getattr(leaf, "ndim", 0) > 0
+
+
+def check_inexact(flat: Flat, transform: str, *, real: bool = False, advice: str = "") -> None:
+    for place in flat.places:
+        dtype: torch.dtype = flat.leaves[place].dtype
+        if not (dtype.is_floating_point or (dtype.is_complex and not real)):
+            kinds = "real floating-point" if real else "floating-point or complex"
+            raise TypeError(f"{transform}: {flat.path(place)} must be a {kinds} tensor, got {dtype}.{advice}")
+
+
+def derivative_leaves(flat: Flat) -> list[Any]:
+    """What a derivative has in place of leaves that are not tensors.
+
+    They pass through, except for floats and arrays, which could be taken for their own derivatives.
+    """
+    inexact = lambda leaf: isinstance(leaf, numbers.Complex) and not isinstance(leaf, numbers.Integral)
+    return [
+        None if isinstance(leaf, Tensor) or inexact(leaf) or is_array(leaf) else leaf for leaf in flat.leaves
+    ]
+
+
+class Differentiated:
+    """The arguments that `argnums` picks, as one list of tensors."""
+
+    def __init__(
+        self, args: Sequence[Any], argnums: Argnums, transform: str, *, name: str = "args", real: bool = False
+    ) -> None:
+        self._single = not isinstance(argnums, tuple)
+        self.positions = _positions(argnums, len(args), transform)
+        self.flats = [Flat(args[i], f"{name}[{i}]") for i in self.positions]
+        for flat in self.flats:
+            advice = " Cast it, or pass it in an argument that is not differentiated."
+            check_inexact(flat, transform, real=real, advice=advice)
+            if flat.leaves and not flat.places:
+                kind = type(flat.leaves[0]).__name__
+                hint = (
+                    " For a module, see torch.func.functional_call."
+                    if isinstance(flat.leaves[0], nn.Module)
+                    else ""
+                )
+                raise TypeError(
+                    f"{transform}: {flat.path(0)} must be a tensor to differentiate, got {kind}.{hint}"
+                )
+        self.tensors = [tensor for flat in self.flats for tensor in flat.tensors]
+
+    def substitute(self, args: Sequence[Any], tensors: Sequence[Tensor]) -> list[Any]:
+        """`args` with these tensors in place of the differentiated ones."""
+        result, remaining = list(args), iter(tensors)
+        for position, flat in zip(self.positions, self.flats, strict=True):
+            result[position] = flat.rebuild([next(remaining) for _ in flat.places])
+        return result
+
+    def arrange(self, derivatives: Sequence[Any]) -> Any:
+        """One derivative for each tensor, in the structure of the arguments."""
+        remaining = iter(derivatives)
+        trees = [
+            flat.rebuild([next(remaining) for _ in flat.places], derivative_leaves(flat))
+            for flat in self.flats
+        ]
+        return trees[0] if self._single else tuple(trees)
+
+
+def _positions(argnums: Argnums, count: int, transform: str) -> list[int]:
+    each = argnums if isinstance(argnums, tuple) else (argnums,)
+    if any(not -count <= i < count for i in each):
+        raise ValueError(f"{transform}: argnums={argnums} is out of range for {count} positional argument(s)")
+    positions = [i % count for i in each]
+    if len(set(positions)) < len(positions):
+        raise ValueError(f"{transform}: argnums={argnums} names an argument twice")
+    return positions
+
+
+def split_aux(result: Any, has_aux: bool, transform: str) -> tuple[Any, Any]:
+    if not has_aux:
+        return result, None
+    if not isinstance(result, tuple) or len(result) != 2:
+        got = f"a tuple of {len(result)}" if isinstance(result, tuple) else type(result).__name__
+        raise TypeError(f"{transform}: with has_aux=True, fn must return a pair (output, aux), got {got}")
+    return result[0], result[1]
+
+
+def matching_tensors(
+    flat: Flat, shapes: Sequence[torch.Size], tree: Any, name: str, transform: str
+) -> list[Tensor]:
+    """The tangents or cotangents that `tree` holds for the tensors of `flat`."""
+    leaves = flat.match(tree, name)
+    for place, shape in zip(flat.places, shapes, strict=True):
+        leaf = leaves[place]
+        if (
+            isinstance(leaf, Tensor)
+            and leaf.shape == shape
+            and (leaf.is_floating_point() or leaf.is_complex())
+        ):
+            continue
+        path = name + flat.path(place).removeprefix(flat.name)
+        if isinstance(leaf, Tensor) and leaf.shape != shape:
+            raise ValueError(
+                f"{transform}: {path} has shape {list(leaf.shape)}, but {flat.path(place)} has {list(shape)}"
+            )
+        got = leaf.dtype if isinstance(leaf, Tensor) else type(leaf).__name__
+        raise TypeError(f"{transform}: {path} must be a floating-point or complex tensor, got {got}")
+    return [leaves[place] for place in flat.places]

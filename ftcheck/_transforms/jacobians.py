@@ -1,0 +1,136 @@
+"""Whole Jacobians and Hessians: `vmap` of a derivative over the standard basis."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec
+
+import torch
+from torch import Tensor
+
+from ftcheck._transforms.common import (
+    Argnums,
+    Differentiated,
+    check_argnums,
+    check_callable,
+    check_chunk_size,
+    derivative_leaves,
+    wraps,
+)
+from ftcheck._transforms.grad import check_differentiable
+from ftcheck._transforms.levels import Call, Forward, Reverse
+from ftcheck._transforms.vmap import Randomness, check_randomness, vmap
+from ftcheck._tree import Flat
+
+P = ParamSpec("P")
+
+
+def _basis(tensors: Sequence[Tensor], start: int, stop: int) -> list[Tensor]:
+    """Rows `start` to `stop` of the identity matrix over all elements of `tensors`."""
+    pieces = []
+    for tensor in tensors:
+        piece = torch.zeros(stop - start, tensor.numel(), dtype=tensor.dtype, device=tensor.device)
+        piece.diagonal(start).fill_(1)
+        pieces.append(piece.view(stop - start, *tensor.shape))
+        start, stop = start - tensor.numel(), stop - tensor.numel()
+    return pieces
+
+
+def _arrange(output: Flat, inputs: Differentiated, blocks: Sequence[Sequence[Tensor]]) -> Any:
+    """A tree like the output, with a tree like the arguments in place of each tensor."""
+    return output.rebuild(map(inputs.arrange, blocks), derivative_leaves(output))
+
+
+def _pull_rows(reverse: Reverse, start: int, stop: int, is_last: bool, batched: bool) -> list[Tensor]:
+    basis = _basis(reverse.outputs, start, stop)
+    pull = lambda cotangents: reverse.pull(cotangents, retain_graph=not is_last)
+    return vmap(pull)(basis) if batched else [row[None] for row in pull([each[0] for each in basis])]
+
+
+def jacrev(
+    fn: Callable[P, Any], argnums: Argnums = 0, *, has_aux: bool = False, chunk_size: int | None = None
+) -> Callable[P, Any]:
+    """The Jacobian by reverse mode, which suits few outputs. `chunk_size` rows are computed at once.
+
+    >>> jacrev(torch.square)(torch.tensor([1.0, 2.0]))
+    tensor([[2., 0.],
+            [0., 4.]])
+    """
+    check_callable(fn, "jacrev")
+    check_argnums(argnums, "jacrev")
+    check_chunk_size(chunk_size, "jacrev")
+
+    @wraps(fn)
+    def jacobian(*args: P.args, **kwargs: P.kwargs) -> Any:
+        inputs = Differentiated(args, argnums, "jacrev", real=True)
+        call = Call(fn, args, kwargs, inputs, has_aux, "jacrev")
+        reverse = Reverse(call, lambda output: check_differentiable(output, "jacrev", real=True))
+        sizes = [output.numel() for output in reverse.outputs]
+        total = sum(sizes)
+        step = chunk_size or total or 1
+        chunks = [
+            _pull_rows(reverse, start, min(start + step, total), start + step >= total, chunk_size != 1)
+            for start in range(0, total, step)
+        ] or [[tensor.new_zeros(0, *tensor.shape) for tensor in inputs.tensors]]
+        rows = [
+            (torch.cat(each) if len(each) > 1 else each[0]).split(sizes) for each in zip(*chunks, strict=True)
+        ]
+        blocks = [
+            [parts[i].reshape(output.shape + parts[i].shape[1:]) for parts in rows]
+            for i, output in enumerate(reverse.outputs)
+        ]
+        result = _arrange(reverse.output, inputs, blocks)
+        return (result, reverse.aux) if has_aux else result
+
+    return jacobian
+
+
+def jacfwd(
+    fn: Callable[P, Any], argnums: Argnums = 0, has_aux: bool = False, *, randomness: Randomness = "error"
+) -> Callable[P, Any]:
+    """The Jacobian by forward mode, which suits few inputs. `randomness` is as for `vmap`.
+
+    >>> jacfwd(torch.square)(torch.tensor([1.0, 2.0]))
+    tensor([[2., 0.],
+            [0., 4.]])
+    """
+    check_callable(fn, "jacfwd")
+    check_argnums(argnums, "jacfwd")
+    check_randomness(randomness, "jacfwd")
+
+    @wraps(fn)
+    def jacobian(*args: P.args, **kwargs: P.kwargs) -> Any:
+        inputs = Differentiated(args, argnums, "jacfwd", real=True)
+        if not inputs.tensors:
+            raise ValueError("jacfwd: there is no tensor to differentiate")
+        sizes = [tensor.numel() for tensor in inputs.tensors]
+
+        def push(tangents: list[Tensor]) -> tuple[list[Tensor], Any, Flat]:
+            forward = Forward(Call(fn, args, kwargs, inputs, has_aux, "jacfwd"), tangents)
+            for place, output in zip(forward.output.places, forward.outputs, strict=True):
+                if output.is_complex():
+                    raise TypeError(f"jacfwd: {forward.output.path(place)} must be real, got {output.dtype}")
+            return forward.tangents, forward.aux, forward.output
+
+        columns, aux, output = vmap(push, randomness=randomness)(_basis(inputs.tensors, 0, sum(sizes)))
+        blocks = [
+            [
+                part.reshape(part.shape[:-1] + tensor.shape)
+                for part, tensor in zip(each.movedim(0, -1).split(sizes, -1), inputs.tensors, strict=True)
+            ]
+            for each in columns
+        ]
+        result, flat_aux = _arrange(output, inputs, blocks), Flat(aux, "aux")
+        return (result, flat_aux.rebuild(each[0] for each in flat_aux.tensors)) if has_aux else result
+
+    return jacobian
+
+
+def hessian(fn: Callable[P, Any], argnums: Argnums = 0) -> Callable[P, Any]:
+    """The Hessian, as `jacfwd` over `jacrev`.
+
+    >>> hessian(lambda x: x.prod())(torch.tensor([1.0, 2.0]))
+    tensor([[0., 1.],
+            [1., 0.]])
+    """
+    check_callable(fn, "hessian")
+    check_argnums(argnums, "hessian")
+    return jacfwd(jacrev(fn, argnums), argnums)

@@ -1,0 +1,127 @@
+"""`remat`, and the two ways to tell it about a function's insides."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar, overload
+
+import torch
+from torch import nn
+
+from ftcheck._engine import opclass, scopes
+from ftcheck._torch import ops
+from ftcheck._torch.compiler import graph_break
+from ftcheck._torch.modules import StandIn
+from ftcheck._transforms.common import check_callable, wraps
+from ftcheck._transforms.levels import explaining_refusals
+from ftcheck._tree import Flat
+from ftcheck.policies import Policy, Predicate, as_policy, save_nothing
+
+P = ParamSpec("P")
+R = TypeVar("R")
+T = TypeVar("T")
+
+
+def run_in_region(fn: Callable[..., R], policy: Policy, verify: bool, args: Any, kwargs: Any) -> R:
+    if not torch.is_grad_enabled() or torch.is_inference_mode_enabled():
+        return fn(*args, **kwargs)
+    with explaining_refusals(), scopes.region(policy, verify):
+        return fn(*args, **kwargs)
+
+
+class RematModule(StandIn):
+    """What `remat` makes of a module. Its parameters, their names and its attributes are the original's."""
+
+    def __init__(self, module: nn.Module, policy: Policy, verify: bool) -> None:
+        super().__init__(module)
+        self._remat_options = policy, verify
+
+    @graph_break
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return run_in_region(self.__wrapped__, *self._remat_options, args, kwargs)
+
+    def __repr__(self) -> str:
+        return f"remat({self.__wrapped__!r})"
+
+
+@overload
+def remat(fn: nn.Module, *, policy: Predicate = ..., verify: bool = ...) -> nn.Module: ...  # type: ignore[overload-overlap]
+@overload
+def remat(fn: Callable[P, R], *, policy: Predicate = ..., verify: bool = ...) -> Callable[P, R]: ...
+@overload
+def remat(*, policy: Predicate = ..., verify: bool = ...) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
+def remat(fn: Any = ..., *, policy: Predicate = save_nothing, verify: bool = False) -> Any:
+    """Make `fn` recompute its intermediate results in the backward pass, instead of keeping them.
+
+    The Python of `fn` runs once. Its ops are recorded, and the backward pass replays those that it
+    needs. Values, gradients, side effects and the random stream are those of `fn`, or `RematError`
+    says why they cannot be.
+
+    Args:
+        fn: A function, method or module. Leave it out to get a decorator.
+        policy: Which results to keep after all.
+        verify: Checksum what each op reads, and raise at the first difference in the replay. Slow.
+
+    >>> from ftcheck import grad
+    >>> f = remat(lambda x: x.sin().exp())
+    >>> grad(remat(grad(f)))(torch.tensor(0.0))
+    tensor(1.)
+    """
+    checked = as_policy(policy)
+    if not isinstance(verify, bool):
+        raise TypeError(f"remat: verify must be a bool, got {verify!r}")
+    if fn is ...:
+        return functools.partial(remat, policy=checked, verify=verify)
+    if isinstance(fn, staticmethod | classmethod):
+        return type(fn)(remat(fn.__func__, policy=checked, verify=verify))
+    if isinstance(fn, Policy):
+        raise TypeError(f"remat: fn is a policy; pass it by keyword, as remat(policy={fn!r})")
+    if isinstance(fn, type):
+        raise TypeError(
+            f"remat: fn is the class {fn.__name__}; wrap an instance, or decorate its forward method"
+        )
+    check_callable(fn, "remat")
+    if isinstance(fn, nn.Module):
+        return RematModule(fn, checked, verify)
+
+    @wraps(fn)
+    def rematerialized(*args: Any, **kwargs: Any) -> Any:
+        return run_in_region(fn, checked, verify, args, kwargs)
+
+    return rematerialized
+
+
+@graph_break
+def checkpoint_name(tree: T, name: str) -> T:
+    """Name the tensors of `tree`, for `save_names` to find. Returns `tree` itself.
+
+    >>> from ftcheck import grad, save_names
+    >>> f = lambda x: checkpoint_name(x.erf(), "costly").sin()
+    >>> grad(remat(f, policy=save_names("costly")))(torch.tensor(0.0))
+    tensor(1.1284)
+    """
+    if not isinstance(name, str):
+        raise TypeError(f"checkpoint_name: name must be a str, got {type(name).__name__}")
+    for tensor in Flat(tree, "tree").tensors:
+        scopes.give_name(tensor, name)
+    return tree
+
+
+def declare_pure(op: T) -> T:
+    """Promise that a custom op can be recomputed. Without this, its results are kept.
+
+    Its results must depend on its arguments alone, with no random numbers, and it must have no effect
+    besides the writes that its schema lists. Returns `op`, so it also works as a decorator.
+
+    >>> @declare_pure
+    ... @torch.library.custom_op("example::twice", mutates_args=())
+    ... def twice(x: torch.Tensor) -> torch.Tensor:
+    ...     return 2 * x
+    """
+    overloads = ops.overloads(op)
+    if not overloads:
+        raise TypeError(f"declare_pure: op must be a torch.library.custom_op or one of torch.ops, got {op!r}")
+    if any(each.namespace == "aten" for each in overloads):
+        raise ValueError(f"declare_pure: {op} is one of torch's own ops, which ftcheck already knows")
+    for each in overloads:
+        opclass.declare_pure(each)
+    return op

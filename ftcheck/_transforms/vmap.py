@@ -1,0 +1,171 @@
+"""`vmap` over pytrees."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, ParamSpec, TypeVar, get_args
+
+import torch
+from torch import Tensor
+
+from ftcheck._engine.rng import default_generator
+from ftcheck._torch import functorch
+from ftcheck._transforms.common import check_callable, check_chunk_size, is_array, is_int, wraps
+from ftcheck._tree import Flat
+
+P = ParamSpec("P")
+R = TypeVar("R")
+Randomness = Literal["error", "different", "same"]
+
+
+def check_randomness(randomness: object, transform: str) -> None:
+    if randomness not in get_args(Randomness):
+        raise ValueError(
+            f"{transform}: randomness must be 'error', 'different' or 'same', got {randomness!r}"
+        )
+
+
+def _check_dims(dims: Any, name: str) -> None:
+    flat = Flat(dims, name)
+    for place, dim in enumerate(flat.leaves):
+        if not is_int(dim):
+            raise TypeError(f"vmap: {flat.path(place)} must be an int or None, got {dim!r}")
+
+
+def _mapped_dims(args: Flat, in_dims: Any) -> dict[int, int]:
+    """The dimension to map over, by the place of each leaf that has one."""
+    mapped: dict[int, int] = {}
+    dims = args.match(tuple(in_dims) if isinstance(in_dims, list) else in_dims, "in_dims", prefix=True)
+    for place, (leaf, dim) in enumerate(zip(args.leaves, dims, strict=True)):
+        if dim is not None and is_array(leaf):
+            raise TypeError(
+                f"vmap: {args.path(place)} must be a tensor to be mapped, got {type(leaf).__name__}"
+            )
+        if dim is None or not isinstance(leaf, Tensor):
+            continue
+        if not -leaf.dim() <= dim < leaf.dim():
+            raise ValueError(
+                f"vmap: in_dims maps {args.path(place)} over dimension {dim}, but its shape is "
+                f"{list(leaf.shape)}. Use None for a leaf that all examples share."
+            )
+        mapped[place] = int(dim) % leaf.dim()
+    if not mapped:
+        raise ValueError(f"vmap: in_dims={in_dims!r} maps over no tensor among the positional arguments")
+    return mapped
+
+
+def _batch_size(args: Flat, mapped: dict[int, int]) -> int:
+    (first, size), *others = ((place, int(args.leaves[place].shape[dim])) for place, dim in mapped.items())
+    for place, other in others:
+        if other != size:
+            raise ValueError(
+                f"vmap: batch sizes must be equal, but {args.path(first)} has {size} along dimension "
+                f"{mapped[first]} and {args.path(place)} has {other} along dimension {mapped[place]}"
+            )
+    return size
+
+
+class _Batch:
+    """One vectorized call. Its mapped outputs have the batch first."""
+
+    def __init__(
+        self,
+        run: Callable[..., Any],
+        tensors: Sequence[Tensor],
+        dims: Sequence[int],
+        out_dims: Any,
+        randomness: str,
+    ) -> None:
+        def body(*examples: Tensor) -> list[Tensor]:
+            self.output = Flat(run(*examples), "output")
+            self.dims = self.output.match(out_dims, "out_dims", prefix=True)
+            for place in self.output.places:
+                self._check(place)
+            self.mapped = [place for place in self.output.places if self.dims[place] is not None]
+            return [self.output.leaves[place] for place in self.mapped]
+
+        stacked = torch.vmap(body, tuple(dims), 0, randomness)(*tensors)
+        for place, tensor in zip(self.mapped, stacked, strict=True):
+            self.output.leaves[place] = tensor
+
+    def _check(self, place: int) -> None:
+        leaf, dim = self.output.leaves[place], self.dims[place]
+        if dim is None and functorch.level_of(leaf) == functorch.current_level():
+            raise ValueError(
+                f"vmap: out_dims is None for {self.output.path(place)}, but it differs between examples"
+            )
+        if dim is not None and not -leaf.dim() - 1 <= dim <= leaf.dim():
+            raise ValueError(
+                f"vmap: out_dims puts the batch of {self.output.path(place)} at dimension {dim}, but one "
+                f"example's shape is {list(leaf.shape)}"
+            )
+
+
+def _join(batches: list[_Batch]) -> Any:
+    first = batches[0]
+    if any(batch.output.spec != first.output.spec for batch in batches):
+        raise ValueError("vmap: fn must return the same structure for every chunk")
+    leaves = list(first.output.leaves)
+    for place in first.mapped:
+        if len(batches) > 1:
+            leaves[place] = torch.cat([batch.output.leaves[place] for batch in batches])
+            for batch in batches:
+                batch.output.leaves[place] = None  # so that the output is never held twice over
+        if first.dims[place] != 0:
+            leaves[place] = leaves[place].movedim(0, first.dims[place])
+    return first.output.spec.unflatten(leaves)
+
+
+def vmap(
+    fn: Callable[P, R],
+    in_dims: Any = 0,
+    out_dims: Any = 0,
+    randomness: Randomness = "error",
+    *,
+    chunk_size: int | None = None,
+) -> Callable[P, R]:
+    """Map `fn` over a dimension of its positional arguments. Keyword arguments are not mapped.
+
+    Args:
+        fn: A function of one example.
+        in_dims: The dimension to map over, or None: one for all, or a prefix tree of the arguments.
+        out_dims: Where the batch goes in the output, likewise.
+        randomness: Whether random ops are an error, differ between examples, or are the same.
+        chunk_size: The most examples to run at once.
+
+    >>> vmap(lambda t: t["x"] * t["k"], in_dims=({"x": 0, "k": None},))({"x": torch.ones(3), "k": 2})
+    tensor([2., 2., 2.])
+    """
+    check_callable(fn, "vmap")
+    _check_dims(in_dims, "in_dims")
+    _check_dims(out_dims, "out_dims")
+    check_randomness(randomness, "vmap")
+    check_chunk_size(chunk_size, "vmap")
+
+    @wraps(fn)
+    def vectorized(*args: P.args, **kwargs: P.kwargs) -> Any:
+        flat = Flat(args, "args")
+        mapped = _mapped_dims(flat, in_dims)
+        size, dims = _batch_size(flat, mapped), list(mapped.values())
+        tensors = [flat.leaves[place] for place in mapped]
+
+        def run(*examples: Tensor) -> R:
+            replaced = dict(zip(mapped, examples, strict=True))
+            return fn(
+                *flat.rebuild(replaced.get(place, flat.leaves[place]) for place in flat.places), **kwargs
+            )
+
+        if chunk_size is None or size <= chunk_size:
+            return _join([_Batch(run, tensors, dims, out_dims, randomness)])
+        devices = (
+            {torch.device("cpu"), *(tensor.device for tensor in tensors)} if randomness == "same" else ()
+        )
+        states = [(each, each.get_state()) for each in map(default_generator, devices) if each is not None]
+        batches = []
+        for chunk in zip(
+            *(t.split(chunk_size, dim) for t, dim in zip(tensors, dims, strict=True)), strict=True
+        ):
+            for generator, state in states:
+                generator.set_state(state)
+            batches.append(_Batch(run, chunk, dims, out_dims, randomness))
+        return _join(batches)
+
+    return vectorized

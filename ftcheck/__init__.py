@@ -4,6 +4,7 @@ from ftcheck._transforms.grad import grad, value_and_grad, vjp
 from ftcheck._transforms.jacobians import hessian, jacfwd, jacrev
 from ftcheck._transforms.jvp import hvp, jvp
 from ftcheck._transforms.remat import checkpoint_name, declare_pure, remat
+from ftcheck._transforms.scan import scan
 from ftcheck._transforms.vmap import vmap
 from ftcheck.errors import RematError
 from ftcheck.policies import OpCall, Policy, save_everything, save_matmuls, save_names, save_nothing, save_ops
@@ -26,6 +27,7 @@ __all__ = [
     "save_names",
     "save_nothing",
     "save_ops",
+    "scan",
     "value_and_grad",
     "vjp",
     "vmap",

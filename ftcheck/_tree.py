@@ -28,7 +28,7 @@ def _flatten_torch_node(node: _TorchNode) -> tuple[list[Any], Any, list[Any]]:
 optree.register_pytree_node(
     _TorchNode,  # type: ignore[arg-type]
     _flatten_torch_node,  # type: ignore[arg-type]
-    lambda metadata, children: pytree.unflatten_one(*metadata, children),  # type: ignore[misc]
+    lambda metadata, children: pytree.unflatten_one(metadata[0], metadata[1], children),  # type: ignore[index]
     path_entry_type=optree.GetItemEntry,
     namespace=NAMESPACE,
 )
@@ -119,7 +119,8 @@ class Flat:
             return
         if _family(ours) is not _family(theirs) or set(ours.entries()) != set(theirs.entries()):
             raise ValueError(
-                f"{name}{path} is {_describe(theirs)}, which does not fit {self.name}{path}, {_describe(ours)}"
+                f"{name}{path} is {_describe(theirs)}, "
+                f"which does not fit {self.name}{path}, {_describe(ours)}"
             )
         children, start = {}, 0
         for key, child in zip(theirs.entries(), theirs.children(), strict=True):

@@ -113,9 +113,7 @@ def _load_claim(claim: SavedClaim) -> Tensor:
 
 def _redeem(claim: SavedClaim, task: Task, nest: Nest | None) -> Tensor:
     slot, layout = claim.slot, claim.layout
-    if (storage := slot()) is not None and storage.nbytes() >= (
-        layout.offset + layout.span
-    ) * layout.dtype.itemsize:
+    if (storage := claim.live_storage()) is not None:
         with Bare():  # this very memory is what autograd would have held
             return with_counter(layout.on(storage), claim.counter)
     if slot.kept is not None:
@@ -125,7 +123,7 @@ def _redeem(claim: SavedClaim, task: Task, nest: Nest | None) -> Tensor:
     value = slot.value
     assert value is not None
     recording = nest is not None and nest.current() is not None
-    copy = provide(claim, task, nest and nest.storages)
+    copy = provide(claim, task, nest.storages if nest else None)
     with Bare():
         tensor = layout.view(copy.use())
         if claim.ref is not None and claim.ref.value is value:

@@ -56,7 +56,9 @@ class Layout(NamedTuple):
 
 
 def layout_of(tensor: Tensor, kind: Kind) -> Layout:
-    return Layout(tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset(), kind.conj, kind.neg)
+    return Layout(
+        tensor.dtype, tensor.shape, tensor.stride(), int(tensor.storage_offset()), kind.conj, kind.neg
+    )
 
 
 def flat_layout(dtype: torch.dtype, nbytes: int) -> Layout:
@@ -72,7 +74,7 @@ def copy_storage(tensor: Tensor) -> Tensor:
 
 def copy_view(tensor: Tensor) -> Tensor:
     """A copy of the elements of `tensor`, no larger than the memory that they occupy."""
-    layout = Layout(tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset())
+    layout = Layout(tensor.dtype, tensor.shape, tensor.stride(), 0)
     if layout.span >= tensor.numel():
         return tensor.clone()
     span = tensor.as_strided((layout.span,), (1,)).clone()  # elements overlap, as after `expand`

@@ -59,7 +59,7 @@ def declare_pure(op: Op) -> None:
 
 def targets_of(op_class: OpClass, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
     """The tensors that a call is known to write."""
-    targets = []
+    targets: list[Any] = []
     for position, name in op_class.written:
         argument = args[position] if position < len(args) else kwargs.get(name)
         targets += argument if isinstance(argument, list | tuple) else [argument]
@@ -67,7 +67,7 @@ def targets_of(op_class: OpClass, args: Sequence[Any], kwargs: dict[str, Any]) -
 
 
 def amplifies_rounding(op: Op, operands: Sequence[Tensor], results: Sequence[Tensor]) -> bool:
-    """Whether a change in an operand's last bit, as from a GPU's atomics, could change a shape or an index."""
+    """Whether noise in an operand's last bit, as from a GPU's atomics, could change a shape or an index."""
     if op is aten.index.Tensor:
         return any(operand.dtype is torch.bool for operand in operands[1:])
     if torch.Tag.dynamic_output_shape in op.tags:

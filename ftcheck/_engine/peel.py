@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ftcheck._torch import functorch
-from ftcheck._torch.autograd import in_dual_level, save_with_edge
+from ftcheck._torch.autograd import in_dual_level, save_edge
 from ftcheck._torch.tensors import is_zero_tensor
 
 Load = Callable[[], Tensor]
@@ -44,13 +44,18 @@ def _save(tensor: Tensor, save_data: Save) -> Load:
     """Save a wrapper's contents, with their autograd edge or their tangent."""
     if functorch.is_batched(tensor):
         return peel(tensor, save_data)
-    if not in_dual_level():
-        return save_with_edge(tensor) if tensor.requires_grad else peel(tensor, save_data)
-    levels = functorch.jvp_levels()
-    if functorch.level_of(tensor) in levels and not functorch.is_dead(tensor):
-        return _save_dual(tensor, save_data)
-    # With no jvp level, the dual level is torch.autograd.forward_ad's, and any tensor may have a tangent.
-    return save_with_edge(tensor) if tensor.requires_grad or not levels else peel(tensor, save_data)
+    has_edge = tensor.requires_grad
+    if in_dual_level():
+        levels = functorch.jvp_levels()
+        if functorch.level_of(tensor) in levels and not functorch.is_dead(tensor):
+            return _save_dual(tensor, save_data)
+        has_edge |= not levels  # the dual level is forward_ad's, so any tensor may have a tangent
+    return _save_with_edge(tensor, save_data) if has_edge else peel(tensor, save_data)
+
+
+def _save_with_edge(tensor: Tensor, save_data: Save) -> Load:
+    attach, load = save_edge(tensor), peel(tensor, save_data)
+    return lambda: attach(load())
 
 
 def _save_dual(tensor: Tensor, save_data: Save) -> Load:
@@ -58,9 +63,8 @@ def _save_dual(tensor: Tensor, save_data: Save) -> Load:
     tangent = functorch.tangent_of(tensor)
     if tangent is None:
         return peel(tensor, save_data)
-    *_, data = functorch.layers(tangent)
-    if is_zero_tensor(data):
-        return save_with_edge(tensor)
+    if is_zero_tensor(functorch.data_of(tangent)):
+        return _save_with_edge(tensor, save_data)
     load_primal, load_tangent = peel(tensor, save_data), peel(tangent, save_data)
 
     def load() -> Tensor:

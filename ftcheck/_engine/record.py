@@ -82,7 +82,7 @@ class Recorder(dispatch.Mode):
 
     def _run_once(self, op: Op, op_class: OpClass, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Run an op that stays off the tape, and keep the tape true to what it may have written."""
-        leaves = optree.tree_leaves((args, kwargs))  # type: ignore[arg-type]
+        leaves: list[Any] = optree.tree_leaves((args, kwargs))  # type: ignore[arg-type]
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor) and kind_of(leaf).dense]
         slots = [self.nest.storages.find(tensor, tensor.untyped_storage()) for tensor in tensors]
         targets = [target for target in targets_of(op_class, args, kwargs) if kind_of(target).dense]
@@ -121,7 +121,7 @@ class Recorder(dispatch.Mode):
         kinds = [kind_of(tensor) for tensor in tensors]
         site = user_site()
         # Compiled code reuses its buffers through kernels that the dispatcher never sees.
-        if site is COMPILED or not all([kind.dense for kind in kinds]) or torch.is_inference_mode_enabled():
+        if site is COMPILED or not all(kind.dense for kind in kinds) or torch.is_inference_mode_enabled():
             return self._run_once(op, op_class, args, kwargs)
         slots = [self.nest.storages.find(tensor, tensor.untyped_storage()) for tensor in tensors]
         targets = targets_of(op_class, args, kwargs) if op_class.written else []
@@ -129,7 +129,8 @@ class Recorder(dispatch.Mode):
         random = op_class.random and rng.draws(op, args, kwargs)
         # Writes to memory from outside are not replayed, because no tripwire guards it.
         useful = op_class.allocates or any((slot := slots[i]) and slot.value for i in written)
-        if not useful or (random and dispatch.is_tracing()):
+        unrepeatable = (random and dispatch.is_tracing()) or (region.verify and ops.is_uninitialized(op))
+        if not useful or unrepeatable:
             return self._run_once(op, op_class, args, kwargs)
 
         device = kwargs.get("device") or (_widest_device(tensors, kinds) if tensors else _CPU)
@@ -181,7 +182,7 @@ class Recorder(dispatch.Mode):
     ) -> bool:
         """Give each storage that the op made or wrote its new value. False if replay would not be safe."""
         known = [tensor.untyped_storage() for tensor in tensors]
-        fresh = []
+        fresh: list[tuple[int, Tensor, Kind, torch.UntypedStorage]] = []
         for index, result in enumerate(results):
             if result is None:
                 continue
@@ -190,13 +191,13 @@ class Recorder(dispatch.Mode):
                 self._lose_track(tensors, ())
                 return False
             storage = result.untyped_storage()
-            if not any([storage is other for other in known]):
-                if any([storage is other for _, _, _, other in fresh]):
+            if not any(storage is other for other in known):
+                if any(storage is other for _, _, _, other in fresh):
                     return False
                 fresh.append((index, result, kind, storage))
         made = [(result, kind) for _, result, kind, _ in fresh]
         made += [(tensors[i], kind_of(tensors[i])) for i in node.written]
-        if not all([storages.has_tripwire(kind) for _, kind in made]) and _needs_a_tripwire(
+        if not all(storages.has_tripwire(kind) for _, kind in made) and _needs_a_tripwire(
             node, tensors, made
         ):
             return False

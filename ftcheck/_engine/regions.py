@@ -5,7 +5,7 @@ import threading
 import weakref
 from collections.abc import Iterator
 
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from ftcheck._engine.layout import Layout
 from ftcheck._engine.sites import Site
@@ -154,3 +154,8 @@ class SavedClaim(Claim):
     @property
     def value(self) -> Value | None:
         return self.slot.value
+
+    def live_storage(self) -> UntypedStorage | None:
+        """The storage itself, if it is alive and its changes are accounted for."""
+        storage = self.slot() if self.slot.watched or self.ref is not None else None
+        return storage if storage is not None and storage.nbytes() > 0 else None

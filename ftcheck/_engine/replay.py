@@ -65,7 +65,7 @@ class Plan:
                     uses[ref.value] -= 1
                     if not uses[ref.value] and ref.value not in wanted:
                         del values[ref.value]
-                for value in {ref.value for i in node.written if type(ref := node.operands[i]) is Ref}:
+                for value in {each.value for i in node.written if type(each := node.operands[i]) is Ref}:
                     if value in values or value in borrowed:  # someone still needs the old contents
                         bases[value] = copy_storage(bases[value])
                 values.update(_run_node(node, self.nodes[node], bases, loaded))
@@ -105,18 +105,19 @@ def _tensor_for(node: Node, position: int, bases: dict[Value, Tensor], loaded: L
     tensor = operand.load(loaded)
     if operand.checksum is not None and checksum(tensor) != operand.checksum:
         raise RematError(
-            f"verify: the {describe(tensor)} that {node.op} reads at {node.site} has changed since the forward "
-            "pass, by a write that autograd cannot see (.data, numpy, a fused optimizer or a raw kernel). "
-            "Pass the region a clone(), or move the write after the backward pass."
+            f"verify: the {describe(tensor)} that {node.op} reads at {node.site} has changed since "
+            "the forward pass, by a write that autograd cannot see (.data, numpy, a fused optimizer or "
+            "a raw kernel). Pass the region a clone(), or move the write after the backward pass."
         )
     return copy_view(tensor) if position in node.written else tensor
 
 
 def _as_recorded(result: Tensor | None, value: Value, node: Node) -> Tensor:
     if result is None or result.shape != value.layout.shape or result.dtype != value.layout.dtype:
+        got = "nothing" if result is None else f"a {describe(result)}"
         raise RematError(
             f"{node.op} at {node.site} gave a {describe(value.layout)} in the forward pass, and "
-            f"{'nothing' if result is None else f'a {describe(result)}'} when recomputed. Find the cause with "
+            f"{got} when recomputed. Find the cause with "
             f"remat(..., verify=True), or keep its result with policy=save_ops(torch.ops.{node.op})."
         )
     return value.layout.conform(result)

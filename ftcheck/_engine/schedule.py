@@ -79,7 +79,7 @@ class _Replay:
 
     def _want(self, claim: Claim, plan: Plan) -> None:
         claim.task = self.task.id
-        storage = claim.slot() if isinstance(claim, SavedClaim) else None
+        storage = claim.live_storage() if isinstance(claim, SavedClaim) else None
         if storage is not None and claim is not self.asked:
             self.task.hold(claim, storage)  # still alive: see that it stays so
         elif (value := claim.value) is not None:

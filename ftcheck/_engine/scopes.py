@@ -14,7 +14,7 @@ from ftcheck._engine.sites import user_site
 from ftcheck._engine.tape import tick
 from ftcheck._torch.autograd import Hooks, ban_lifted, hooks_are_banned, hooks_pushed, top_hooks
 from ftcheck._torch.dispatch import Bare, below_user_modes
-from ftcheck._torch.functorch import layers
+from ftcheck._torch.functorch import data_of
 from ftcheck._torch.tensors import kind_of
 from ftcheck.policies import Policy
 
@@ -103,7 +103,7 @@ def give_name(tensor: Tensor, name: str) -> None:
     nest = active_nest()
     if nest is None or (current := nest.current()) is None or not current.selective:
         return
-    *_, data = layers(tensor)
+    data = data_of(tensor)
     if kind_of(data).dense:
         with Bare():
             slot = nest.storages.find(data, data.untyped_storage())

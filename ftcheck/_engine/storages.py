@@ -27,11 +27,12 @@ class Slot(weakref.ref[UntypedStorage]):
 
     __slots__ = (
         *("address", "armed", "counters", "exposed", "kept"),
-        *("rewritten", "saved", "snapshot", "value", "writes"),
+        *("rewritten", "saved", "snapshot", "value", "watched", "writes"),
     )
 
     address: int
     value: Value | None  # None if the contents cannot be recomputed
+    watched: bool  # a recorder is still running
     armed: bool
     writes: int  # the highest version that the recorder can account for
     exposed: bool  # it may change at any time, so a read needs a copy
@@ -58,7 +59,7 @@ class Storages:
 
     def add(self, storage: UntypedStorage) -> Slot:
         slot = Slot(storage, self._on_free)
-        slot.address, slot.writes, slot.counters = id(storage), 0, ()
+        slot.address, slot.watched, slot.writes, slot.counters = id(storage), True, 0, ()
         slot.value = slot.kept = slot.snapshot = None
         slot.armed = slot.exposed = slot.rewritten = slot.saved = False
         self._slots[slot.address] = slot
@@ -94,7 +95,7 @@ class Storages:
         if slot.saved:
             slot.kept = Kept(whole(storage, value.layout.dtype), UNKNOWN, watch=None)
             self._inventory.append(weakref.ref(slot.kept))
-        slot.value = None
+        slot.value, slot.watched = None, False
         successor = self.add(storage)  # the table must not keep `slot.kept` alive
         successor.counters = slot.counters
         return successor
@@ -123,9 +124,11 @@ class Storages:
 
     def forget(self) -> dict[int, tuple[Tensor, ...]]:
         """Empty the table. Returns the extra version counters of each storage, by its id."""
-        counters = {slot.address: slot.counters for slot in list(self._slots.values()) if slot.counters}
+        slots = list(self._slots.values())
         self._slots.clear()
-        return counters
+        for slot in slots:
+            slot.watched = False
+        return {slot.address: slot.counters for slot in slots if slot.counters}
 
 
 def lower_guard(slots: Sequence[Slot | None]) -> None:

@@ -54,7 +54,7 @@ class Task:
         return held if isinstance(held, Replayed) and held.is_intact() else None
 
     def copy_of(self, value: Value) -> Replayed | None:
-        copy: Replayed | None = value.replayed and value.replayed()
+        copy: Replayed | None = value.replayed() if value.replayed else None
         return copy if copy is not None and copy.task == self.id and copy.is_intact() else None
 
     def release(self, claim: Claim) -> None:

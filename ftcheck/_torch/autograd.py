@@ -1,5 +1,6 @@
 """The autograd engine's own state: saved-tensor hooks, saved tensors and the running backward."""
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ftcheck._torch.compiler import never_compile
 from ftcheck._torch.dispatch import Guard, WithoutModes
 from ftcheck._torch.lookup import optional, private
 
@@ -19,6 +21,7 @@ _allow = private("torch._C:_autograd._saved_tensors_hooks_enable")
 _ban = private("torch._C:_autograd._saved_tensors_hooks_disable")
 _ban_message = private("torch._C:_autograd._saved_tensors_hooks_get_disabled_error_message")
 _current_node = private("torch._C:_current_autograd_node")
+_keeps_graph = private("torch._C:_autograd._get_current_graph_task_keep_graph")
 _engine = private("torch.autograd:Variable._execution_engine")
 _forward_ad = private("torch.autograd:forward_ad")
 private("torch.autograd:forward_ad._current_level")
@@ -92,6 +95,10 @@ def after_backward(callback: Callable[[], None]) -> None:
     _engine.queue_callback(callback)
 
 
+def graph_is_retained() -> bool:
+    return bool(_keeps_graph())
+
+
 def in_dual_level() -> bool:
     return bool(_forward_ad._current_level >= 0)
 
@@ -125,12 +132,21 @@ with torch.inference_mode(False):
     _ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
 
 
-def save_with_edge(tensor: Tensor) -> Callable[[], Tensor]:
-    """Save as autograd does: hold the tensor's place in the graph, and give its data to the hooks."""
-    unpack = _save_directly(tensor) if _make_saved_tensor else _save_in_a_node(tensor)
+_handoff = threading.local()  # between `attach` and the hook that it calls at once
+_EDGE_ONLY: Hooks = never_compile(lambda _: None), never_compile(lambda _: vars(_handoff).pop("data"))
 
-    def load() -> Tensor:
+
+def save_edge(tensor: Tensor) -> Callable[[Tensor], Tensor]:
+    """Hold the place of `tensor` in its graph, but not its data. The result puts other data in that place."""
+    _push(*_EDGE_ONLY)
+    try:
+        unpack = _save_directly(tensor) if _make_saved_tensor else _save_in_a_node(tensor)
+    finally:
+        _pop()
+
+    def attach(data: Tensor) -> Tensor:
+        _handoff.data = data
         with WithoutModes():  # under a mode, the result has one wrapper too many
             return unpack()
 
-    return load
+    return attach

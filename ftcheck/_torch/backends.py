@@ -25,7 +25,7 @@ def _precision(backend: str, op: str) -> Switch:
 
 def _reduction(dtype: str) -> Switch:
     get, set_ = _flag(f"cublas_allow_{dtype}_reduced_precision_reduction")
-    return Switch(get, lambda both: set_(*both))  # type: ignore[call-arg]
+    return Switch(get, lambda both: set_(*both))
 
 
 _set_deterministic = private("torch._C:_set_deterministic_algorithms")

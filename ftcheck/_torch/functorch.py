@@ -18,6 +18,8 @@ _push_level = private("torch._C:_functorch.push_dynamic_layer_stack")
 _enter_grad = private("torch._C:_functorch._grad_increment_nesting")
 _exit_grad = private("torch._C:_functorch._grad_decrement_nesting")
 _Vmap = private("torch._C:_functorch.CVmapInterpreterPtr")
+_Grad = private("torch._C:_functorch.CGradInterpreterPtr")
+_GRAD = private("torch._C:_functorch.TransformType.Grad")
 _VMAP = private("torch._C:_functorch.TransformType.Vmap")
 _JVP = private("torch._C:_functorch.TransformType.Jvp")
 _unpack_dual = private("torch:_unpack_dual")
@@ -38,6 +40,17 @@ def current_level() -> int:
     return _current_level() or 0
 
 
+def active_levels() -> list[tuple[str, int]]:
+    """Each transform, outermost first, as its kind ("Grad", "Jvp" or "Vmap") and its level."""
+    return [(each.key().name, each.level()) for each in _interpreters() or ()]
+
+
+def started_under_no_grad(outer: int) -> bool:
+    """Whether a grad level inside `outer` began under `no_grad`, and so hides its ops from `outer`."""
+    inner = [each for each in _interpreters() or () if each.level() > outer and each.key() == _GRAD]
+    return not all(_Grad(each).prevGradMode() for each in inner)
+
+
 def jvp_levels() -> list[int]:
     return [each.level() for each in _interpreters() or () if each.key() == _JVP]
 
@@ -54,6 +67,23 @@ def layers(tensor: Tensor) -> Iterator[Tensor]:
     while is_batched(tensor) or is_tracking(tensor):
         tensor = unwrap(tensor)
         yield tensor
+
+
+def unwrap_dead(tensor: Tensor) -> Tensor:
+    """Strip the wrappers of exited levels. Ops do so themselves, but not from inside a new wrapper."""
+    while is_tracking(tensor) and is_dead(tensor):
+        tensor = unwrap(tensor)
+    return tensor
+
+
+def data_of(tensor: Tensor) -> Tensor:
+    *_, data = layers(tensor)
+    return data
+
+
+def is_tracked(tensor: Tensor) -> bool:
+    """Whether plain autograd or any live grad level is following `tensor`."""
+    return any(each.requires_grad and not (is_tracking(each) and is_dead(each)) for each in layers(tensor))
 
 
 def wrap_dead(tensor: Tensor) -> Tensor:

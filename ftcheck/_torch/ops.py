@@ -8,10 +8,10 @@ import torch
 from ftcheck._torch.lookup import private
 
 if TYPE_CHECKING:
-    from torch._ops import OpOverloadPacket as _Packet
+    from torch._ops import OpOverload, OpOverloadPacket
 
-    Op = torch._ops.OpOverload[..., Any]
-    Packet = _Packet[..., Any]
+    Op = OpOverload
+    Packet = OpOverloadPacket
 else:
     Op = private("torch._ops:OpOverload")
     Packet = private("torch._ops:OpOverloadPacket")
@@ -33,11 +33,13 @@ _HIDDEN_WRITES = {
 }
 # These return views, and their schemas do not say so.
 _HIDDEN_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
-# These depend on, or change, something other than their arguments' elements.
+# These depend on, or change, something other than their arguments' elements, be it uninitialized memory.
 _IMPURE = {
     "as_strided_copy",
     "as_strided_scatter",
     "from_file",
+    "linalg_lstsq",
+    "_ctc_loss",
     "resize",
     "resize_",
     "resize_as",

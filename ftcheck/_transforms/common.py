@@ -15,9 +15,9 @@ F = TypeVar("F", bound=Callable[..., Any])
 Argnums = int | tuple[int, ...]
 
 
-def check_callable(fn: object, transform: str) -> None:
+def check_callable(fn: object, transform: str, name: str = "fn") -> None:
     if not callable(fn):
-        raise TypeError(f"{transform}: fn must be callable, got {type(fn).__name__}")
+        raise TypeError(f"{transform}: {name} must be callable, got {type(fn).__name__}")
 
 
 def wraps(fn: Callable[..., Any]) -> Callable[[F], F]:

@@ -1,9 +1,8 @@
 """Reverse mode: `grad`, `value_and_grad` and `vjp`."""
 
 from collections.abc import Callable
-from typing import Any, ParamSpec
+from typing import Any, Literal, ParamSpec, get_args
 
-import torch
 from torch import Tensor
 
 from ftcheck._torch.compiler import graph_break
@@ -16,25 +15,12 @@ from ftcheck._transforms.common import (
     matching_tensors,
     wraps,
 )
-from ftcheck._transforms.levels import Call, Reverse, check_has_tensors
+from ftcheck._transforms.levels import Call, Reverse, check_has_tensors, reverse_gradient
+from ftcheck._transforms.mixed import mixed_gradient
 from ftcheck._tree import Flat
 
 P = ParamSpec("P")
-
-
-def _check_scalar(output: Flat, transform: str) -> None:
-    value = output.rebuild(output.tensors)
-    if not isinstance(value, Tensor):
-        hint = " To return more than the loss, pass has_aux=True." if isinstance(value, tuple) else ""
-        raise TypeError(
-            f"{transform}: the output of fn must be a scalar tensor, got {type(value).__name__}.{hint}"
-        )
-    if value.dim() != 0:
-        raise ValueError(
-            f"{transform}: the output of fn must be a scalar, got shape {list(value.shape)}. "
-            "Reduce it with sum() or mean(), or use vjp or jacrev."
-        )
-    check_inexact(output, transform, real=True)
+Mode = Literal["reverse", "mixed"]
 
 
 def check_differentiable(output: Flat, transform: str, real: bool = False) -> None:
@@ -42,50 +28,60 @@ def check_differentiable(output: Flat, transform: str, real: bool = False) -> No
     check_inexact(output, transform, real=real, advice=" Return it as aux, with has_aux=True.")
 
 
-def _evaluate(call: Call) -> tuple[Tensor, Any, Any]:
-    """The value, the aux and the gradients."""
-    reverse = Reverse(call, lambda output: _check_scalar(output, call.transform))
-    (value,) = reverse.outputs
-    gradients = reverse.pull([torch.ones_like(value)], retain_graph=False)
-    return value, reverse.aux, call.inputs.arrange(gradients)
+def _evaluator(
+    fn: Callable[..., Any], argnums: Argnums, has_aux: bool, mode: Mode, transform: str
+) -> Callable[[Any, Any], tuple[Tensor, Any, Any]]:
+    """A function from the arguments to the value, the aux and the gradients."""
+    check_callable(fn, transform)
+    check_argnums(argnums, transform)
+    if mode not in get_args(Mode):
+        raise ValueError(f"{transform}: mode must be 'reverse' or 'mixed', got {mode!r}")
+    differentiate = mixed_gradient if mode == "mixed" else reverse_gradient
+
+    def evaluate(args: Any, kwargs: Any) -> tuple[Tensor, Any, Any]:
+        inputs = Differentiated(args, argnums, transform)
+        value, aux, gradients = differentiate(Call(fn, args, kwargs, inputs, has_aux, transform))
+        return value, aux, inputs.arrange(gradients)
+
+    return evaluate
 
 
-def grad(fn: Callable[P, Any], argnums: Argnums = 0, has_aux: bool = False) -> Callable[P, Any]:
+def grad(
+    fn: Callable[P, Any], argnums: Argnums = 0, has_aux: bool = False, *, mode: Mode = "reverse"
+) -> Callable[P, Any]:
     """The gradient of a scalar function, in the structure of the arguments that `argnums` picks.
 
     With `has_aux`, `fn` returns `(loss, aux)` and the result is `(gradients, aux)`.
 
+    `mode` says how an outer level differentiates this gradient. "reverse" records the backward pass.
+    "mixed" saves only the inputs, and later calls `fn` again for one forward-over-reverse pass.
+
     >>> grad(lambda p: p["w"].square().sum())({"w": torch.tensor([1.0, 2.0])})
     {'w': tensor([2., 4.])}
     """
-    check_callable(fn, "grad")
-    check_argnums(argnums, "grad")
+    evaluate = _evaluator(fn, argnums, has_aux, mode, "grad")
 
     @wraps(fn)
     def gradient(*args: P.args, **kwargs: P.kwargs) -> Any:
-        _, aux, gradients = _evaluate(
-            Call(fn, args, kwargs, Differentiated(args, argnums, "grad"), has_aux, "grad")
-        )
+        _, aux, gradients = evaluate(args, kwargs)
         return (gradients, aux) if has_aux else gradients
 
     return gradient
 
 
 def value_and_grad(
-    fn: Callable[P, Any], argnums: Argnums = 0, has_aux: bool = False
+    fn: Callable[P, Any], argnums: Argnums = 0, has_aux: bool = False, *, mode: Mode = "reverse"
 ) -> Callable[P, tuple[Any, Any]]:
     """As `grad`, but the result is `(value, gradients)`, or `((value, aux), gradients)`.
 
     >>> value_and_grad(torch.square)(torch.tensor(3.0))
     (tensor(9.), tensor(6.))
     """
-    check_callable(fn, "value_and_grad")
-    check_argnums(argnums, "value_and_grad")
+    evaluate = _evaluator(fn, argnums, has_aux, mode, "value_and_grad")
 
     @wraps(fn)
     def both(*args: P.args, **kwargs: P.kwargs) -> tuple[Any, Any]:
-        inputs = Differentiated(args, argnums, "value_and_grad")
-        value, aux, gradients = _evaluate(Call(fn, args, kwargs, inputs, has_aux, "value_and_grad"))
+        value, aux, gradients = evaluate(args, kwargs)
         return (value, aux) if has_aux else value, gradients
 
     return both

@@ -9,9 +9,12 @@ from torch import Tensor
 
 from ftcheck._engine import scopes
 from ftcheck._engine.nest import NO_HOOKS_INSIDE
+from ftcheck._layers.mode import exact_layers
 from ftcheck._torch import functorch
 from ftcheck._torch.autograd import HOOKS_REFUSED, hooks_removed, in_dual_level
-from ftcheck._transforms.common import Differentiated, split_aux
+from ftcheck._torch.dispatch import no_torch_function
+from ftcheck._transforms.common import Differentiated, check_inexact, split_aux
+from ftcheck._transforms.closures import announce
 from ftcheck._tree import Flat
 from ftcheck.errors import RematError
 
@@ -55,12 +58,15 @@ def _adopt(tree: Any, name: str) -> Any:
     """Wrap an argument's tensors for this level, which forbids writes to any that it has not wrapped."""
     flat, level = Flat(tree, name), functorch.current_level()
     return (
-        flat.rebuild(functorch.wrap_tracking(each, level) for each in flat.tensors) if flat.places else tree
+        flat.rebuild(functorch.wrap_tracking(each, level) for each in announce(flat.tensors))
+        if flat.places
+        else tree
     )
 
 
 def _is_tracked(tensors: Sequence[Tensor]) -> bool:
-    return any(layer.requires_grad for tensor in tensors for layer in functorch.layers(tensor))
+    with no_torch_function():
+        return any(map(functorch.is_tracked, tensors))
 
 
 class Reverse:
@@ -70,16 +76,18 @@ class Reverse:
     `torch.func.grad` does it before, and so builds a graph that nobody can use.
     """
 
-    def __init__(self, call: Call, check_output: Callable[[Flat], None]) -> None:
+    def __init__(self, call: Call, check_output: Callable[[Flat], None], *, is_grad: bool = False) -> None:
         def body(*tensors: Tensor) -> tuple[list[Tensor], list[Tensor]]:
-            with scopes.hooks_under_a_transform(hooks):
+            with scopes.hooks_under_a_transform(hooks), exact_layers(is_grad=is_grad):
                 self.output, self._aux = call.run(tensors)
             check_output(self.output)
             return self.output.tensors, self._aux.tensors
 
         watch = scopes.RegionWatch()
         with hooks_removed() as hooks:
-            self.outputs, self._pullback, aux = torch.func.vjp(body, *call.inputs.tensors, has_aux=True)  # type: ignore[misc]
+            self.outputs, self._pullback, aux = torch.func.vjp(
+                body, *announce(call.inputs.tensors), has_aux=True
+            )  # type: ignore[misc]
         self._has_regions = watch.saw_one()
         self._is_tracked = _is_tracked(self.outputs)
         self.aux = self._aux.drop_tensors().rebuild(aux)
@@ -92,12 +100,12 @@ class Reverse:
             create_graph = torch.is_grad_enabled()
         if not create_graph and in_dual_level():
             # Only the formulas that build a graph all have forward derivatives. Cloning cuts that graph.
-            gradients = self._pullback(cotangents, retain_graph, True)
+            gradients = self.pull(cotangents, retain_graph, create_graph=True)
             with torch.no_grad():
                 return [gradient.clone() for gradient in gradients]
         recorded = create_graph and self._has_regions and (self._is_tracked or _is_tracked(cotangents))
         with scopes.recorded_backward() if recorded else nullcontext():
-            return list(self._pullback(cotangents, retain_graph, create_graph))
+            return list(self._pullback(announce(cotangents), retain_graph, create_graph))
 
 
 class Forward:
@@ -105,14 +113,15 @@ class Forward:
 
     def __init__(self, call: Call, tangents: Sequence[Tensor], strict: bool = False) -> None:
         def body(*tensors: Tensor) -> tuple[list[Tensor], list[Tensor]]:
-            self.output, self._aux = call.run(tensors)
+            with exact_layers():
+                self.output, self._aux = call.run(tensors)
             check_has_tensors(self.output, call.transform)
             return self.output.tensors, self._aux.tensors
 
         if not tangents:
             raise ValueError(f"{call.transform}: there is no tensor to differentiate")
         self.outputs, self.tangents, aux = torch.func.jvp(  # type: ignore[misc]
-            body, tuple(call.inputs.tensors), tuple(tangents), strict=strict, has_aux=True
+            body, tuple(announce(call.inputs.tensors)), tuple(announce(tangents)), strict=strict, has_aux=True
         )
         self.aux = self._aux.drop_tensors().rebuild(aux)
         self.output.drop_tensors()
@@ -122,3 +131,24 @@ def check_has_tensors(output: Flat, transform: str) -> None:
     if not output.places:
         got = type(output.rebuild([])).__name__
         raise TypeError(f"{transform}: fn must return a tensor or a pytree with one in it, got {got}")
+
+
+def check_scalar(output: Flat, transform: str) -> None:
+    value = output.rebuild(output.tensors)
+    if not isinstance(value, Tensor):
+        hint = " To return more than the loss, pass has_aux=True." if isinstance(value, tuple) else ""
+        got = type(value).__name__
+        raise TypeError(f"{transform}: the output of fn must be a scalar tensor, got {got}.{hint}")
+    if value.dim() != 0:
+        raise ValueError(
+            f"{transform}: the output of fn must be a scalar, got shape {list(value.shape)}. "
+            "Reduce it with sum() or mean(), or use vjp or jacrev."
+        )
+    check_inexact(output, transform, real=True)
+
+
+def reverse_gradient(call: Call) -> tuple[Tensor, Any, list[Tensor]]:
+    """The value of a scalar function, its aux, and the gradient for each differentiated tensor."""
+    reverse = Reverse(call, lambda output: check_scalar(output, call.transform), is_grad=True)
+    (value,) = reverse.outputs
+    return value, reverse.aux, reverse.pull([torch.ones_like(value)], retain_graph=False)

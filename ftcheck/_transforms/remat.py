@@ -44,7 +44,7 @@ class RematModule(StandIn):
 
 
 @overload
-def remat(fn: nn.Module, *, policy: Predicate = ..., verify: bool = ...) -> nn.Module: ...  # type: ignore[overload-overlap]
+def remat(fn: nn.Module, *, policy: Predicate = ..., verify: bool = ...) -> nn.Module: ...
 @overload
 def remat(fn: Callable[P, R], *, policy: Predicate = ..., verify: bool = ...) -> Callable[P, R]: ...
 @overload

@@ -6,8 +6,10 @@ from typing import Any, Literal, ParamSpec, TypeVar, get_args
 import torch
 from torch import Tensor
 
-from ftcheck._engine.rng import default_generator
+from ftcheck._ambient import RandomState
+from ftcheck._layers.mode import exact_layers
 from ftcheck._torch import functorch
+from ftcheck._transforms.closures import announce
 from ftcheck._transforms.common import check_callable, check_chunk_size, is_array, is_int, wraps
 from ftcheck._tree import Flat
 
@@ -75,14 +77,15 @@ class _Batch:
         randomness: str,
     ) -> None:
         def body(*examples: Tensor) -> list[Tensor]:
-            self.output = Flat(run(*examples), "output")
+            with exact_layers():
+                self.output = Flat(run(*examples), "output")
             self.dims = self.output.match(out_dims, "out_dims", prefix=True)
             for place in self.output.places:
                 self._check(place)
             self.mapped = [place for place in self.output.places if self.dims[place] is not None]
             return [self.output.leaves[place] for place in self.mapped]
 
-        stacked = torch.vmap(body, tuple(dims), 0, randomness)(*tensors)
+        stacked = torch.vmap(body, tuple(dims), 0, randomness)(*announce(tensors))
         for place, tensor in zip(self.mapped, stacked, strict=True):
             self.output.leaves[place] = tensor
 
@@ -155,16 +158,13 @@ def vmap(
 
         if chunk_size is None or size <= chunk_size:
             return _join([_Batch(run, tensors, dims, out_dims, randomness)])
-        devices = (
-            {torch.device("cpu"), *(tensor.device for tensor in tensors)} if randomness == "same" else ()
-        )
-        states = [(each, each.get_state()) for each in map(default_generator, devices) if each is not None]
+        random_state = RandomState(tensor.device for tensor in tensors)
         batches = []
         for chunk in zip(
             *(t.split(chunk_size, dim) for t, dim in zip(tensors, dims, strict=True)), strict=True
         ):
-            for generator, state in states:
-                generator.set_state(state)
+            if randomness == "same":
+                random_state.rewind()
             batches.append(_Batch(run, chunk, dims, out_dims, randomness))
         return _join(batches)
 

@@ -1,0 +1,52 @@
+"""Attention and activations in elementary ops, with the signatures of those in torch.nn.functional."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Any:
+    """torch's own math backend will not do: its forward derivative is NaN for a row that is all masked."""
+    if query.is_nested:
+        return NotImplemented
+    if enable_gqa:
+        key, value = (each.repeat_interleave(query.shape[-3] // each.shape[-3], -3) for each in (key, value))
+    scores = (query * (query.shape[-1] ** -0.5 if scale is None else scale)) @ key.mT
+    dtype, hidden = scores.dtype, None
+    scores = scores.to(torch.promote_types(dtype, torch.float32))
+    if attn_mask is not None and attn_mask.dtype is torch.bool:
+        hidden = ~attn_mask
+    elif attn_mask is not None:
+        hidden, scores = attn_mask == -math.inf, scores + attn_mask
+    if is_causal:
+        future = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).triu(1)
+        hidden = future if hidden is None else hidden | future
+    if hidden is not None:
+        scores = scores.masked_fill(hidden, torch.finfo(scores.dtype).min)
+    result = F.dropout(scores.softmax(-1), dropout_p).to(dtype) @ value
+    return result if hidden is None else result.masked_fill(hidden.all(-1, keepdim=True), 0)
+
+
+def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
+    result = F.relu6(input + 3) / 6
+    return input.copy_(result) if inplace else result
+
+
+def glu(input: Tensor, dim: int = -1) -> Any:
+    if input.dim() == 0 or input.shape[dim] % 2:
+        return NotImplemented
+    value, gate = input.chunk(2, dim)
+    return value * gate.sigmoid()

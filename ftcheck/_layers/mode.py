@@ -1,0 +1,123 @@
+"""The torch function mode that routes each suspect layer to a form that is right for its nesting."""
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import cache
+from typing import Any
+
+import optree
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from ftcheck._layers.fused import FusedResult, LayerCall
+from ftcheck._layers.table import CALLERS, LAYERS, Layer, Trust
+from ftcheck._torch import functorch
+from ftcheck._torch.autograd import in_dual_level
+from ftcheck._torch.overrides import body_of, find_mode
+
+Function = Callable[..., Any]
+
+_signature = cache(inspect.signature)
+_SUSPECTS = {*LAYERS, *CALLERS}
+
+
+class ExactLayers(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.grad_levels: set[int] = set()  # those whose pullback will run once, and not under a vmap
+
+    def __torch_function__(
+        self,
+        func: Function,
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func not in _SUSPECTS or any(cls not in (Tensor, nn.Parameter) for cls in types):
+            return func(*args, **kwargs)
+        if func in CALLERS:
+            with self:
+                return body_of(func)(*args, **kwargs)
+        return self._route(func, LAYERS[func], args, kwargs)
+
+    def _route(self, fused: Function, layer: Layer, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        leaves: list[Any] = optree.tree_leaves((args, kwargs))  # type: ignore[arg-type]
+        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+        levels = functorch.active_levels()
+        kinds = [kind for kind, _ in levels if kind != "Vmap"]
+        forward = in_dual_level()
+        if forward and "Jvp" not in kinds:
+            kinds.insert(0, "Jvp")  # torch.autograd.forward_ad
+        plain = torch.is_grad_enabled() and any(functorch.data_of(each).requires_grad for each in tensors)
+        if layer.trust is Trust.SECOND_ORDER and not plain and (len(kinds) < 2 or self._is_over_grad(levels)):
+            return fused(*args, **kwargs)
+        try:
+            bound = _signature(layer.elementary).bind(*args, **kwargs)
+        except TypeError:  # an overload that has no elementary form, or a mistake that torch will name
+            return fused(*args, **kwargs)
+        bound.apply_defaults()
+
+        if layer.always_fails(bound.arguments):
+            return _elementary(fused, layer, args, kwargs)
+        if layer.trust is Trust.REVERSE:
+            suspect = forward and (plain or len(kinds) > 1)
+            return _elementary(fused, layer, args, kwargs) if suspect else fused(*args, **kwargs)
+        if forward:
+            return _elementary(fused, layer, args, kwargs)
+        if not torch.is_grad_enabled() or not any(map(functorch.is_tracked, tensors)):
+            return fused(*args, **kwargs)
+        repeatable = layer.repeatable(bound.arguments)
+        if len(kinds) > 1 or (repeatable is None and plain and kinds):
+            return _elementary(fused, layer, args, kwargs)
+        result = fused(*args, **kwargs)
+        if repeatable is None:
+            return result
+        bound.arguments = dict(repeatable)
+        return _with_exact_derivatives(result, fused, layer, bound)
+
+    def _is_over_grad(self, levels: list[tuple[str, int]]) -> bool:
+        """Whether the nest is one derivative directly over `grad`, under any number of vmaps."""
+        *outer, _, (_, innermost) = [("Vmap", 0), *levels]
+        return innermost in self.grad_levels and all(kind == "Vmap" for kind, _ in outer)
+
+
+def _elementary(fused: Function, layer: Layer, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    result = layer.elementary(*args, **kwargs)
+    return fused(*args, **kwargs) if result is NotImplemented else result
+
+
+def _with_exact_derivatives(
+    result: Tensor, fused: Function, layer: Layer, bound: inspect.BoundArguments
+) -> Any:
+    tensors = {name: value for name, value in bound.arguments.items() if isinstance(value, Tensor)}
+    names, signature = list(tensors), bound.signature
+    others = {name: value for name, value in bound.arguments.items() if name not in tensors}
+
+    def arguments(values: Sequence[Tensor]) -> tuple[Sequence[Any], dict[str, Any]]:
+        filled = inspect.BoundArguments(signature, {**others, **dict(zip(names, values, strict=True))})  # type: ignore[arg-type]
+        return filled.args, filled.kwargs
+
+    def run_fused(*values: Tensor) -> Any:
+        args, kwargs = arguments(values)
+        return fused(*args, **kwargs)
+
+    tracked = [functorch.is_tracked(tensor) for tensor in tensors.values()]
+    call = LayerCall(run_fused, lambda *values: _elementary(fused, layer, *arguments(values)), tracked)
+    return FusedResult.apply(call, result, *tensors.values())
+
+
+@contextmanager
+def exact_layers(*, is_grad: bool = False) -> Iterator[None]:
+    """Around the user's function, inside the level of a transform."""
+    active = find_mode(ExactLayers)
+    mode, level = active or ExactLayers(), functorch.current_level()
+    if is_grad:
+        mode.grad_levels.add(level)
+    try:
+        with nullcontext() if active else mode:
+            yield
+    finally:
+        mode.grad_levels.discard(level)

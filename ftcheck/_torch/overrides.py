@@ -1,0 +1,36 @@
+"""The stack of torch function modes, and the private functions that such a mode is shown."""
+
+import types
+from collections.abc import Callable
+from functools import cache
+from typing import Any, TypeVar
+
+from torch.overrides import TorchFunctionMode
+
+from ftcheck._torch.lookup import private
+
+M = TypeVar("M", bound=TorchFunctionMode)
+
+_count = private("torch._C:_len_torch_function_stack")
+_mode_at = private("torch._C:_get_function_stack_at")
+_GATES = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
+
+weight_norm: Callable[..., Any] = private("torch:_weight_norm")
+# Under torch.func, `Function.apply` arrives as a call of this, with the class as its first argument.
+custom_function_call: Callable[..., Any] = private("torch._functorch.autograd_function:custom_function_call")
+
+
+def find_mode(cls: type[M]) -> M | None:
+    return next((mode for i in range(_count()) if isinstance(mode := _mode_at(i), cls)), None)
+
+
+@cache
+def body_of(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """A copy of one of torch's Python functions that does not hand itself to the active mode.
+
+    A mode is off while it handles a call, so this is how it gets to see the calls inside.
+    """
+    scope = {**fn.__globals__, **dict.fromkeys(_GATES, lambda *_: False)}
+    copy = types.FunctionType(fn.__code__, scope, fn.__name__, fn.__defaults__, fn.__closure__)
+    copy.__kwdefaults__ = fn.__kwdefaults__
+    return copy

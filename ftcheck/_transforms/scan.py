@@ -1,0 +1,196 @@
+"""`scan`: a loop whose backward pass holds a bounded number of carries.
+
+The loop is a nest of regions, laid out by the binomial schedule of Griewank and Walther ("Algorithm
+799: revolve", 2000), which repeats the fewest steps for a given number of checkpoints.
+"""
+
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from ftcheck._ambient import RandomState
+from ftcheck._torch.compiler import graph_break
+from ftcheck._transforms.common import check_callable, is_array, is_int
+from ftcheck._transforms.remat import run_in_region
+from ftcheck._tree import Flat
+from ftcheck.policies import save_nothing
+
+Carry = TypeVar("Carry")
+
+_MOST_SWEEPS = 100  # each is one more level of nested regions
+
+
+def _sweeps(length: int, slots: int) -> int:
+    """How often the most repeated step runs before its own backward."""
+    return next(sweeps for sweeps in range(length) if math.comb(slots + sweeps, slots) >= length)
+
+
+def _first_segment(length: int, slots: int) -> int:
+    """How many steps to take before the next checkpoint."""
+    sweeps = _sweeps(length, slots)
+    most = math.comb(slots + sweeps - 1, slots)
+    return min(most, length - math.comb(slots + sweeps - 2, slots - 1))
+
+
+class _Loop:
+    """The loop's state. No stack frame holds a carry, so only the checkpoints do."""
+
+    def __init__(
+        self, step: Callable[[Any, Any], Any], init: Any, xs: Flat, length: int, reverse: bool
+    ) -> None:
+        self.step, self.carry, self.xs = step, init, xs
+        self.indices = iter(reversed(range(length)) if reverse else range(length))
+        self.slices = [tensor.unbind() for tensor in xs.tensors]  # indexing would make backward quadratic
+        self.ys: list[Flat] = []
+
+    def advance(self) -> None:
+        index = next(self.indices)
+        self.carry, y = _checked_step(
+            self.step, self.carry, self.xs.rebuild(each[index] for each in self.slices)
+        )
+        self.ys.append(Flat(y, "y"))
+
+    def sweep(self, length: int, slots: int) -> None:
+        """Take `length` steps as a row of regions, each laid out with the slots left when its turn comes."""
+        while length > 0:
+            steps = _first_segment(length, slots) if length > 1 else 1
+            body, args = (self.advance, ()) if steps == 1 else (self.sweep, (steps, slots))
+            run_in_region(body, save_nothing, False, args, {})  # type: ignore[arg-type]
+            length, slots = length - steps, slots - 1
+
+
+def _summary(leaf: Any) -> str:
+    if isinstance(leaf, Tensor):
+        return f"{str(leaf.dtype).removeprefix('torch.')}{list(leaf.shape)}"
+    return "None" if leaf is None else type(leaf).__name__
+
+
+def _check_alike(before: Flat, after: Any, name: str, rule: str) -> None:
+    try:
+        leaves = before.match(after, name)
+        Flat(after, name).match(before.rebuild(before.tensors), before.name)
+    except ValueError as error:
+        raise TypeError(f"scan: {rule}, but {error}") from None
+    for place, (old, new) in enumerate(zip(before.leaves, leaves, strict=True)):
+        is_scalar = isinstance(new, numbers.Number) or (isinstance(new, Tensor) and new.dim() == 0)
+        if _summary(old) != _summary(new) and not (isinstance(old, numbers.Number) and is_scalar):
+            path = before.path(place)
+            raise TypeError(
+                f"scan: {rule}, but {path} is {_summary(old)} and {name}{path.removeprefix(before.name)} "
+                f"is {_summary(new)}"
+            )
+
+
+def _checked_step(step: Callable[[Any, Any], Any], carry: Any, x: Any) -> tuple[Any, Any]:
+    before = Flat(carry, "carry")
+    result = step(carry, x)
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        raise TypeError(f"scan: step must return a pair (carry, y), got {_summary(result)}")
+    after = Flat(result[0], "new_carry")
+    if after.spec != before.spec or list(map(_summary, after.leaves)) != list(map(_summary, before.leaves)):
+        _check_alike(before, result[0], "new_carry", "the carry must keep its structure, shapes and dtypes")
+    return result[0], result[1]
+
+
+def _stack(ys: list[Flat]) -> Any:
+    first = ys[0]
+    summaries = list(map(_summary, first.leaves))
+    for y in ys:
+        if y.spec != first.spec or list(map(_summary, y.leaves)) != summaries:
+            _check_alike(first, y.rebuild(y.tensors), "later_y", "every step must give the same kind of y")
+    return first.spec.unflatten(
+        _stack_leaf([y.leaves[i] for y in ys], first, i) for i in range(len(summaries))
+    )
+
+
+def _stack_leaf(values: list[Any], first: Flat, place: int) -> Any:
+    if isinstance(values[-1], Tensor | numbers.Number):
+        return torch.stack([each if isinstance(each, Tensor) else torch.tensor(each) for each in values])
+    if is_array(values[0]) or any(each != values[0] for each in values):
+        raise TypeError(
+            f"scan: {first.path(place)} must be a tensor to be stacked, got {_summary(values[0])}"
+        )
+    return values[0]
+
+
+def _no_ys(step: Callable[[Any, Any], Any], init: Any, xs: Flat) -> Any:
+    """With no step to take, only a trial step on zeros can show what `ys` looks like."""
+    carry = Flat(init, "init")
+    with torch.no_grad(), RandomState(each.device for each in (*carry.tensors, *xs.tensors)).rewound():
+        x = xs.rebuild(tensor.new_zeros(tensor.shape[1:]) for tensor in xs.tensors)
+        _, y = _checked_step(step, carry.rebuild(tensor.clone() for tensor in carry.tensors), x)
+        ys = Flat(_stack([Flat(y, "y")]), "ys")
+        return ys.rebuild(tensor[:0] for tensor in ys.tensors)
+
+
+def _length(xs: Flat, length: int | None) -> int:
+    lengths = {} if length is None else {"length": length}
+    for place, leaf in enumerate(xs.leaves):
+        if is_array(leaf) or isinstance(leaf, numbers.Number):
+            raise TypeError(f"scan: {xs.path(place)} must be a tensor to scan over, got {_summary(leaf)}")
+        if isinstance(leaf, Tensor):
+            if leaf.dim() == 0:
+                raise ValueError(f"scan: {xs.path(place)} is a scalar, which has no dimension to scan over")
+            lengths[f"the length of {xs.path(place)}"] = leaf.shape[0]
+    if not lengths:
+        raise ValueError("scan: pass length, or xs with a tensor in it")
+    (first, count), *others = lengths.items()
+    for other, different in others:
+        if different != count:
+            raise ValueError(
+                f"scan: lengths must be equal, but {first} is {count} and {other} is {different}"
+            )
+    return count
+
+
+def _check_count(value: Any, name: str, least: int) -> None:
+    if value is not None and not is_int(value):
+        raise TypeError(f"scan: {name} must be an int or None, got {value!r}")
+    if value is not None and value < least:
+        raise ValueError(f"scan: {name} must be at least {least}, got {value}")
+
+
+@graph_break
+def scan(
+    step: Callable[[Carry, Any], tuple[Carry, Any]],
+    init: Carry,
+    xs: Any = None,
+    *,
+    length: int | None = None,
+    reverse: bool = False,
+    checkpoints: int | None = None,
+) -> tuple[Carry, Any]:
+    """Loop `carry, y = step(carry, x)` over the first dimension of `xs`. Returns the carry and the stacked ys.
+
+    Args:
+        step: Called once for each step. The carry must keep its structure, shapes and dtypes.
+        init: The first carry.
+        xs: A pytree of tensors of one length, or None with `length`.
+        length: The number of steps.
+        reverse: Go from the last element to the first. The ys stay in the order of `xs`.
+        checkpoints: The most carries to hold for the backward pass. The default is 1.5 log2(length).
+
+    >>> scan(lambda total, x: (total + x, total), torch.tensor(0), torch.tensor([1, 2, 3]))
+    (tensor(6), tensor([0, 1, 3]))
+    """
+    check_callable(step, "scan", "step")
+    _check_count(length, "length", 0)
+    _check_count(checkpoints, "checkpoints", 1)
+    flat = Flat(xs, "xs")
+    length = _length(flat, length)
+    if length == 0:
+        return init, _no_ys(step, init, flat)
+    slots = checkpoints or max(1, math.ceil(1.5 * math.log2(length)))
+    if _sweeps(length, slots) > _MOST_SWEEPS:
+        least = next(more for more in range(slots, length) if _sweeps(length, more) <= _MOST_SWEEPS)
+        raise ValueError(
+            f"scan: checkpoints={slots} would repeat some of {length} steps more than {_MOST_SWEEPS} times. "
+            f"Pass at least {least}."
+        )
+    loop = _Loop(step, init, flat, length, reverse)
+    loop.sweep(length, slots)
+    return loop.carry, _stack(loop.ys[::-1] if reverse else loop.ys)

@@ -1,0 +1,47 @@
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "quick",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=100,
+    suppress_health_check=list(HealthCheck),
+)
+settings.register_profile("long", settings.get_profile("quick"), derandomize=False, max_examples=5000)
+settings.load_profile("quick")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all-opinfos", action="store_true", help="test every op of torch's OpInfo database")
+
+
+@pytest.fixture(autouse=True)
+def _seeded_on_one_thread():
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["cpu", *(["cuda"] if torch.cuda.is_available() else [])])
+def device(request):
+    """Runs the test once for each device, as the default for new tensors."""
+    if request.param == "cpu":
+        yield "cpu"
+    else:
+        with torch.device(request.param):
+            yield request.param
+
+
+@pytest.fixture
+def float64():
+    torch.set_default_dtype(torch.float64)
+    yield
+    torch.set_default_dtype(torch.float32)
+
+
+@pytest.fixture
+def no_tripwire(monkeypatch):
+    """Hold the CPU to the rules for accelerators, whose storages have no copy-on-write tripwire."""
+    monkeypatch.setattr("ftcheck._engine.storages.has_tripwire", lambda kind: False)

@@ -1,0 +1,73 @@
+"""What the test files share."""
+
+import optree
+import torch
+
+import ftcheck as ft
+
+MIB = 2**20
+
+
+def no_remat(fn, **options):
+    return fn
+
+
+def leaf(*shape, **options):
+    return torch.randn(shape or (5,), requires_grad=True, **options)
+
+
+def big_leaf():
+    """One MiB."""
+    return leaf(MIB // 4, dtype=torch.float32)
+
+
+def curve(x):
+    return x.cos().exp().cos()
+
+
+def sines(x, count=8):
+    for _ in range(count):
+        x = x.sin()
+    return x
+
+
+def assert_equal(got, want, tolerance=0.0):
+    """The same structure and leaves. By default, tensors must agree to the last bit."""
+    (got, got_spec), (want, want_spec) = (optree.tree_flatten(t, namespace="ftcheck") for t in (got, want))
+    assert got_spec == want_spec
+    for a, b in zip(got, want):
+        if isinstance(b, torch.Tensor):
+            torch.testing.assert_close(a, b, rtol=tolerance, atol=tolerance, equal_nan=True)
+        else:
+            assert a == b
+
+
+def with_gradient(fn, *shape, **options):
+    x = leaf(*shape, **options)
+    y = fn(x)
+    return y, torch.autograd.grad(y.abs().square().sum(), x)
+
+
+def assert_exact(program, remat=ft.remat, tolerance=0.0):
+    """`program(remat)` returns the same, and leaves the same random stream, as with no remat."""
+    results = []
+    for each in (no_remat, remat):
+        torch.manual_seed(1)
+        results.append((program(each), torch.rand(2)))
+    assert_equal(results[1], results[0], tolerance)
+
+
+def assert_is_gradient(gradient, fn, x):
+    """Against a central difference along a random direction. Needs float64."""
+    direction, step = torch.randn_like(x), 1e-6
+    slope = (fn(x + step * direction) - fn(x - step * direction)) / (2 * step)
+    torch.testing.assert_close((gradient * direction).sum(), slope, rtol=2e-5, atol=1e-8)
+
+
+POLICIES = [
+    ft.save_nothing,
+    ft.save_everything,
+    ft.save_matmuls,
+    ft.save_ops(torch.ops.aten.sin, torch.ops.aten.mul_) | ft.save_matmuls,
+    ~ft.save_matmuls & (lambda call: len(call.op.name()) % 2 == 0),
+]

@@ -1,0 +1,87 @@
+"""torch's own database of ops and samples, inside remat. `--all-opinfos` runs all of it."""
+
+import random
+import warnings
+
+import optree
+import pytest
+import torch
+from support import no_remat
+
+import ftcheck as ft
+
+with warnings.catch_warnings():
+    warnings.simplefilter("ignore")
+    from torch.testing._internal.common_methods_invocations import op_db
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+UNINITIALIZED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
+# Their samples look past the end of a view, into whatever the test's own copy left there.
+BEYOND_THE_VIEW = {"as_strided.partial_views"}
+CASES = [
+    (op, dtype)
+    for op in op_db
+    for dtype in (torch.float32, torch.complex64)
+    if op.name not in UNINITIALIZED and op.full_name not in BEYOND_THE_VIEW
+]
+
+
+def pytest_generate_tests(metafunc):
+    everything = metafunc.config.getoption("--all-opinfos")
+    cases = CASES if everything else random.Random(0).sample(CASES, 120)
+    metafunc.parametrize("op, dtype", cases, ids=[f"{op.full_name}-{dtype}" for op, dtype in cases])
+    metafunc.parametrize("most_samples", [12 if everything else 3], ids=[""])
+
+
+def is_inexact(value):
+    return isinstance(value, torch.Tensor) and (value.is_floating_point() or value.is_complex())
+
+
+def real(tensor):
+    tensor = tensor.to_dense()
+    return tensor.real + tensor.imag if tensor.is_complex() else tensor
+
+
+def outcome(variant, sample, remat, order):
+    """The op's results and derivatives. Its operands are made inside the region, and its results used there."""
+    leaves, spec = optree.tree_flatten((sample.input, sample.args, sample.kwargs))
+    leaves = [
+        t.detach().requires_grad_(t.requires_grad) if isinstance(t, torch.Tensor) else t for t in leaves
+    ]
+    scale = torch.ones((), requires_grad=True)
+    inputs = [scale, *(t for t in leaves if isinstance(t, torch.Tensor) and t.requires_grad)]
+
+    def region():
+        first, args, kwargs = spec.unflatten(t.clone() if isinstance(t, torch.Tensor) else t for t in leaves)
+        results = [
+            t for t in optree.tree_leaves(variant(first, *args, **kwargs)) if isinstance(t, torch.Tensor)
+        ]
+        return sum(((real(t) * scale).sin().sum() for t in results), scale.sin())
+
+    torch.manual_seed(0)
+    outputs = [remat(region)()]
+    for k in range(order):
+        target = sum(real(t).sin().sum() for t in outputs[-len(inputs) :] if t is not None)
+        outputs += torch.autograd.grad(target, inputs, create_graph=k + 1 < order, allow_unused=True)
+    return [t.to_dense() for t in outputs if t is not None]
+
+
+def test_op(op, dtype, most_samples, device):
+    if not op.supports_dtype(dtype, device):
+        pytest.skip("no such kernel")
+    differentiable = op.supports_autograd and dtype in op.supported_backward_dtypes(device)
+    samples = list(op.sample_inputs(device, dtype, requires_grad=differentiable))
+    compared = 0
+    for sample in random.Random(0).sample(samples, min(len(samples), most_samples)):
+        for variant in filter(None, (op.op, op.inplace_variant)):
+            for order in (1, 2):
+                try:
+                    want = outcome(variant, sample, no_remat, order)
+                except Exception:  # torch itself has no such variant or derivative
+                    continue
+                got = outcome(variant, sample, lambda fn, on=order == 1: ft.remat(fn, verify=on), order)
+                torch.testing.assert_close(got, want, rtol=2e-3, atol=2e-3, equal_nan=True)
+                compared += 1
+    if not compared:
+        pytest.skip("torch runs none of its samples")

@@ -13,8 +13,8 @@ from ftcheck._layers.mode import exact_layers
 from ftcheck._torch import functorch
 from ftcheck._torch.autograd import HOOKS_REFUSED, hooks_removed, in_dual_level
 from ftcheck._torch.dispatch import no_torch_function
-from ftcheck._transforms.common import Differentiated, check_inexact, split_aux
 from ftcheck._transforms.closures import announce
+from ftcheck._transforms.common import Differentiated, check_inexact, split_aux
 from ftcheck._tree import Flat
 from ftcheck.errors import RematError
 

@@ -1,0 +1,36 @@
+# Every target sets up its own virtual environment. `make test TORCH=2.11.0` uses another torch.
+PINNED := 2.13.0
+TORCH ?= $(PINNED)
+PYTHON ?= python3
+VENV ?= $(if $(filter $(PINNED),$(TORCH)),.venv,.venv-$(TORCH))
+BIN := $(abspath $(VENV))/bin
+PYTEST := $(BIN)/python -m pytest -n 2
+
+.PHONY: demo test test-opinfo test-fuzz lint bench
+
+demo: $(VENV)/.has-examples
+	$(BIN)/python examples/clean_labels.py
+
+test: $(VENV)/.has-examples $(VENV)/.has-test
+	$(PYTEST)
+
+test-opinfo: $(VENV)/.has-test
+	$(PYTEST) tests/test_opinfo.py --all-opinfos
+
+test-fuzz: $(VENV)/.has-test
+	$(PYTEST) tests/test_random_programs.py --hypothesis-profile long
+
+lint: $(VENV)/.has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(VENV)/.has-examples
+	cd examples && $(BIN)/python -m benchmarks --write
+
+$(VENV)/pyvenv.cfg:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.has-%: pyproject.toml | $(VENV)/pyvenv.cfg
+	$(BIN)/python -m pip install --quiet "torch==$(TORCH)" --editable ".[$*]"
+	touch $@

@@ -1,0 +1,35 @@
+"""The examples in the docstrings, the README and docs/ run, and the reference lists every public name."""
+
+import doctest
+import importlib
+import pkgutil
+from pathlib import Path
+
+import pytest
+
+import ftcheck
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+MODULES = [module.name for module in pkgutil.walk_packages(ftcheck.__path__, "ftcheck.")]
+FLAGS = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
+
+
+def test_docstrings():
+    results = [doctest.testmod(importlib.import_module(name), optionflags=FLAGS) for name in MODULES]
+    assert sum(result.attempted for result in results) > 0 and not any(result.failed for result in results)
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if ">>>" in page.read_text()], ids=lambda page: page.name
+)
+def test_page(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text = page.read_text().replace("```", "\n")  # a fence ends the expected output
+    test = doctest.DocTestParser().get_doctest(text, {"__name__": "docs"}, page.name, str(page), 0)
+    assert doctest.DocTestRunner(optionflags=FLAGS).run(test).failed == 0
+
+
+def test_the_reference_is_complete():
+    reference = (ROOT / "docs/api.md").read_text()
+    assert [name for name in ftcheck.__all__ if f"`{name}" not in reference] == []

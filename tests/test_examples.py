@@ -1,0 +1,43 @@
+"""Each example, in small form."""
+
+import clean_labels
+import hessian_eigenvalues
+import learning_rate_schedule
+import maml
+import numpy as np
+import poisson
+import torch
+
+import ftcheck as ft
+
+
+def test_clean_labels(tmp_path, capsys):
+    result = clean_labels.main(examples=200, steps=6, meta_steps=3, output=tmp_path / "plot.png")
+    assert result["found"] > 0.6 and result["difference"] < 1e-4
+    assert result["peaks"]["ftcheck"] < result["peaks"]["torch.func"] / 4
+    assert (tmp_path / "plot.png").stat().st_size > 0 and "Test accuracy" in capsys.readouterr().out
+
+
+def test_maml():
+    before, after = maml.main(meta_steps=15, tasks=8)
+    assert after < before
+
+
+def test_learning_rate_schedule():
+    before, after = learning_rate_schedule.main(steps=40, meta_steps=3)
+    assert after < before
+
+
+def test_hessian_eigenvalues():
+    params, x = {"w": torch.randn(4, 3), "b": torch.randn(3)}, torch.randn(8, 4)
+    loss = lambda p: (x @ p["w"] + p["b"]).tanh().square().sum()
+    flat = torch.cat([params["w"].flatten(), params["b"]])
+    dense = ft.hessian(lambda v: loss({"w": v[:12].view(4, 3), "b": v[12:]}))(flat)
+    want = torch.linalg.eigvalsh(dense).flip(0)[:3]
+    np.testing.assert_allclose(hessian_eigenvalues.top_eigenvalues(loss, params, 3), want, rtol=1e-3)
+    assert hessian_eigenvalues.main(width=8, depth=1, epochs=2)[0] > 0
+
+
+def test_poisson():
+    error, peaks = poisson.main(points=512, chunk_size=128, steps=15)
+    assert error < 0.5 and peaks["with"] < peaks["without"] / 2

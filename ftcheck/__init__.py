@@ -1,10 +1,14 @@
 """JAX-style transforms for PyTorch: `remat`, `grad` and `vmap` over pytrees, nesting in any order."""
 
+from ftcheck._planning.policies import memory_budget, min_cut
+from ftcheck._report.explain import explain
+from ftcheck._report.report import Report
 from ftcheck._transforms.grad import grad, value_and_grad, vjp
 from ftcheck._transforms.jacobians import hessian, jacfwd, jacrev
 from ftcheck._transforms.jvp import hvp, jvp
 from ftcheck._transforms.remat import checkpoint_name, declare_pure, remat
 from ftcheck._transforms.scan import scan
+from ftcheck._transforms.sequential import remat_sequential
 from ftcheck._transforms.vmap import vmap
 from ftcheck.errors import RematError
 from ftcheck.policies import OpCall, Policy, save_everything, save_matmuls, save_names, save_nothing, save_ops
@@ -13,15 +17,20 @@ __all__ = [
     "OpCall",
     "Policy",
     "RematError",
+    "Report",
     "checkpoint_name",
     "declare_pure",
+    "explain",
     "grad",
     "hessian",
     "hvp",
     "jacfwd",
     "jacrev",
     "jvp",
+    "memory_budget",
+    "min_cut",
     "remat",
+    "remat_sequential",
     "save_everything",
     "save_matmuls",
     "save_names",

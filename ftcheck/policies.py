@@ -83,22 +83,32 @@ class Policy(ABC):
         """Whether to keep the result of `call`."""
 
     def __or__(self, other: Predicate) -> "Policy":
-        return Either(self, as_policy(other))
+        return Either(_part(self), _part(other))
 
     def __ror__(self, other: Predicate) -> "Policy":
-        return Either(as_policy(other), self)
+        return Either(_part(other), _part(self))
 
     def __and__(self, other: Predicate) -> "Policy":
-        return Both(self, as_policy(other))
+        return Both(_part(self), _part(other))
 
     def __rand__(self, other: Predicate) -> "Policy":
-        return Both(as_policy(other), self)
+        return Both(_part(other), _part(self))
 
     def __invert__(self) -> "Policy":
-        return Not(self)
+        return Not(_part(self))
 
     def __bool__(self) -> bool:
         raise TypeError("combine policies with |, & and ~, not with `or`, `and` and `not`")
+
+
+class Planner(Policy):
+    """A policy that chooses for a whole region at once, and so does not combine with others."""
+
+
+def _part(policy: object) -> Policy:
+    if isinstance(policy, Planner):
+        raise TypeError(f"policy {policy!r} plans a whole region and cannot be combined; min_cut takes tags")
+    return as_policy(policy)
 
 
 @dataclass(frozen=True)

@@ -50,7 +50,7 @@ class Spy(dispatch.Mode):
 def test_a_mode_sits_below_the_transforms():
     x = torch.ones(2, 3)
     with dispatch.below_user_modes(Spy(lambda op, args: tensors.kind_of(args[0]).dense)):
-        spy = dispatch.innermost_mode()
+        spy = dispatch.innermost_mode(Spy)
         torch.vmap(torch.func.grad(lambda x: x.sin().sum()))(x)
     assert spy.seen and all(spy.seen) and dispatch.mode_count() == 0
 

@@ -50,7 +50,7 @@ class Packer:
                     if level > region.level:
                         claim.pin = storage
                     if region.selective:
-                        self.nest.judge(slot.value, tensor, region, site)
+                        self.nest.judge(slot.value, tensor, region, site, is_saved=True)
                     if region.verify:
                         claim.ref = Ref(slot.value, claim.layout, checksum(tensor))
                     return partial(_load_claim, claim)
@@ -63,6 +63,8 @@ class Packer:
         kept = Kept(held, site, watch=held if kind.versioned else None)
         if region is not None:
             self.nest.inventory.append(weakref.ref(kept))
+            if region.observer is not None:
+                region.observer.saved(region, kept)
         elif self.nest.hooks is not None:
             kept.offload(self.nest.hooks, {})
         return kept
@@ -78,8 +80,8 @@ def _unpack(load: Load) -> Tensor:
 
 def active_nest() -> Nest | None:
     """Found through the mode stack, which follows the engine to its threads as `threading.local` cannot."""
-    mode = innermost_mode()
-    return mode.nest if isinstance(mode, Recorder) else None
+    mode = innermost_mode(Recorder)
+    return None if mode is None else mode.nest
 
 
 def _enter_backward_of(region: Region) -> Nest | None:
@@ -93,12 +95,9 @@ def _enter_backward_of(region: Region) -> Nest | None:
 def _load_kept(kept: Kept, region: Region | None) -> Tensor:
     if region is not None:
         _enter_backward_of(region)
-    return _bring_back(kept, current_task())
-
-
-def _bring_back(kept: Kept, task: Task) -> Tensor:
-    kept.bring_back(task.loaded)
-    return kept.load(task.loaded)
+    loaded = current_task().loaded if kept.is_offloaded else {}
+    kept.bring_back(loaded)
+    return kept.load(loaded)
 
 
 def _load_claim(claim: SavedClaim) -> Tensor:
@@ -117,9 +116,9 @@ def _redeem(claim: SavedClaim, task: Task, nest: Nest | None) -> Tensor:
         with Bare():  # this very memory is what autograd would have held
             return with_counter(layout.on(storage), claim.counter)
     if slot.kept is not None:
-        base = _bring_back(slot.kept, task)
+        slot.kept.bring_back(task.loaded)
         with Bare():
-            return layout.view(base if slot.kept.layout is None else slot.kept.layout.conform(base))
+            return layout.view(slot.kept.load_storage(task.loaded))
     value = slot.value
     assert value is not None
     recording = nest is not None and nest.current() is not None

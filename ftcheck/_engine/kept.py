@@ -71,6 +71,10 @@ class Kept:
     def shape(self) -> Any:
         return (self.layout or self.tensor).shape
 
+    @property
+    def is_offloaded(self) -> bool:
+        return type(self.data) is Offloaded
+
     def describe(self) -> str:
         return describe(self.layout or self.tensor)
 
@@ -155,6 +159,11 @@ class Kept:
                 "pass could recompute from it. If FSDP shards it, apply remat inside each FSDP unit."
             )
         return self.contents()
+
+    def load_storage(self, loaded: Loaded) -> Tensor:
+        """As `load`, for a tensor that stands for its whole storage. Hooks may have laid it out anew."""
+        tensor = self.load(loaded)
+        return tensor if self.layout is None else self.layout.conform(tensor)
 
 
 # Shared by all recorders, since one region may write to what an earlier one keeps.

@@ -18,14 +18,17 @@ from torch import Tensor
 
 from ftcheck._engine.kept import Kept, Offloaded
 from ftcheck._engine.layout import flat_layout
+from ftcheck._engine.planners import BudgetWatch, choose_by_cut, recompute_missing
 from ftcheck._engine.regions import InputClaim, Region
 from ftcheck._engine.sites import Site, user_site
 from ftcheck._engine.storages import Storages
 from ftcheck._engine.tape import Value, tick
+from ftcheck._planning.policies import Budget, MinCut
 from ftcheck._torch.autograd import Hooks, running_sequence_number, top_hooks
 from ftcheck._torch.dispatch import Bare, WithoutModes, versioning
 from ftcheck._torch.functorch import down_to
-from ftcheck._torch.tensors import alias
+from ftcheck._torch.tensors import alias, kind_of
+from ftcheck._tree import Flat
 from ftcheck.errors import RematError
 from ftcheck.policies import Policy, save_nothing
 
@@ -43,6 +46,7 @@ class Nest:
         self.inventory: list[weakref.ref[Kept]] = []  # all that was kept since the outermost opened
         self.rewritten: weakref.WeakSet[Kept] = weakref.WeakSet()  # read from state that the region updates
         self.storages = Storages(self.inventory)
+        self.watches: dict[Region, BudgetWatch] = {}  # of the open regions that have a budget
         self.sole_pack_hook: object = None  # ours, while torch.func would forbid any other
         self._region: Region | None = None
         self._thread = threading.get_ident()
@@ -62,14 +66,19 @@ class Nest:
             self._close(region)
         return region
 
-    def open(self, policy: Policy, verify: bool) -> Region:
+    def open(self, name: str, policy: Policy, verify: bool) -> Region:
         parent = self.current()
         if parent is not None and parent.depth >= MAX_DEPTH:
             raise RematError(
                 f"remat is nested more than {MAX_DEPTH} deep. For a long recurrence, use ftcheck.scan."
             )
-        self._region = Region(parent, policy, verify)
-        return self._region
+        return self._push(Region(name, parent, policy, verify))
+
+    def _push(self, region: Region) -> Region:
+        self._region = region
+        if isinstance(region.policy, Budget):
+            self.watches[region] = BudgetWatch(region, region.policy.limit, self.storages)
+        return region
 
     def open_transpose(self, source: Region) -> None:
         """Note that the engine is running a node of `source`, with its own ops being recorded."""
@@ -87,14 +96,16 @@ class Nest:
         if current is not None and current.source is not None:
             del closed[closed.index(current.source) :]
         for region in reversed(closed):
-            self._region = Region(self._region, region.policy, region.verify, source=region)
+            self._push(
+                Region(f"backward of {region.name}", self._region, region.policy, region.verify, region)
+            )
 
     def close_to(self, outer: Region | None) -> None:
         """Close every region inside `outer`."""
         while self._region is not None and self._region is not outer:
             self._close(self._region)
 
-    def judge(self, value: Value, tensor: Tensor, region: Region, site: Site) -> None:
+    def judge(self, value: Value, tensor: Tensor, region: Region, site: Site, is_saved: bool = False) -> None:
         """Keep `value`, of which `tensor` is a view, if the policy in charge of it says so."""
         if value.node is None:
             return
@@ -102,15 +113,37 @@ class Nest:
             region = region.parent
         if region.policy is save_nothing or value.judge is region:
             return
+        if (watch := self.watches.get(region)) is not None:
+            if watch.wants(value, is_saved):
+                self._hold(value, tensor, region, site)
+            return
         value.judge = region
         if region.chooses(value):
-            if region not in value.savers:
-                value.savers += (region,)
-            if value.kept is None:
-                value.kept = self._keep_storage(value, tensor, site)
-                region.held.append(value)
+            self._hold(value, tensor, region, site)
         elif region in value.savers:  # it has been given a name since
             value.savers, value.kept = (), None
+
+    def _hold(self, value: Value, tensor: Tensor, region: Region, site: Site) -> None:
+        if region not in value.savers:
+            value.savers += (region,)
+        if value.kept is None:
+            value.kept = self._keep_storage(value, tensor, site)
+            region.held.append(value)
+
+    def plan(self, region: Region, result: object) -> None:
+        """If the policy is a planner, replace its guess by its choice, now that the tape is complete."""
+        if isinstance(region.policy, MinCut):
+            chosen = choose_by_cut(region, region.policy)
+        elif (watch := self.watches.pop(region, None)) is not None:
+            chosen = watch.choose(region, Flat(result, "output").tensors)
+        else:
+            return
+        for value, tensor in recompute_missing(region, chosen, self.storages).items():
+            assert value.node is not None
+            with Bare():
+                self._hold(value, tensor, region, value.node.site)
+                if region.parent is not None:  # so that it can be pinned
+                    self.storages.track(tensor, tensor.untyped_storage(), kind_of(tensor), value)
 
     def _keep_storage(self, value: Value, tensor: Tensor, site: Site) -> Kept:
         layout, watch = value.layout, alias(tensor)
@@ -125,6 +158,12 @@ class Nest:
     def _close(self, region: Region) -> None:
         self._region, region.end = region.parent, tick()
         try:
+            if region.source is not None:
+                self.plan(region, None)
+            self.watches.pop(region, None)
+            if region.observer is not None:
+                with Bare():
+                    region.observer.closing(region)
             if region.parent is None:
                 self._close_outermost(region)
             else:
@@ -139,8 +178,10 @@ class Nest:
             self.settle()
 
     def _close_inner(self, region: Region, parent: Region) -> None:
+        if (watch := self.watches.get(parent)) is not None:
+            watch.after_inner_region(region)
         for level, ledger in region.ledgers.items():
-            for value in ledger.frontier():
+            for value in ledger.frontier()[0]:
                 claim = ledger.inputs[value] = InputClaim(parent.ledger(level), region, value)
                 if level > parent.level:
                     claim.pin = self.storages.home_of(value)
@@ -158,7 +199,7 @@ class Nest:
         with Bare():
             self.storages.check_and_disarm()
         if region.held:
-            needed = {value for ledger in region.ledgers.values() for value in ledger.frontier()}
+            needed = {value for ledger in region.ledgers.values() for value in ledger.frontier()[0]}
             for value in region.held:
                 if value.kept is not None and value in needed:
                     value.node = None  # frees the tape behind it

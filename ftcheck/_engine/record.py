@@ -53,7 +53,10 @@ class Recorder(dispatch.Mode):
             region = self.nest.current()
             if op_class.replayable and region is not None:
                 return self._record(op, op_class, args, kwargs, region)
-            return self._run_once(op, op_class, args, kwargs)
+            output = self._run_once(op, op_class, args, kwargs)
+            for watch in self.nest.watches.values():
+                watch.after_opaque_op(output if op_class.allocates else None)
+            return output
 
     def _run_view(self, op: Op, op_class: OpClass, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if op_class.written and kind_of(args[0]).dense:
@@ -134,6 +137,8 @@ class Recorder(dispatch.Mode):
             return self._run_once(op, op_class, args, kwargs)
 
         device = kwargs.get("device") or (_widest_device(tensors, kinds) if tensors else _CPU)
+        for watch in self.nest.watches.values():
+            watch.before_op(op, arguments, tensors)
         lower_guard(slots)
         lost = targets
         try:
@@ -151,6 +156,8 @@ class Recorder(dispatch.Mode):
                 node = Node(op, arguments, operands, written, [], tick(), now, draw, site)
                 if self._bind_results(node, tensors, slots, results_of(output)):
                     lost = [tensors[i] for i in written if type(operands[i]) is not Ref]
+                    for watch in self.nest.watches.values():
+                        watch.after_op(node)
             return output
         finally:
             if lost:

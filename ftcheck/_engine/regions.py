@@ -3,27 +3,43 @@
 import math
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from torch import Tensor, UntypedStorage
 
+from ftcheck._engine.kept import Kept
 from ftcheck._engine.layout import Layout
 from ftcheck._engine.sites import Site
 from ftcheck._engine.storages import Slot
-from ftcheck._engine.tape import Node, Ref, Value, tick
+from ftcheck._engine.tape import Node, Ref, Value, describe_call, tick
 from ftcheck._torch.autograd import next_sequence_number
+from ftcheck._torch.dispatch import Mode, innermost_mode
 from ftcheck._torch.functorch import batch_size, current_level
 from ftcheck._torch.tensors import counter_of, version
-from ftcheck.policies import OpCall, Policy, save_nothing
+from ftcheck.policies import Policy, save_nothing
+
+
+class Observer(Mode):
+    """Is told what regions do while it is on the mode stack."""
+
+    def named(self, storage: UntypedStorage, name: str) -> None: ...
+
+    def saved(self, region: "Region", kept: Kept) -> None: ...
+
+    def closing(self, region: "Region") -> None: ...
+
+    def replayed(self, region: "Region", nodes: Sequence[Node]) -> None: ...
 
 
 class Region:
     """One call of a function under `remat`, or the backward pass of one (its transpose)."""
 
     def __init__(
-        self, parent: "Region | None", policy: Policy, verify: bool, source: "Region | None" = None
+        self, name: str, parent: "Region | None", policy: Policy, verify: bool, source: "Region | None" = None
     ) -> None:
-        self.parent, self.policy, self.source = parent, policy, source
+        self.name, self.parent, self.policy, self.source = name, parent, policy, source
+        self.observer: Observer | None = innermost_mode(Observer) if parent is None else parent.observer
+        self.boundaries: Sequence[int] = ()  # no replay serves claims on both sides of one of these
         self.verify: bool = verify or (parent is not None and parent.verify)
         self.selective: bool = policy is not save_nothing or (parent is not None and parent.selective)
         self.depth: int = 1 if parent is None else parent.depth + 1
@@ -54,17 +70,8 @@ class Region:
 
     def chooses(self, value: Value) -> bool:
         """Ask the policy."""
-        node = value.node
-        assert node is not None
-        call = OpCall(
-            node.op,
-            tuple([layout.shape for layout in node.results]),
-            sum([layout.nbytes for layout in node.results]),
-            value.names,
-            lambda: node.arguments.fill(operand.shape for operand in node.operands),
-            self.batch_size,
-        )
-        return self.policy(call)
+        assert value.node is not None
+        return self.policy(describe_call(value.node, value.names, self.batch_size))
 
     def ledger(self, level: int) -> "Ledger":
         ledger = self.ledgers.get(level)
@@ -90,11 +97,11 @@ class Ledger:
     def live_claims(self) -> list["Claim"]:
         return [claim for weak in self.claims if (claim := weak()) is not None]
 
-    def frontier(self) -> list[Value]:
-        """The values that a replay for the live claims starts from: inputs, and what the policy chose."""
+    def frontier(self) -> tuple[list[Value], list[Kept]]:
+        """What a replay for the live claims starts from: values that are inputs or chosen, and constants."""
         region, lineage = self.region, set(self.region.lineage())
         stack = [value for claim in self.live_claims() if (value := claim.value) is not None]
-        seen, frontier = set(), []
+        seen, values, constants = set(), [], []
         while stack:
             value = stack.pop()
             if value in seen or value.node is None:
@@ -102,10 +109,14 @@ class Ledger:
             seen.add(value)
             chosen = value.kept is not None or (region.parent and not lineage.isdisjoint(value.savers))
             if chosen or not region.ran(value.node):
-                frontier.append(value)
-            else:
-                stack += [operand.value for operand in value.node.operands if type(operand) is Ref]
-        return frontier
+                values.append(value)
+                continue
+            for operand in value.node.operands:
+                if type(operand) is Ref:
+                    stack.append(operand.value)
+                elif type(operand) is Kept:
+                    constants.append(operand)
+        return values, constants
 
 
 class Claim:

@@ -51,6 +51,13 @@ class Plan:
                     elif type(operand) is Kept:
                         self.constants.append(operand)
 
+    def load_kept(self, values: dict[Value, Tensor], loaded: Loaded) -> None:
+        """Add to `values` the sources that it lacks, which are kept."""
+        for value in self.sources:
+            if value not in values:
+                assert value.kept is not None
+                values[value] = value.kept.load_storage(loaded)
+
     def run(self, values: dict[Value, Tensor], wanted: Collection[Value], loaded: Loaded) -> None:
         """Turn `values`, which holds the sources, into one that holds what is wanted."""
         uses, borrowed = self.uses, set(self.sources)

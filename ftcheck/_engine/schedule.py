@@ -6,12 +6,13 @@ recomputed apart.
 """
 
 import weakref
+from bisect import bisect_right
 
 from torch import Tensor
 
 from ftcheck._engine.regions import Claim, Ledger, SavedClaim
 from ftcheck._engine.replay import Plan
-from ftcheck._engine.storages import Slot, Storages, lower_guard, raise_guard
+from ftcheck._engine.storages import Slot, Storages, guard_lowered
 from ftcheck._engine.tape import Value
 from ftcheck._engine.tasks import Replayed, Task
 from ftcheck._torch.dispatch import Bare
@@ -43,14 +44,11 @@ class _Replay:
         if finishes_ledger:
             for claim in self.ledger.inputs.values():
                 self.task.release(claim)
-        guarded = list(self.borrowed.values()), [self.values[value] for value in self.borrowed]
-        with Bare():
-            lower_guard(guarded[0])
-            try:
-                self._load_kept(plan)
-                plan.run(self.values, {value for _, value in self.wanted}, self.task.loaded)
-            finally:
-                raise_guard(*guarded)
+        with Bare(), guard_lowered(self.borrowed.values()):
+            plan.load_kept(self.values, self.task.loaded)
+            plan.run(self.values, {value for _, value in self.wanted}, self.task.loaded)
+        if (observer := self.ledger.region.observer) is not None:
+            observer.replayed(self.ledger.region, list(plan.nodes))
         self._publish(set(plan.sources))
 
     def _choose(self, plan: Plan) -> tuple[Claim, bool]:
@@ -60,17 +58,19 @@ class _Replay:
         self._want(asked, plan)
         if again:  # a formula reads its saved tensors twice
             return asked, False
-        newest = asked
+        newest, boundaries = asked, self.ledger.region.boundaries
+        segment = bisect_right(boundaries, asked.order)
+        floor = boundaries[segment - 1] if segment else 0
         for index in range(asked.index + 1, len(claims)):
             # One node may unpack its older tensor first. Under a transform, positions do not show that.
             claim = claims[index]()
             if claim is None or claim.task == self.task.id:
                 break
-            if self.ledger.level == 0 and claim.position != asked.position:
+            if claim.position != asked.position and (self.ledger.level == 0 or segment < len(boundaries)):
                 break
             self._want(newest := claim, plan)
         index = asked.index - 1
-        while index >= 0 and orders[index] >= min(plan.oldest, asked.order):
+        while index >= 0 and orders[index] >= max(min(plan.oldest, asked.order), floor):
             if (claim := claims[index]()) is not None and claim.task != self.task.id:
                 self._want(claim, plan)
             index -= 1
@@ -104,13 +104,6 @@ class _Replay:
         inputs = [(self.ledger.inputs[value], value) for value in missing if value.kept is None]
         for claim, value in sorted(inputs, key=lambda pair: -pair[0].index):
             self.values[value] = provide(claim, self.task, self.storages).use()
-
-    def _load_kept(self, plan: Plan) -> None:
-        for value in plan.sources:
-            if value not in self.values:
-                assert value.kept is not None
-                base = value.kept.load(self.task.loaded)
-                self.values[value] = base if value.kept.layout is None else value.kept.layout.conform(base)
 
     def _publish(self, sources: set[Value]) -> None:
         for claim, value in self.wanted:

@@ -1,7 +1,8 @@
 """The engine's entry points: what the transforms wrap around the user's code."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -10,13 +11,16 @@ from ftcheck._engine import names
 from ftcheck._engine.hooks import Packer, active_nest
 from ftcheck._engine.nest import Nest
 from ftcheck._engine.record import Recorder
+from ftcheck._engine.regions import Observer
 from ftcheck._engine.sites import user_site
 from ftcheck._engine.tape import tick
 from ftcheck._torch.autograd import Hooks, ban_lifted, hooks_are_banned, hooks_pushed, top_hooks
-from ftcheck._torch.dispatch import Bare, below_user_modes
+from ftcheck._torch.dispatch import Bare, below_user_modes, innermost_mode
 from ftcheck._torch.functorch import data_of
 from ftcheck._torch.tensors import kind_of
 from ftcheck.policies import Policy
+
+R = TypeVar("R")
 
 _last_opened = -1
 
@@ -53,16 +57,19 @@ def _recording() -> Iterator[Nest]:
         yield nest
 
 
-@contextmanager
-def region(policy: Policy, verify: bool) -> Iterator[None]:
+def run(fn: Callable[..., R], policy: Policy, verify: bool, args: Any, kwargs: Any) -> R:
+    """Call `fn` in a new region."""
     global _last_opened
     with _recording() as nest:
-        opened = nest.open(policy, verify)
-        _last_opened = opened.start
+        region = nest.open(getattr(fn, "__name__", type(fn).__name__), policy, verify)
+        _last_opened = region.start
         try:
-            yield
+            result = fn(*args, **kwargs)
+            nest.close_to(region)
+            nest.plan(region, result)
+            return result
         finally:
-            nest.close_to(opened.parent)
+            nest.close_to(region.parent)
 
 
 class RegionWatch:
@@ -100,10 +107,11 @@ def hooks_under_a_transform(stack: list[Hooks]) -> Iterator[None]:
 
 def give_name(tensor: Tensor, name: str) -> None:
     names.seen.add(name)
-    nest = active_nest()
-    if nest is None or (current := nest.current()) is None or not current.selective:
+    nest, observer, data = active_nest(), innermost_mode(Observer), data_of(tensor)
+    if observer is not None and kind_of(data).dense:
+        observer.named(data.untyped_storage(), name)
+    if nest is None or (current := nest.current()) is None or not (current.selective or observer):
         return
-    data = data_of(tensor)
     if kind_of(data).dense:
         with Bare():
             slot = nest.storages.find(data, data.untyped_storage())

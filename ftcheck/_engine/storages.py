@@ -6,7 +6,8 @@ tripwire. Elsewhere, the only sign is a version counter that moved further than 
 """
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -26,11 +27,12 @@ class Slot(weakref.ref[UntypedStorage]):
     """One storage. A saved tensor points here, so like autograd's own it sees later writes."""
 
     __slots__ = (
-        *("address", "armed", "counters", "exposed", "kept"),
+        *("address", "armed", "counters", "exposed", "kept", "nbytes"),
         *("rewritten", "saved", "snapshot", "value", "watched", "writes"),
     )
 
     address: int
+    nbytes: int  # 0 unless it was made in a region
     value: Value | None  # None if the contents cannot be recomputed
     watched: bool  # a recorder is still running
     armed: bool
@@ -51,8 +53,19 @@ class Storages:
     def __init__(self, inventory: list["weakref.ref[Kept]"]) -> None:
         self._slots: dict[int, Slot] = {}
         self._inventory = inventory
-        slots = self._slots
-        self._on_free = lambda slot: slots.pop(slot.address, None)
+        slots, self._live_bytes = self._slots, (live_bytes := [0])
+
+        def on_free(slot: Slot) -> None:  # not a method, as the slots would then keep `self` in a cycle
+            if slots.get(slot.address) is slot:
+                del slots[slot.address]
+                live_bytes[0] -= slot.nbytes
+
+        self._on_free = on_free
+
+    @property
+    def live_bytes(self) -> int:
+        """The size of all live storages that were made in a region."""
+        return self._live_bytes[0]
 
     def peek(self, storage: UntypedStorage) -> Slot | None:
         return self._slots.get(id(storage))
@@ -60,6 +73,7 @@ class Storages:
     def add(self, storage: UntypedStorage) -> Slot:
         slot = Slot(storage, self._on_free)
         slot.address, slot.watched, slot.writes, slot.counters = id(storage), True, 0, ()
+        slot.nbytes = 0
         slot.value = slot.kept = slot.snapshot = None
         slot.armed = slot.exposed = slot.rewritten = slot.saved = False
         self._slots[slot.address] = slot
@@ -84,7 +98,8 @@ class Storages:
             return
         slot = self.add(storage)
         slot.value, slot.armed, slot.writes = value, armed, version(tensor)
-        value.address = slot.address
+        value.address, slot.nbytes = slot.address, value.nbytes
+        self._live_bytes[0] += value.nbytes
 
     def abandon(self, slot: Slot) -> Slot:
         """Give up on recomputing what a storage holds now. Returns its new slot."""
@@ -97,7 +112,7 @@ class Storages:
             self._inventory.append(weakref.ref(slot.kept))
         slot.value, slot.watched = None, False
         successor = self.add(storage)  # the table must not keep `slot.kept` alive
-        successor.counters = slot.counters
+        successor.counters, successor.nbytes = slot.counters, slot.nbytes
         return successor
 
     def home_of(self, value: Value) -> UntypedStorage | None:
@@ -142,3 +157,15 @@ def raise_guard(slots: Sequence[Slot | None], tensors: Sequence[Tensor]) -> None
     for slot, tensor in zip(slots, tensors, strict=True):
         if slot is not None and slot.armed and slot.value is not None:
             arm(tensor)
+
+
+@contextmanager
+def guard_lowered(slots: Collection[Slot]) -> Iterator[None]:
+    """Around a replay that reads live storages. Some may die in the course of it."""
+    lower_guard(list(slots))
+    try:
+        yield
+    finally:
+        for slot in slots:
+            if slot.armed and slot.value is not None and (storage := slot()) is not None:
+                arm(whole(storage))

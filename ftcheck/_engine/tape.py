@@ -19,6 +19,7 @@ from ftcheck._engine.rng import Draw
 from ftcheck._engine.settings import Settings
 from ftcheck._engine.sites import Site
 from ftcheck._torch.ops import Op
+from ftcheck.policies import OpCall
 
 tick = itertools.count().__next__  # one order for all threads
 
@@ -113,3 +114,15 @@ class Node:
     settings: Settings
     draw: Draw | None
     site: Site
+
+
+def describe_call(node: Node, names: frozenset[str], batch_size: int | None) -> OpCall:
+    """A node as a policy sees it."""
+    return OpCall(
+        node.op,
+        tuple([layout.shape for layout in node.results]),
+        sum([layout.nbytes for layout in node.results]),
+        names,
+        lambda: node.arguments.fill(operand.shape for operand in node.operands),
+        batch_size,
+    )

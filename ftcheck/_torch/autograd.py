@@ -1,5 +1,6 @@
 """The autograd engine's own state: saved-tensor hooks, saved tensors and the running backward."""
 
+import math
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -84,10 +85,20 @@ def hooks_removed() -> Iterator[list[Hooks]]:
                 _push(*hooks)
 
 
+def sequence_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def cotangent_bytes(node: Any, position: int) -> int:
+    """The size of the cotangent that an autograd node expects at `position`."""
+    expected = node._input_metadata[position]
+    return 0 if expected.is_nested_tensor else int(math.prod(expected.shape) * expected.dtype.itemsize)
+
+
 def running_sequence_number() -> int:
     """The sequence number of the autograd node that this thread is running, or -1."""
     node = _current_node()
-    return -1 if node is None else int(node._sequence_nr())
+    return -1 if node is None else sequence_number(node)
 
 
 def after_backward(callback: Callable[[], None]) -> None:

@@ -16,6 +16,8 @@ _frame_callback = private("torch._C:_dynamo.eval_frame.get_eval_frame_callback")
 _Strategy = private("torch._C:_dynamo.eval_frame._FrameExecStrategy")
 _SKIP = private("torch._C:_dynamo.eval_frame._FrameAction.SKIP")
 
+transforms_are_active: Callable[[], bool] = private("torch._C:_are_functorch_transforms_active")
+
 INDUCTOR_MODULES = "torch._inductor"  # also the prefix of the modules that Inductor generates
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import reduce
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 else:
     TorchDispatchMode = private("torch.utils._python_dispatch:TorchDispatchMode")
 
+M = TypeVar("M", bound="Mode")
 Guard = AbstractContextManager[object]
 
 _KeySet = private("torch._C:DispatchKeySet")
@@ -82,9 +83,9 @@ def _push_back(popped: list[TorchDispatchMode]) -> None:
         _push(mode)
 
 
-def innermost_mode() -> Mode | None:
+def innermost_mode(cls: type[M]) -> M | None:
     for index in reversed(range(mode_count())):
-        if isinstance(mode := _mode_at(index), Mode):
+        if isinstance(mode := _mode_at(index), cls):
             return mode
     return None
 

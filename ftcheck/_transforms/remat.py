@@ -11,8 +11,9 @@ from ftcheck._engine import opclass, scopes
 from ftcheck._torch import ops
 from ftcheck._torch.compiler import graph_break
 from ftcheck._torch.modules import StandIn
-from ftcheck._transforms.common import check_callable, wraps
+from ftcheck._transforms.common import check_callable
 from ftcheck._transforms.levels import explaining_refusals
+from ftcheck._transforms.lowering import NotCompiled, can_lower, lowered
 from ftcheck._tree import Flat
 from ftcheck.policies import Policy, Predicate, as_policy, save_nothing
 
@@ -21,11 +22,22 @@ R = TypeVar("R")
 T = TypeVar("T")
 
 
-def run_in_region(fn: Callable[..., R], policy: Policy, verify: bool, args: Any, kwargs: Any) -> R:
-    if not torch.is_grad_enabled() or torch.is_inference_mode_enabled():
+@graph_break
+def _on_tape(fn: Callable[..., R], policy: Policy, verify: bool, args: Any, kwargs: Any) -> R:
+    with explaining_refusals():
+        return scopes.run(fn, policy, verify, args, kwargs)
+
+
+def rematerialize(fn: Callable[..., R], policy: Policy, verify: bool, args: Any, kwargs: Any) -> R:
+    """Call `fn` in a region."""
+    if not torch.is_grad_enabled():
         return fn(*args, **kwargs)
-    with explaining_refusals(), scopes.region(policy, verify):
-        return fn(*args, **kwargs)
+    if can_lower(policy, verify):
+        try:
+            return lowered(fn, policy, args, kwargs)  # type: ignore[no-any-return]
+        except NotCompiled:
+            pass
+    return _on_tape(fn, policy, verify, args, kwargs)
 
 
 class RematModule(StandIn):
@@ -35,9 +47,8 @@ class RematModule(StandIn):
         super().__init__(module)
         self._remat_options = policy, verify
 
-    @graph_break
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return run_in_region(self.__wrapped__, *self._remat_options, args, kwargs)
+        return rematerialize(self.__wrapped__, *self._remat_options, args, kwargs)
 
     def __repr__(self) -> str:
         return f"remat({self.__wrapped__!r})"
@@ -83,14 +94,14 @@ def remat(fn: Any = ..., *, policy: Predicate = save_nothing, verify: bool = Fal
     if isinstance(fn, nn.Module):
         return RematModule(fn, checked, verify)
 
-    @wraps(fn)
     def rematerialized(*args: Any, **kwargs: Any) -> Any:
-        return run_in_region(fn, checked, verify, args, kwargs)
+        return rematerialize(fn, checked, verify, args, kwargs)
 
-    return rematerialized
+    if torch.compiler.is_dynamo_compiling():
+        return rematerialized
+    return functools.update_wrapper(rematerialized, fn, updated=())
 
 
-@graph_break
 def checkpoint_name(tree: T, name: str) -> T:
     """Name the tensors of `tree`, for `save_names` to find. Returns `tree` itself.
 
@@ -101,8 +112,9 @@ def checkpoint_name(tree: T, name: str) -> T:
     """
     if not isinstance(name, str):
         raise TypeError(f"checkpoint_name: name must be a str, got {type(name).__name__}")
-    for tensor in Flat(tree, "tree").tensors:
-        scopes.give_name(tensor, name)
+    if not torch.compiler.is_dynamo_compiling():  # a policy with names keeps its region out of the graph
+        for tensor in Flat(tree, "tree").tensors:
+            scopes.give_name(tensor, name)
     return tree
 
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from ftcheck._ambient import RandomState
 from ftcheck._torch.compiler import graph_break
 from ftcheck._transforms.common import check_callable, is_array, is_int
-from ftcheck._transforms.remat import run_in_region
+from ftcheck._transforms.remat import rematerialize
 from ftcheck._tree import Flat
 from ftcheck.policies import save_nothing
 
@@ -59,7 +59,7 @@ class _Loop:
         while length > 0:
             steps = _first_segment(length, slots) if length > 1 else 1
             body, args = (self.advance, ()) if steps == 1 else (self.sweep, (steps, slots))
-            run_in_region(body, save_nothing, False, args, {})  # type: ignore[arg-type]
+            rematerialize(body, save_nothing, False, args, {})
             length, slots = length - steps, slots - 1
 
 

@@ -1,0 +1,1 @@
+"""`explain`: what a function keeps and recomputes, and how its memory moves."""

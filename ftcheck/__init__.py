@@ -3,6 +3,8 @@
 from ftcheck._planning.policies import memory_budget, min_cut
 from ftcheck._report.explain import explain
 from ftcheck._report.report import Report
+from ftcheck._training.modules import remat_modules
+from ftcheck._training.zero_grad import zero_grad
 from ftcheck._transforms.grad import grad, value_and_grad, vjp
 from ftcheck._transforms.jacobians import hessian, jacfwd, jacrev
 from ftcheck._transforms.jvp import hvp, jvp
@@ -30,6 +32,7 @@ __all__ = [
     "memory_budget",
     "min_cut",
     "remat",
+    "remat_modules",
     "remat_sequential",
     "save_everything",
     "save_matmuls",
@@ -40,4 +43,5 @@ __all__ = [
     "value_and_grad",
     "vjp",
     "vmap",
+    "zero_grad",
 ]

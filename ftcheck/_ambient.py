@@ -2,9 +2,11 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 from torch import Generator
+from torch.overrides import TorchFunctionMode
 
 from ftcheck._engine.rng import default_generator
 
@@ -43,12 +45,13 @@ class RandomState:
     def __init__(self, devices: Iterable[torch.device]) -> None:
         self._states: dict[int, tuple[Generator, Generator]] = {}
         for device in {torch.device("cpu"), *devices}:
-            if (generator := default_generator(device)) is not None:
-                self.add(generator)
+            self.add_from([default_generator(device)])
 
-    def add(self, generator: Generator) -> None:
-        if id(generator) not in self._states:
-            self._states[id(generator)] = generator, generator.clone_state()
+    def add_from(self, arguments: Iterable[object]) -> None:
+        """Take in the generators among the arguments of a call that is about to be made."""
+        for each in arguments:
+            if isinstance(each, Generator) and id(each) not in self._states:
+                self._states[id(each)] = each, each.clone_state()
 
     def rewind(self) -> None:
         for generator, then in self._states.values():
@@ -64,3 +67,15 @@ class RandomState:
         finally:
             for generator, state in now:
                 generator.set_state(state)
+
+
+class CollectGenerators(TorchFunctionMode):
+    """Adds the generators that ops are given to a `RandomState`, before they draw."""
+
+    def __init__(self, state: RandomState) -> None:
+        super().__init__()
+        self._state = state
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self._state.add_from((*args, *(kwargs or {}).values()))
+        return func(*args, **(kwargs or {}))

@@ -149,6 +149,7 @@ def test_running_statistics_move_once(norm, order, device, float64):
     "make",
     [
         lambda: nn.LSTM(3, 4, 2, bidirectional=True, batch_first=True, proj_size=2),
+        lambda: nn.RNN(3, 4, nonlinearity="relu"),
         lambda: nn.GRU(3, 4, 2, bias=False, bidirectional=True),
     ],
 )
@@ -158,6 +159,33 @@ def test_recurrent_networks_run_under_vmap(make):
     assert_equal(ft.vmap(lambda x: model(x)[0])(xs), torch.stack([model(x)[0] for x in xs]), 1e-5)
 
 
+@pytest.mark.parametrize("cell", [nn.LSTMCell, nn.GRUCell, nn.RNNCell])
+def test_recurrent_cells_run_under_vmap(cell):
+    model, xs = cell(3, 4), torch.randn(2, 5, 3)
+    assert_equal(ft.vmap(lambda x: model(x)[0])(xs), torch.stack([model(x)[0] for x in xs]), 1e-5)
+
+
 def test_a_shape_mistake_is_still_torchs_error():
     with pytest.raises(RuntimeError, match="normalized_shape"):
         ft.hessian(lambda x: F.layer_norm(x, (3,)).sum())(torch.ones(2, 4))
+
+
+def test_torch_autograd_inside_a_transform_is_right_or_refused(float64):
+    scale, x = torch.randn(2, 4)
+    fn = lambda x: (F.layer_norm(x, (4,)) * scale).sin().sum()
+    by_autograd = lambda fn: lambda x: torch.autograd.grad(fn(x), x, create_graph=True)[0][1]
+    by_ftcheck = lambda fn: lambda x: ft.grad(fn)(x)[1]
+    assert_is_gradient(ft.grad(by_autograd(fn))(x), by_ftcheck(fn), x)
+    for inner in (by_autograd, by_ftcheck):
+        with pytest.raises(ft.RematError, match=r"third order.*ftcheck\.grad"):
+            ft.grad(by_autograd(inner(fn)))(x)
+
+
+@pytest.mark.parametrize("norm", [F.layer_norm, torch.ops.aten.layer_norm])
+def test_other_spellings_and_plain_subclasses(norm, float64):
+    class Marked(torch.Tensor):
+        pass
+
+    gain, v, x = torch.randn(3, 4)
+    fn = lambda x: ft.jvp(lambda x: norm(x, (4,), gain.as_subclass(Marked)).sin().sum(), (x,), (v,))[1]
+    assert_is_gradient(ft.grad(fn)(x), fn, x)

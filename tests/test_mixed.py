@@ -1,8 +1,10 @@
 """grad(mode="mixed") equals reverse over reverse, or says why it cannot."""
 
 import random
+from collections import deque
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -119,7 +121,7 @@ def closes_over_weights(grad):
 def closes_over_loop_variables(grad):
     def outer(p, weights):
         for k, weight in enumerate(weights.unbind()):
-            p = p - 0.1 * grad(ft.remat(lambda q: (q * weight * (k + 1) - p).sin().sum()))(p)  # noqa: B023
+            p = p - 0.1 * grad(ft.remat(lambda q: (q * weight * (k + 1) - p).sin().sum()))(p)
         return p.square().sum()
 
     return ft.grad(outer, (0, 1))(torch.randn(3), torch.randn(4, 3))
@@ -182,6 +184,44 @@ def has_a_gradient_inside(grad):
     return ft.grad(lambda p: grad(loss)(p).sin().sum())(torch.randn(3))
 
 
+def gets_its_own_closure_back(grad):
+    def outer(w):
+        loss = lambda p: ((p * w.contiguous() * F.dropout(w, 0.5, False)).sin().sum(), w)
+        slope, same = grad(loss, has_aux=True)(torch.ones(3))
+        return (slope * same).sum()
+
+    return ft.grad(outer)(torch.randn(3))
+
+
+def is_switched_to_eval_at_zero_weights(grad):
+    dropout, python = nn.Dropout(), random.Random(0)
+
+    def outer(weights):
+        slope = grad(lambda p: (weights * dropout(p.exp()) * python.random()).sum())(torch.ones(8))
+        dropout.eval()
+        return slope.sum()
+
+    return ft.grad(outer)(torch.zeros(8))
+
+
+def takes_a_view_under_no_grad(grad):
+    def loss(p):
+        with torch.no_grad():
+            head = p[:2]
+        return (head * p[1:]).sin().sum()
+
+    return ft.grad(lambda p: grad(loss)(p).square().sum())(torch.randn(3))
+
+
+def has_a_padding_row(grad):
+    loss = lambda table: F.embedding(torch.tensor([0, 1]), table, padding_idx=0).sum().sin()
+    return ft.grad(lambda table: grad(loss)(table).sum())(torch.randn(2, 1))
+
+
+def starts_from_an_expanded_tensor(grad):
+    return ft.grad(lambda s: grad(lambda t: t.sin().sum())(s.expand(3)).square().sum())(torch.ones(1))
+
+
 def is_complex(grad):
     loss = lambda z: (z.sin() * z.conj()).abs().sum()
     return ft.grad(lambda z: grad(loss)(z).exp().real.sum())(torch.randn(3, dtype=torch.complex128))
@@ -199,6 +239,11 @@ def is_complex(grad):
         has_its_own_generator,
         updates_batch_statistics,
         has_a_gradient_inside,
+        gets_its_own_closure_back,
+        is_switched_to_eval_at_zero_weights,
+        takes_a_view_under_no_grad,
+        has_a_padding_row,
+        starts_from_an_expanded_tensor,
         is_complex,
     ],
 )
@@ -207,7 +252,7 @@ def test_exact(program, device):
 
 
 def test_autocast_is_restored_for_the_second_call():
-    weight, p, seen = torch.randn(3, 3).float(), torch.randn(2, 3).float().requires_grad_(), []
+    weight, p, seen = torch.randn(3, 3).float(), torch.randn(2, 3).float().requires_grad_(), deque()
 
     def loss(p):
         seen.append((p @ weight).dtype)
@@ -216,7 +261,7 @@ def test_autocast_is_restored_for_the_second_call():
     with torch.autocast("cpu"):
         total = mixed(loss)(p).sum()
     total.backward()
-    assert seen == [torch.bfloat16] * 2
+    assert list(seen) == [torch.bfloat16] * 2
 
 
 class Reversal(torch.autograd.Function):
@@ -240,8 +285,10 @@ def changing(values):
     "loss, cause",
     [
         (lambda w: lambda p: Reversal.apply(p).sin().sum(), "custom Function Reversal at .*test_mixed"),
+        (lambda w: lambda p: (p * p.data.roll(1)).sin().sum(), r"use of \.data"),
+        (lambda w: lambda p: p.sin().grad_fn.register_prehook(id), r"use of \.grad_fn"),
         (lambda w: hooked, "tensor hook at .*test_mixed"),
-        (lambda w: lambda p: (p * random.random()).sin().sum(), "state that has changed"),
+        (lambda w: lambda p: (p * torch.from_numpy(np.random.rand(3))).sin().sum(), "state that has changed"),
         (lambda w: changing([2.0, torch.ones(3)]), "another path"),
         (lambda w: lambda p: torch.vmap(lambda each: (p * each).sin().sum())(w).sum(), "as an argument"),
     ],
@@ -278,3 +325,12 @@ def test_a_closure_that_leads_back_to_the_graph_does_not_leak():
         state["p"].sum().backward()
 
     assert held_bytes(run) < 0.1 * MIB
+
+
+def test_an_outer_region_drops_closed_over_inputs(device):
+    def step(x):
+        scale = x.cos()
+        return mixed(lambda q: (q * scale).sin().sum())(x).sum()
+
+    x = big_leaf()
+    assert held_bytes(lambda: ft.remat(step)(x), device) < 0.1 * MIB

@@ -59,7 +59,7 @@ def execute(program, stack, remat):
     stack = list(stack)
     pick = lambda i: stack[-1 - i % len(stack)]
     for kind, first, second in program:
-        if kind == "remat":
+        if kind == "remat":  # each lambda is called at once
             stack += remat(lambda body=first: execute(body, stack, remat)[-2:], policy=second)()
         elif kind in GRADIENTS:
             loss = lambda x, body=first: execute(body, [*stack, x], remat)[-1].sin().sum() + x.cos().sum()

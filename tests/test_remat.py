@@ -105,6 +105,14 @@ def test_a_wrapped_module_is_a_module_with_the_same_state():
     assert_equal(got, torch.func.grad(lambda w: (sines(x * w) ** 2).sum())(weight))
 
 
+def test_a_wrapped_module_has_the_originals_class_and_attributes():
+    dropout, chain = ft.remat(nn.Dropout()), ft.remat(nn.Sequential(nn.LazyLinear(2), nn.Tanh()))
+    dropout.p = 0.0
+    assert isinstance(dropout, nn.Dropout) and dropout(torch.ones(9)).tolist() == [1] * 9
+    chain(leaf()).sum().backward()
+    assert len(chain) == 2 and chain[0].weight.grad.shape == (2, 5)
+
+
 def test_a_wrapped_module_copies_and_pickles():
     model, buffer = ft.remat(nn.Linear(5, 5), policy=ft.save_ops(torch.ops.aten.mm)), io.BytesIO()
     torch.save(model, buffer)

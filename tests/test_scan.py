@@ -124,3 +124,16 @@ KEEP = lambda c, x: (c, None)
 def test_bad_input(call, error, words):
     with pytest.raises(error, match=words):
         call()
+
+
+def test_length_zero_has_no_side_effects():
+    norm = torch.nn.BatchNorm1d(3)
+    _, ys = ft.scan(lambda c, x: (c, torch.linalg.cholesky(norm(x))), 0, torch.zeros(0, 3, 3))
+    assert ys.shape == (0, 3, 3) and norm.num_batches_tracked == 0 and norm.running_var.tolist() == [1] * 3
+
+
+def test_ys_neither_hold_the_carry_nor_follow_it(device):
+    assert ft.scan(lambda c, x: (c.add_(x), c), torch.zeros(()), torch.ones(3))[1].tolist() == [1, 2, 3]
+    carry = torch.ones(2**14)
+    first = ft.grad(lambda c: ft.scan(lambda c, _: (c.sin(), c[0]), c, length=64, checkpoints=4)[1].sum())
+    assert peak_bytes(lambda: first(carry), device) < 10 * carry.nbytes

@@ -31,7 +31,7 @@ def a_rebound_parameter(remat):
 def a_loop_variable(remat):
     def fn(x):
         for k in range(1, 4):
-            x = remat(lambda x: curve(x * k))(x)  # noqa: B023
+            x = remat(lambda x: curve(x * k))(x)
         return x
 
     return with_gradient(fn)
@@ -98,11 +98,11 @@ def the_default_dtype_changes(remat):
 
 def a_backend_flag_changes(remat):
     x, conv = leaf(2, 4, 5, 5, 5), nn.Conv3d(4, 4, 3)
-    torch.backends.mkldnn.enabled = False
+    torch._C._set_mkldnn_enabled(False)
     try:
         y = remat(lambda x: conv(x.contiguous(memory_format=torch.channels_last_3d)).sin())(x)
     finally:
-        torch.backends.mkldnn.enabled = True
+        torch._C._set_mkldnn_enabled(True)
     return grad(y[:, 0].sum(), conv.bias), torch.backends.mkldnn.enabled
 
 

@@ -236,3 +236,9 @@ def test_bad_input_is_named_and_leaves_no_trace(call, error, words, around):
         around(call)()
     assert torch_state() == before
     assert_equal(ft.grad(ft.remat(lambda x: x.sin().sum()))(X), X.cos())
+
+
+def test_chunks_share_the_numbers_of_an_explicit_generator():
+    generator = torch.Generator()
+    draws = ft.vmap(lambda x: x * torch.rand((), generator=generator), randomness="same", chunk_size=2)
+    assert len(set(draws(torch.ones(5)).tolist())) == 1

@@ -93,6 +93,22 @@ def a_reused_numpy_buffer(x):
     return first
 
 
+def a_buffer_from_dlpack(x):
+    array = np.zeros(5, np.float32)
+    shift = torch.from_dlpack(array)
+    for i in range(3):
+        array[:] = i
+        x = (x + shift).sin()
+    return x
+
+
+def numpy_into_a_kept_result(x):
+    shift = torch.ones(5).to_sparse().to_dense()
+    y = (x + shift).sin()
+    shift.numpy()[:] = 0
+    return y
+
+
 def through_dlpack(x):
     y = x.detach().exp()
     before = (x + y).sin()
@@ -158,7 +174,14 @@ SEEN = [
     hidden_in_a_schema,
 ]
 RAW_KERNELS = [a_raw_kernel, a_raw_kernel_in_place, a_raw_kernel_into_empty]
-FOREIGN = [from_numpy_twice, a_reused_numpy_buffer, through_dlpack, numpy_after_it_was_saved]
+FOREIGN = [
+    a_buffer_from_dlpack,
+    numpy_into_a_kept_result,
+    from_numpy_twice,
+    a_reused_numpy_buffer,
+    through_dlpack,
+    numpy_after_it_was_saved,
+]
 
 
 @pytest.mark.parametrize("policy", POLICIES[:2], ids=str)

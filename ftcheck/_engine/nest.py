@@ -35,8 +35,9 @@ from ftcheck.policies import Policy, save_nothing
 MAX_DEPTH = 128  # each level costs Python frames in both passes, and Python allows 1,000
 
 NO_HOOKS_INSIDE = (
-    "saved-tensor hooks cannot start inside a gradient transform, because they would cut the outer levels' "
-    "graphs: replace torch.utils.checkpoint with ftcheck.remat, and move save_on_cpu outside the transform."
+    "saved-tensor hooks cannot start inside a gradient transform, where they would cut the outer levels' "
+    "graphs: replace torch.utils.checkpoint with ftcheck.remat, or a model's own gradient checkpointing with "
+    "ftcheck.remat_modules, and move save_on_cpu outside the transform."
 )
 
 

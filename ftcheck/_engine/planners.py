@@ -28,7 +28,6 @@ from ftcheck._planning.sizes import format_size
 from ftcheck._torch import ops
 from ftcheck._torch.autograd import next_sequence_number
 from ftcheck._torch.dispatch import Bare, no_modes, no_torch_function
-from ftcheck._torch.tensors import kind_of
 from ftcheck.errors import RematError
 
 
@@ -190,9 +189,8 @@ class BudgetWatch:
         self._signatures.append(signature)
         self._numbers.append(next_sequence_number())
 
-    def after_opaque_op(self, output: object) -> None:
-        dense = (each for each in results_of(output) if each is not None and kind_of(each).dense)
-        self._opaque += [(weakref.ref(each.untyped_storage()), len(self._steps)) for each in dense]
+    def after_opaque_op(self, storage: UntypedStorage) -> None:
+        self._opaque.append((weakref.ref(storage), len(self._steps)))
 
     def after_inner_region(self, inner: Region) -> None:
         values = {claim.value for ledger in inner.ledgers.values() for claim in ledger.live_claims()}

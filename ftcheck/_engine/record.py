@@ -29,6 +29,7 @@ from ftcheck._torch.compiler import never_compile
 from ftcheck._torch.ops import Op, aten
 from ftcheck._torch.tensors import Kind, alias, counter_of, has_own_dispatch, kind_of
 
+_SMALL_BYTES = 2**16
 _CPU = torch.device("cpu")
 _DETACH, _LIFT_FRESH = aten.detach.default, aten.lift_fresh.default
 
@@ -53,10 +54,7 @@ class Recorder(dispatch.Mode):
             region = self.nest.current()
             if op_class.replayable and region is not None:
                 return self._record(op, op_class, args, kwargs, region)
-            output = self._run_once(op, op_class, args, kwargs)
-            for watch in self.nest.watches.values():
-                watch.after_opaque_op(output if op_class.allocates else None)
-            return output
+            return self._run_once(op, op_class, args, kwargs)
 
     def _run_view(self, op: Op, op_class: OpClass, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if op_class.written and kind_of(args[0]).dense:
@@ -99,14 +97,28 @@ class Recorder(dispatch.Mode):
                     stack.enter_context(writes.possibly_written(tensors))
                     if isinstance(op, Op) and tensors:
                         stack.enter_context(dispatch.callers_autocast(op.name(), tensors[0].device.type))
-                    return op(*args, **kwargs)
-            output = op(*args, **kwargs)
+                    return self._note_opaque(op(*args, **kwargs), tensors)
+            output = self._note_opaque(op(*args, **kwargs), tensors)
             if all(result is None or kind_of(result).dense for result in results_of(output)):
                 suspects = targets  # otherwise a sparse or nested result may share an operand's memory
             return output
         finally:
             self._lose_track(suspects, targets)
             raise_guard(slots, tensors)
+
+    def _note_opaque(self, output: Any, operands: Sequence[Tensor]) -> Any:
+        """No tripwire guards what such an op made, so a read copies it if it is small."""
+        given = [operand.untyped_storage() for operand in operands]
+        for result in results_of(output):
+            if (
+                result is not None
+                and (slot := self._slot_for(result))
+                and not any(slot() is s for s in given)
+            ):
+                slot.exposed |= slot.value is None and result.is_cpu and result.nbytes <= _SMALL_BYTES
+                for watch in self.nest.watches.values():
+                    watch.after_opaque_op(result.untyped_storage())
+        return output
 
     def _lose_track(self, suspects: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
         for target in targets:
@@ -172,7 +184,10 @@ class Recorder(dispatch.Mode):
             if region.selective and not (written and writes.is_small_write(tensor)):
                 self.nest.judge(slot.value, tensor, region, site)
             return Ref(slot.value, layout_of(tensor, kind), crc)
-        if (slot is not None and slot.exposed) or not kind.versioned:
+        # Memory that numpy or DLPack can reach is not resizable. Large tensors are spared the copy, as
+        # mapped weights and data sets look the same.
+        shared = kind.cpu and tensor.nbytes <= _SMALL_BYTES and not tensor.untyped_storage().resizable()
+        if shared or (slot is not None and slot.exposed) or not kind.versioned:
             kept = _snapshot(tensor, slot, site)
         else:
             held = alias(tensor)

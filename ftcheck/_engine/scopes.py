@@ -57,11 +57,16 @@ def _recording() -> Iterator[Nest]:
         yield nest
 
 
+def _name_of(fn: object) -> str:
+    name = getattr(fn, "__qualname__", None) or getattr(fn, "__name__", type(fn).__name__)
+    return str(name).rpartition("<locals>.")[2]
+
+
 def run(fn: Callable[..., R], policy: Policy, verify: bool, args: Any, kwargs: Any) -> R:
     """Call `fn` in a new region."""
     global _last_opened
     with _recording() as nest:
-        region = nest.open(getattr(fn, "__name__", type(fn).__name__), policy, verify)
+        region = nest.open(_name_of(fn), policy, verify)
         _last_opened = region.start
         try:
             result = fn(*args, **kwargs)

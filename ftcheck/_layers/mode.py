@@ -1,6 +1,7 @@
 """The torch function mode that routes each suspect layer to a form that is right for its nesting."""
 
 import inspect
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cache
@@ -11,22 +12,30 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from ftcheck._engine.sites import user_site
 from ftcheck._layers.fused import FusedResult, LayerCall
 from ftcheck._layers.table import CALLERS, LAYERS, Layer, Trust
 from ftcheck._torch import functorch
-from ftcheck._torch.autograd import in_dual_level
+from ftcheck._torch.autograd import in_dual_level, sequence_number
 from ftcheck._torch.overrides import body_of, find_mode
+from ftcheck.errors import RematError
 
 Function = Callable[..., Any]
 
 _signature = cache(inspect.signature)
-_SUSPECTS = {*LAYERS, *CALLERS}
+_SUSPECTS = {*LAYERS, *CALLERS, torch.autograd.grad}
+_DEFAULT_OVERRIDES = Tensor.__torch_function__.__func__, nn.Parameter.__torch_function__  # type: ignore[attr-defined]
+
+
+def _overrides_functions(cls: Any) -> bool:
+    return getattr(cls.__torch_function__, "__func__", cls.__torch_function__) not in _DEFAULT_OVERRIDES
 
 
 class ExactLayers(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.grad_levels: set[int] = set()  # those whose pullback will run once, and not under a vmap
+        self._took_shortcut = False  # whether a norm was left to torch
 
     def __torch_function__(
         self,
@@ -36,7 +45,10 @@ class ExactLayers(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
-        if func not in _SUSPECTS or any(cls not in (Tensor, nn.Parameter) for cls in types):
+        if func not in _SUSPECTS or any(map(_overrides_functions, types)):
+            return func(*args, **kwargs)
+        if func is torch.autograd.grad:
+            self._check_order(*args[:2], kwargs)
             return func(*args, **kwargs)
         if func in CALLERS:
             with self:
@@ -53,6 +65,7 @@ class ExactLayers(TorchFunctionMode):
             kinds.insert(0, "Jvp")  # torch.autograd.forward_ad
         plain = torch.is_grad_enabled() and any(functorch.data_of(each).requires_grad for each in tensors)
         if layer.trust is Trust.SECOND_ORDER and not plain and (len(kinds) < 2 or self._is_over_grad(levels)):
+            self._took_shortcut = True
             return fused(*args, **kwargs)
         try:
             bound = _signature(layer.elementary).bind(*args, **kwargs)
@@ -77,6 +90,28 @@ class ExactLayers(TorchFunctionMode):
             return result
         bound.arguments = dict(repeatable)
         return _with_exact_derivatives(result, fused, layer, bound)
+
+    def _check_order(self, outputs: Any, inputs: Any, options: dict[str, Any]) -> None:
+        """`torch.autograd.grad` adds an order that the norms could not foresee when they ran."""
+        if not self._took_shortcut or not options.get("create_graph"):
+            return
+        if any(not isinstance(each, Tensor) or functorch.level_of(each) < 0 for each in (*outputs, *inputs)):
+            return  # the pullback of a level that has exited, which was counted
+        levels = functorch.active_levels()
+        nested = sum(kind != "Vmap" for kind, _ in levels) > 1
+        oldest = min(sequence_number(each.grad_fn) if each.grad_fn else -1 for each in inputs)
+        stack, seen = [output.grad_fn for output in outputs], set()
+        while stack:
+            node = stack.pop()
+            if node is None or node in seen or sequence_number(node) <= oldest:
+                continue
+            if re.search(r"(Layer|Batch)NormBackward" + ("" if nested else "Backward"), node.name()):
+                raise RematError(
+                    f"torch.autograd.grad at {user_site()} takes a normalization layer to third order, where "
+                    "torch's derivative is wrong. Use ftcheck.grad or ftcheck.vjp there, and it will be right."
+                )
+            seen.add(node)
+            stack += [after for after, _ in node.next_functions]
 
     def _is_over_grad(self, levels: list[tuple[str, int]]) -> bool:
         """Whether the nest is one derivative directly over `grad`, under any number of vmaps."""

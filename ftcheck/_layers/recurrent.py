@@ -1,4 +1,4 @@
-"""LSTM and GRU in elementary ops, with the signature of `torch.lstm` and `torch.gru`."""
+"""Recurrent layers in elementary ops, with the signatures of `torch.lstm` and `torch.lstm_cell`."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -65,4 +65,29 @@ def _network(cell: Cell) -> Callable[..., Any]:
     return run
 
 
-lstm, gru = _network(_lstm_cell), _network(_gru_cell)
+def _one_step(cell: Cell) -> Callable[..., Any]:
+    def run(
+        input: Tensor,
+        hx: Tensor | State,
+        w_ih: Tensor,
+        w_hh: Tensor,
+        b_ih: Tensor | None = None,
+        b_hh: Tensor | None = None,
+    ) -> Any:
+        state = [hx] if isinstance(hx, Tensor) else hx
+        result = cell(F.linear(input, w_ih, b_ih), F.linear(state[0], w_hh, b_hh), state)
+        return result[0] if isinstance(hx, Tensor) else tuple(result)
+
+    return run
+
+
+_CELLS: dict[str, Cell] = {
+    "lstm": _lstm_cell,
+    "gru": _gru_cell,
+    "rnn_tanh": lambda from_input, from_hidden, _: [(from_input + from_hidden).tanh()],
+    "rnn_relu": lambda from_input, from_hidden, _: [(from_input + from_hidden).relu()],
+}
+FORMS: dict[Callable[..., Any], Callable[..., Any]] = {
+    **{getattr(torch, name): _network(cell) for name, cell in _CELLS.items()},
+    **{getattr(torch, f"{name}_cell"): _one_step(cell) for name, cell in _CELLS.items()},
+}

@@ -69,8 +69,10 @@ LAYERS: dict[Callable[..., Any], Layer] = {
     F.multi_margin_loss: Layer(losses.multi_margin_loss, Trust.FIRST_ORDER),
     F.multilabel_margin_loss: Layer(losses.multilabel_margin_loss, Trust.FIRST_ORDER),
     F.ctc_loss: Layer(losses.ctc_loss, Trust.FIRST_ORDER, _has_no_ctc_kernel),
-    torch.lstm: Layer(recurrent.lstm, Trust.FIRST_ORDER, _under_vmap, repeatable=lambda _: None),
-    torch.gru: Layer(recurrent.gru, Trust.FIRST_ORDER, _under_vmap, repeatable=lambda _: None),
+    **{
+        fused: Layer(elementary, Trust.FIRST_ORDER, _under_vmap, repeatable=lambda _: None)
+        for fused, elementary in recurrent.FORMS.items()
+    },
     F.huber_loss: Layer(losses.huber_loss, Trust.REVERSE),
     F.glu: Layer(activations.glu, Trust.REVERSE),
     torch.linalg.vector_norm: Layer(norms.vector_norm, Trust.REVERSE),
@@ -78,6 +80,9 @@ LAYERS: dict[Callable[..., Any], Layer] = {
     F.pairwise_distance: Layer(norms.pairwise_distance, Trust.REVERSE),
     F.triplet_margin_loss: Layer(losses.triplet_margin_loss, Trust.REVERSE),
 }
+for _name in ("layer_norm", "batch_norm", "instance_norm"):
+    _packet = getattr(torch.ops.aten, _name)
+    LAYERS[_packet] = LAYERS[_packet.default] = LAYERS[getattr(torch, _name)]
 
 # Python functions of torch's that call one of the above.
 CALLERS = {

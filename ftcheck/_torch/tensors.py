@@ -16,6 +16,7 @@ _lazy_clone = private("torch:_lazy_clone")
 _set_conj = private("torch._C:_set_conj")
 _set_neg = private("torch._C:_set_neg")
 _FakeTensor = private("torch._subclasses.fake_tensor:FakeTensor")
+_NO_DISPATCH = private("torch._C:_disabled_torch_dispatch_impl")
 private("torch:Tensor._version")
 
 version: Callable[[Tensor], int] = attrgetter("_version")
@@ -62,9 +63,9 @@ def kind_of(tensor: Tensor) -> Kind:
     return kind
 
 
-def has_own_dispatch(types: tuple[type, ...]) -> bool:
+def has_own_dispatch(types: tuple[Any, ...]) -> bool:
     """Whether a subclass among a handler's `types` will turn the op into other ops."""
-    return any(cls is not _FakeTensor and cls is not Tensor for cls in types)
+    return any(cls is not _FakeTensor and cls.__torch_dispatch__ is not _NO_DISPATCH for cls in types)
 
 
 def set_bits(tensor: Tensor, *, conj: bool, neg: bool) -> None:
@@ -85,6 +86,8 @@ def counter_of(tensor: Tensor) -> Tensor:
     """A tensor that shares the version counter of dense `tensor`, and holds none of its memory."""
     with no_modes():
         counter = alias(tensor)
+        if type(counter) is _FakeTensor:
+            return counter
         device = counter.device
         if device not in _nothing:
             _nothing[device] = torch.empty(0, device=device)

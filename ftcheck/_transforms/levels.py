@@ -1,36 +1,21 @@
 """Run a function under one torch.func level. Every derivative is built from these two."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ftcheck._engine import scopes
-from ftcheck._engine.nest import NO_HOOKS_INSIDE
 from ftcheck._layers.mode import exact_layers
 from ftcheck._torch import functorch
-from ftcheck._torch.autograd import HOOKS_REFUSED, hooks_removed, in_dual_level
+from ftcheck._torch.autograd import hooks_removed, in_dual_level
 from ftcheck._torch.dispatch import no_torch_function
-from ftcheck._transforms.closures import announce
 from ftcheck._transforms.common import Differentiated, check_inexact, split_aux
+from ftcheck._transforms.guides import announce
+from ftcheck._transforms.refusals import explaining_refusals
 from ftcheck._tree import Flat
-from ftcheck.errors import RematError
-
-
-@contextmanager
-def explaining_refusals() -> Iterator[None]:
-    """torch.func refuses to meet saved-tensor hooks, in words that name neither party."""
-    try:
-        yield
-    except RuntimeError as error:
-        if type(error) is not RuntimeError or HOOKS_REFUSED not in str(error):
-            raise
-        raise RematError(
-            "torch.func's grad, vjp, jacrev and hessian cannot start inside remat: use ftcheck.grad, "
-            f"ftcheck.vjp, ftcheck.jacrev or ftcheck.hessian. Also, {NO_HOOKS_INSIDE}"
-        ) from error
 
 
 class Call(NamedTuple):
@@ -101,11 +86,16 @@ class Reverse:
         if not create_graph and in_dual_level():
             # Only the formulas that build a graph all have forward derivatives. Cloning cuts that graph.
             gradients = self.pull(cotangents, retain_graph, create_graph=True)
-            with torch.no_grad():
+            with torch.no_grad(), no_torch_function():
                 return [gradient.clone() for gradient in gradients]
         recorded = create_graph and self._has_regions and (self._is_tracked or _is_tracked(cotangents))
         with scopes.recorded_backward() if recorded else nullcontext():
             return list(self._pullback(announce(cotangents), retain_graph, create_graph))
+
+
+def _unexpanded(tensor: Tensor) -> Tensor:
+    """A tangent takes its primal's layout, which it cannot if elements overlap."""
+    return tensor.contiguous() if tensor.layout is torch.strided and 0 in tensor.stride() else tensor
 
 
 class Forward:
@@ -121,7 +111,11 @@ class Forward:
         if not tangents:
             raise ValueError(f"{call.transform}: there is no tensor to differentiate")
         self.outputs, self.tangents, aux = torch.func.jvp(  # type: ignore[misc]
-            body, tuple(announce(call.inputs.tensors)), tuple(announce(tangents)), strict=strict, has_aux=True
+            body,
+            tuple(map(_unexpanded, announce(call.inputs.tensors))),
+            tuple(announce(tangents)),
+            strict=strict,
+            has_aux=True,
         )
         self.aux = self._aux.drop_tensors().rebuild(aux)
         self.output.drop_tensors()

@@ -19,12 +19,14 @@ from ftcheck._torch import functorch
 from ftcheck._torch.autograd import graph_is_retained, in_dual_level
 from ftcheck._torch.dispatch import Bare
 from ftcheck._torch.tensors import kind_of, version
-from ftcheck._transforms.closures import USE_REVERSE, FirstCall, SecondCall, frozen, is_guided, refuse_changed
+from ftcheck._transforms.closures import frozen
 from ftcheck._transforms.common import Differentiated, split_aux
+from ftcheck._transforms.guides import USE_REVERSE, FirstCall, Note, SecondCall, is_guided, refuse_changed
 from ftcheck._transforms.levels import Call, Forward, Reverse, reverse_gradient
 from ftcheck._tree import Flat
 from ftcheck.errors import RematError
 
+_PLACEHOLDER = torch.empty(0, device="meta")
 _STATE_SIZE = 2**16  # constants up to this size are copied, since running statistics change unannounced
 
 
@@ -58,6 +60,11 @@ class _Inputs:
             self._known[id(tensor)] = tensor, *self.add(tensor)
         return self._known[id(tensor)][1:]
 
+    def forget(self, leaf: Any) -> Any:
+        """A placeholder for a closed-over input, which the second call is handed anyway."""
+        is_input = isinstance(leaf, Tensor) and id(leaf) in self._known and functorch.is_tracked(leaf)
+        return _PLACEHOLDER if is_input else leaf
+
     def check_unchanged(self) -> None:
         for tensor, before in zip(self.saved, self._versions, strict=True):
             if _version(tensor) != before:
@@ -68,7 +75,7 @@ class _Inputs:
 
 
 class _Recipe:
-    """How to call the function again. It holds no tensor of its own, so that an outer region can drop them."""
+    """How to call the function again. The inputs are saved apart, so that an outer region can drop them."""
 
     def __init__(self, call: Call) -> None:
         self.fn, self.has_aux, self.transform = frozen(call.fn), call.has_aux, call.transform
@@ -78,7 +85,7 @@ class _Recipe:
         self.count = len(call.inputs.tensors)  # the differentiated tensors come first among the inputs
         self.precision = Precision()
         self.random_state = RandomState(tensor.device for tensor in call.inputs.tensors)
-        self.uses: list[tuple[str, int]] = []
+        self.notes: list[Note] = []
         self.copied: list[bool] = []
 
     def _flats(self) -> list[Flat]:
@@ -107,7 +114,7 @@ class _Recipe:
                 tensors[index] = tensor
             args, kwargs = self.arguments(tensors)
             with self.precision.restored(), self.random_state.rewound():
-                returned = SecondCall(self.uses, tensors).watching(frozen(self.fn))(*args, **kwargs)
+                returned = SecondCall(self.notes, tensors).watching(frozen(self.fn))(*args, **kwargs)
             return result(*split_aux(returned, self.has_aux, self.transform))
 
         args = [tensors[index] for index in wanted], tensors
@@ -126,7 +133,9 @@ def _check_same(first: Tensor, second: Tensor, recipe: _Recipe) -> None:
     # The second call may use other kernels, so it agrees only up to rounding.
     eps = max(torch.finfo(dtype).eps for dtype in (first.dtype, *recipe.precision.autocast_dtypes))
     scale = first.abs() + second.abs() + 1e-2 * first.abs().max()
-    differs = functorch.data_of((first - second).abs() > math.sqrt(eps) * scale + 64 * eps)
+    differs = functorch.data_of(
+        (first - second).abs() > math.sqrt(eps) * scale + 64 * torch.finfo(first.dtype).eps
+    )
     with Bare():
         if not differs.is_meta and differs.any():
             refuse_changed("its value or its gradient was not what it had been")
@@ -243,7 +252,7 @@ def mixed_gradient(call: Call) -> tuple[Tensor, Any, list[Tensor]]:
     if not tracked:
         return value, aux, gradients
     inputs.check_unchanged()
-    recipe.uses, recipe.copied = guide.uses, inputs.copied
+    recipe.notes, recipe.copied, recipe.fn = guide.notes, inputs.copied, frozen(recipe.fn, inputs.forget)
     attached = _MixedGradient.apply(
         _Box(recipe, tracked), _fingerprint(value, gradients), *inputs.saved, *results
     )

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar, overload
+from typing import Any, NamedTuple, ParamSpec, TypeVar, overload
 
 import torch
 from torch import nn
@@ -10,13 +10,14 @@ from torch import nn
 from ftcheck._engine import opclass, scopes
 from ftcheck._torch import ops
 from ftcheck._torch.compiler import graph_break
-from ftcheck._torch.modules import StandIn
 from ftcheck._transforms.common import check_callable
-from ftcheck._transforms.levels import explaining_refusals
 from ftcheck._transforms.lowering import NotCompiled, can_lower, lowered
+from ftcheck._transforms.refusals import explaining_refusals
+from ftcheck._transforms.twins import twin_of
 from ftcheck._tree import Flat
 from ftcheck.policies import Policy, Predicate, as_policy, save_nothing
 
+M = TypeVar("M", bound=nn.Module)
 P = ParamSpec("P")
 R = TypeVar("R")
 T = TypeVar("T")
@@ -40,22 +41,18 @@ def rematerialize(fn: Callable[..., R], policy: Policy, verify: bool, args: Any,
     return _on_tape(fn, policy, verify, args, kwargs)
 
 
-class RematModule(StandIn):
-    """What `remat` makes of a module. Its parameters, their names and its attributes are the original's."""
+class _InRegion(NamedTuple):
+    """How a module's twin calls the module. Stored models name this class, so it must not move."""
 
-    def __init__(self, module: nn.Module, policy: Policy, verify: bool) -> None:
-        super().__init__(module)
-        self._remat_options = policy, verify
+    policy: Policy
+    verify: bool
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return rematerialize(self.__wrapped__, *self._remat_options, args, kwargs)
-
-    def __repr__(self) -> str:
-        return f"remat({self.__wrapped__!r})"
+    def __call__(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        return rematerialize(module, self.policy, self.verify, args, kwargs)
 
 
 @overload
-def remat(fn: nn.Module, *, policy: Predicate = ..., verify: bool = ...) -> nn.Module: ...
+def remat(fn: M, *, policy: Predicate = ..., verify: bool = ...) -> M: ...
 @overload
 def remat(fn: Callable[P, R], *, policy: Predicate = ..., verify: bool = ...) -> Callable[P, R]: ...
 @overload
@@ -91,14 +88,14 @@ def remat(fn: Any = ..., *, policy: Predicate = save_nothing, verify: bool = Fal
             f"remat: fn is the class {fn.__name__}; wrap an instance, or decorate its forward method"
         )
     check_callable(fn, "remat")
-    if isinstance(fn, nn.Module):
-        return RematModule(fn, checked, verify)
 
     def rematerialized(*args: Any, **kwargs: Any) -> Any:
         return rematerialize(fn, checked, verify, args, kwargs)
 
     if torch.compiler.is_dynamo_compiling():
         return rematerialized
+    if isinstance(fn, nn.Module):
+        return twin_of(fn, _InRegion(checked, verify))
     return functools.update_wrapper(rematerialized, fn, updated=())
 
 

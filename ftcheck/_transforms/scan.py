@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from ftcheck._ambient import RandomState
 from ftcheck._torch.compiler import graph_break
+from ftcheck._torch.tracing import NEEDS_DATA, fake_tensors
 from ftcheck._transforms.common import check_callable, is_array, is_int
 from ftcheck._transforms.remat import rematerialize
 from ftcheck._tree import Flat
@@ -52,7 +52,10 @@ class _Loop:
         self.carry, y = _checked_step(
             self.step, self.carry, self.xs.rebuild(each[index] for each in self.slices)
         )
-        self.ys.append(Flat(y, "y"))
+        flat = Flat(y, "y")
+        for place in flat.places:  # a view of the carry would hold all of it, and see later writes to it
+            flat.leaves[place] = flat.leaves[place].clone()
+        self.ys.append(flat)
 
     def sweep(self, length: int, slots: int) -> None:
         """Take `length` steps as a row of regions, each laid out with the slots left when its turn comes."""
@@ -118,13 +121,17 @@ def _stack_leaf(values: list[Any], first: Flat, place: int) -> Any:
 
 
 def _no_ys(step: Callable[[Any, Any], Any], init: Any, xs: Flat) -> Any:
-    """With no step to take, only a trial step on zeros can show what `ys` looks like."""
+    """With no step to take, only a trial can show what `ys` looks like. Fake tensors keep it harmless."""
     carry = Flat(init, "init")
-    with torch.no_grad(), RandomState(each.device for each in (*carry.tensors, *xs.tensors)).rewound():
-        x = xs.rebuild(tensor.new_zeros(tensor.shape[1:]) for tensor in xs.tensors)
-        _, y = _checked_step(step, carry.rebuild(tensor.clone() for tensor in carry.tensors), x)
+    with torch.no_grad(), fake_tensors():
+        x = xs.rebuild(tensor.new_empty(tensor.shape[1:]) for tensor in xs.tensors)
+        try:
+            _, y = _checked_step(step, carry.rebuild(tensor.clone() for tensor in carry.tensors), x)
+        except NEEDS_DATA:
+            return None
         ys = Flat(_stack([Flat(y, "y")]), "ys")
-        return ys.rebuild(tensor[:0] for tensor in ys.tensors)
+        kinds = [(tensor.shape[1:], tensor.dtype, tensor.device) for tensor in ys.tensors]
+    return ys.rebuild(torch.empty(0, *shape, dtype=dtype, device=device) for shape, dtype, device in kinds)
 
 
 def _length(xs: Flat, length: int | None) -> int:

@@ -2,19 +2,22 @@
 
 import math
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
-from ftcheck._torch.modules import StandIn
 from ftcheck._transforms.common import check_callable, is_int
 from ftcheck._transforms.remat import rematerialize
+from ftcheck._transforms.twins import twin_of
 from ftcheck.policies import Policy, Predicate, as_policy, save_nothing
 
 Function = Callable[..., Any]
 
 
 class _Segment:
+    __name__ = "segment"
+
     def __init__(self, functions: list[Function]) -> None:
         self.functions = functions
 
@@ -25,29 +28,21 @@ class _Segment:
         return result
 
 
-def _run(
-    functions: list[Function], segments: int | None, policy: Policy, /, *args: Any, **kwargs: Any
-) -> Any:
-    count = min(segments or round(math.sqrt(len(functions))), len(functions))
-    # Earlier segments are the longer ones, since fewer inputs are held when their turn comes.
-    stops = [(len(functions) * i + count - 1) // count for i in range(count + 1)]
-    for i in range(count):
-        args, kwargs = (
-            (rematerialize(_Segment(functions[stops[i] : stops[i + 1]]), policy, False, args, kwargs),),
-            {},
-        )
-    return args[0]
+class _InSegments(NamedTuple):
+    """Stored models name this class, so it must not move."""
 
+    segments: int | None
+    policy: Policy
 
-class RematSequential(StandIn):
-    """What `remat_sequential` makes of a module. Its parameters and their names are the original's."""
-
-    def __init__(self, module: nn.Module, segments: int | None, policy: Policy) -> None:
-        super().__init__(module)
-        self._remat_options = segments, policy
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return _run(list(self.__wrapped__), *self._remat_options, *args, **kwargs)  # type: ignore[call-overload]
+    def __call__(self, chain: Iterable[Function], args: Any, kwargs: Any) -> Any:
+        functions = list(chain)
+        count = min(self.segments or round(math.sqrt(len(functions))), len(functions))
+        # Earlier segments are the longer ones, since fewer inputs are held when their turn comes.
+        stops = [(len(functions) * i + count - 1) // count for i in range(count + 1)]
+        for i in range(count):
+            segment = _Segment(functions[stops[i] : stops[i + 1]])
+            args, kwargs = (rematerialize(segment, self.policy, False, args, kwargs),), {}
+        return args[0]
 
 
 def remat_sequential(
@@ -63,7 +58,6 @@ def remat_sequential(
         segments: How many regions. The default, the square root of the length, needs the least memory.
         policy: The policy of each region.
 
-    >>> import torch
     >>> remat_sequential([torch.cos, torch.sin, torch.neg], 2)(torch.tensor(0.0))
     tensor(-0.8415)
     """
@@ -79,6 +73,7 @@ def remat_sequential(
         raise TypeError(f"remat_sequential: segments must be an int or None, got {segments!r}")
     if segments is not None and not 1 <= segments <= len(chain):
         raise ValueError(f"remat_sequential: segments must be from 1 to {len(chain)}, got {segments}")
-    if isinstance(functions, nn.Module):
-        return RematSequential(functions, segments, checked)
-    return lambda *args, **kwargs: _run(chain, segments, checked, *args, **kwargs)
+    caller = _InSegments(segments, checked)
+    if isinstance(functions, nn.Module) and not torch.compiler.is_dynamo_compiling():
+        return twin_of(functions, caller)
+    return lambda *args, **kwargs: caller(chain, args, kwargs)

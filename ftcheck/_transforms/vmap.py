@@ -1,16 +1,18 @@
 """`vmap` over pytrees."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any, Literal, ParamSpec, TypeVar, get_args
 
 import torch
 from torch import Tensor
 
-from ftcheck._ambient import RandomState
+from ftcheck._ambient import CollectGenerators, RandomState
 from ftcheck._layers.mode import exact_layers
 from ftcheck._torch import functorch
-from ftcheck._transforms.closures import announce
 from ftcheck._transforms.common import check_callable, check_chunk_size, is_array, is_int, wraps
+from ftcheck._transforms.guides import announce
+from ftcheck._transforms.refusals import explaining_refusals
 from ftcheck._tree import Flat
 
 P = ParamSpec("P")
@@ -77,7 +79,7 @@ class _Batch:
         randomness: str,
     ) -> None:
         def body(*examples: Tensor) -> list[Tensor]:
-            with exact_layers():
+            with exact_layers(), explaining_refusals():
                 self.output = Flat(run(*examples), "output")
             self.dims = self.output.match(out_dims, "out_dims", prefix=True)
             for place in self.output.places:
@@ -165,7 +167,8 @@ def vmap(
         ):
             if randomness == "same":
                 random_state.rewind()
-            batches.append(_Batch(run, chunk, dims, out_dims, randomness))
+            with CollectGenerators(random_state) if randomness == "same" else nullcontext():
+                batches.append(_Batch(run, chunk, dims, out_dims, randomness))
         return _join(batches)
 
     return vectorized

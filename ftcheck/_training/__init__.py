@@ -1,0 +1,1 @@
+"""Helpers for ordinary training loops."""

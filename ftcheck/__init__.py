@@ -1,5 +1,6 @@
 """JAX-style transforms for PyTorch: `remat`, `grad` and `vmap` over pytrees, nesting in any order."""
 
+from ftcheck._jit.jit import jit
 from ftcheck._planning.policies import memory_budget, min_cut
 from ftcheck._report.explain import explain
 from ftcheck._report.report import Report
@@ -28,6 +29,7 @@ __all__ = [
     "hvp",
     "jacfwd",
     "jacrev",
+    "jit",
     "jvp",
     "memory_budget",
     "min_cut",

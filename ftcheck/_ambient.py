@@ -23,6 +23,9 @@ class Precision:
         }
         self._default_dtype = torch.get_default_dtype()
 
+    def key(self) -> tuple[object, ...]:
+        return self._default_dtype, *self._autocast.values()
+
     @property
     def autocast_dtypes(self) -> list[torch.dtype]:
         return [dtype for dtype in self._autocast.values() if dtype is not None]

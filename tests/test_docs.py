@@ -6,6 +6,7 @@ import pkgutil
 from pathlib import Path
 
 import pytest
+import torch
 
 import ftcheck
 
@@ -16,7 +17,10 @@ FLAGS = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
 
 
 def test_docstrings():
-    results = [doctest.testmod(importlib.import_module(name), optionflags=FLAGS) for name in MODULES]
+    results = [
+        doctest.testmod(importlib.import_module(name), extraglobs={"torch": torch}, optionflags=FLAGS)
+        for name in MODULES
+    ]
     assert sum(result.attempted for result in results) > 0 and not any(result.failed for result in results)
 
 

@@ -2,6 +2,7 @@
 
 import heapq
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 from torch import Tensor
@@ -9,36 +10,20 @@ from torch import Tensor
 from ftcheck._torch import functorch
 from ftcheck._torch.autograd import cotangent_bytes, sequence_number
 
-# Backward nodes that make their results directly. Others are assumed to need a temporary as large.
-_NO_TEMPORARY = (
-    *(
-        "Add",
-        "Alias",
-        "Bmm",
-        "Clone",
-        "Expand",
-        "Gelu",
-        "LogSoftmax",
-        "Mm",
-        "Mul",
-        "NllLoss",
-        "Permute",
-        "Relu",
-    ),
-    *(
-        "Reshape",
-        "Select",
-        "Slice",
-        "Softmax",
-        "Squeeze",
-        "Sum",
-        "TBack",
-        "Transpose",
-        "UnsafeView",
-        "Unsqueeze",
-        "View",
-    ),
-)
+# How many temporaries, each as large as its largest cotangent, a backward node is taken to need.
+_TEMPORARIES = {
+    0: "Add Alias Bmm Clone Expand Gelu LogSoftmax Mm Mul NllLoss Permute Relu Reshape Select Sigmoid Slice "
+    "Softmax Squeeze Sum TBack Tanh Transpose UnsafeView Unsqueeze View",
+    1: "Convolution Cos Mean Native Scaled Sin",
+}
+_OTHERWISE = 2
+
+
+@cache
+def _temporaries(node_name: str) -> int:
+    return next(
+        (n for n, names in _TEMPORARIES.items() if node_name.startswith(tuple(names.split()))), _OTHERWISE
+    )
 
 
 def cotangent_profile(outputs: Sequence[Tensor], first_node: int) -> list[tuple[int, int]]:
@@ -73,7 +58,7 @@ def cotangent_profile(outputs: Sequence[Tensor], first_node: int) -> list[tuple[
             (after, i, cotangent_bytes(after, i)) for after, i in node.next_functions if after is not None
         ]
         sizes = [size for _, _, size in edges]
-        temporary = 0 if node.name().startswith(_NO_TEMPORARY) else max(*sizes, *waiting[node].values(), 0)
+        temporary = _temporaries(node.name()) * max(*sizes, *waiting[node].values(), 0)
         profile.append((-negated, scale * (live + sum(sizes) + temporary)))
         live += sum(deliver(*edge) for edge in edges) - sum(waiting.pop(node).values())
     return profile

@@ -43,12 +43,12 @@ class Packer:
         region, site, kind = self.nest.current(), user_site(), kind_of(tensor)
         with Bare():
             if region is not None and kind.dense:
-                slot = self.nest.storages.find(tensor, storage := tensor.untyped_storage())
+                slot = self.nest.storages.find(tensor, tensor.untyped_storage())
                 if slot is not None and slot.value is not None:
                     level = current_level()
                     claim = SavedClaim(region.ledger(level), tensor, layout_of(tensor, kind), slot, site)
                     if level > region.level:
-                        claim.pin = storage
+                        claim.pin = slot.anchor()
                     if region.selective:
                         self.nest.judge(slot.value, tensor, region, site, is_saved=True)
                     if region.verify:
@@ -112,9 +112,11 @@ def _load_claim(claim: SavedClaim) -> Tensor:
 
 def _redeem(claim: SavedClaim, task: Task, nest: Nest | None) -> Tensor:
     slot, layout = claim.slot, claim.layout
-    if (storage := claim.live_storage()) is not None:
+    if (anchor := claim.anchor()) is not None:
         with Bare():  # this very memory is what autograd would have held
-            return with_counter(layout.on(storage), claim.counter)
+            if isinstance(anchor, Tensor):
+                return layout.view(anchor)
+            return with_counter(layout.on(anchor), claim.counter)
     if slot.kept is not None:
         slot.kept.bring_back(task.loaded)
         with Bare():

@@ -36,10 +36,14 @@ class Layout(NamedTuple):
         """This layout on the storage of `base`, sharing its version counter where the dtype allows."""
         if base.dtype is not self.dtype:
             return self.on(base.untyped_storage())
-        tensor = base.as_strided(self.shape, self.stride, self.offset)
-        if self.conj or self.neg or base.is_conj() or base.is_neg():
+        bits = (base.is_conj(), base.is_neg()) if self.dtype.is_complex else (False, base.is_neg())
+        if bits != (self.conj, self.neg):
+            tensor = base.as_strided(self.shape, self.stride, self.offset)
             set_bits(tensor, conj=self.conj, neg=self.neg)
-        return tensor
+            return tensor
+        if base.shape == self.shape and base.stride() == self.stride and base.storage_offset() == self.offset:
+            return base
+        return base.as_strided(self.shape, self.stride, self.offset)
 
     def on(self, storage: UntypedStorage) -> Tensor:
         tensor = torch.empty(0, dtype=self.dtype, device=storage.device)

@@ -184,8 +184,8 @@ class Nest:
         for level, ledger in region.ledgers.items():
             for value in ledger.frontier()[0]:
                 claim = ledger.inputs[value] = InputClaim(parent.ledger(level), region, value)
-                if level > parent.level:
-                    claim.pin = self.storages.home_of(value)
+                if level > parent.level and (home := self.storages.home_of(value)) is not None:
+                    claim.pin = home.anchor()
         for value in region.held:
             if value.kept is None:
                 continue

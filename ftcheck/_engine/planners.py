@@ -4,10 +4,8 @@ A planner needs the whole tape, so the forward pass can only hold a guess. What 
 guess lacks is recomputed at the region's exit. A wrong guess therefore costs time, and nothing else.
 """
 
-import threading
 import weakref
 from bisect import bisect_right
-from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -25,6 +23,7 @@ from ftcheck._planning.cut import minimum_cut
 from ftcheck._planning.graph import FLOPS_PER_BYTE, Graph, Item, Step
 from ftcheck._planning.policies import MinCut
 from ftcheck._planning.sizes import format_size
+from ftcheck._recent import Recent
 from ftcheck._torch import ops
 from ftcheck._torch.autograd import next_sequence_number
 from ftcheck._torch.dispatch import Bare, no_modes, no_torch_function
@@ -102,26 +101,6 @@ def choose_by_cut(region: Region, policy: MinCut) -> list[Value]:
     return [survey.values[i] for i in cut if survey.is_own(i)]
 
 
-class _Recent(OrderedDict[Hashable, Any]):
-    """A cache that forgets the least recently used."""
-
-    def __init__(self, size: int) -> None:
-        super().__init__()
-        self._size, self._lock = size, threading.Lock()
-
-    def recall(self, key: Hashable) -> Any:
-        with self._lock:
-            if key in self:
-                self.move_to_end(key)
-            return self.get(key)
-
-    def remember(self, key: Hashable, value: Any) -> None:
-        with self._lock:
-            self[key] = value
-            while len(self) > self._size:
-                self.popitem(last=False)
-
-
 class _Guess(NamedTuple):
     """What the last call that began the same way kept, as (step, result) pairs."""
 
@@ -129,23 +108,23 @@ class _Guess(NamedTuple):
     keep: frozenset[tuple[int, int]]
 
 
-_schedules, _guesses, _result_bytes = _Recent(32), _Recent(32), _Recent(4096)
+_schedules = Recent[Hashable, budget.Schedule](32)
+_guesses = Recent[Hashable, _Guess](32)
+_result_bytes = Recent[Hashable, int](4096)
 
 
 def _bytes_to_come(op: ops.Op, arguments: Arguments, tensors: Sequence[Tensor]) -> int:
     """What `op` is about to allocate, by a dry run on the meta device."""
     key = op, repr(arguments), *((tensor.shape, tensor.dtype) for tensor in tensors)
-    if (size := _result_bytes.recall(key)) is None:
+    if (size := _result_bytes.get(key)) is None:
         with no_modes():
             args, kwargs = arguments.fill(torch.empty_like(tensor, device="meta") for tensor in tensors)
             try:
                 result = op(*args, **{**kwargs, **({"device": "meta"} if "device" in kwargs else {})})
             except Exception:  # no meta kernel, or a shape that depends on data
                 result = list(tensors)
-        _result_bytes.remember(
-            key, size := sum(each.nbytes for each in results_of(result) if each is not None)
-        )
-    return int(size)
+        _result_bytes[key] = size = sum(each.nbytes for each in results_of(result) if each is not None)
+    return size
 
 
 class BudgetWatch:
@@ -182,7 +161,7 @@ class BudgetWatch:
         at, signature = len(self._steps), (node.op, *node.results)
         if at == 0:
             self._key = self._limit, node.site, signature
-            self._guess = _guesses.recall(self._key)
+            self._guess = _guesses.get(self._key)
         if self._guess is not None and self._guess.signatures[at : at + 1] != (signature,):
             self._guess = None
         self._steps[node] = at
@@ -213,9 +192,9 @@ class BudgetWatch:
         higher_order = region.source is not None or len(region.ledgers) > 1
         signatures = tuple(self._signatures)
         key = self._limit, higher_order, signatures, survey.reads, survey.items
-        if (schedule := _schedules.recall(key)) is None:
+        if (schedule := _schedules.get(key)) is None:
             schedule = self._fit(survey.graph([_cost(node) for node in nodes]), region, outputs, higher_order)
-            _schedules.remember(key, schedule)
+            _schedules[key] = schedule
         if schedule.peak > self._limit and not higher_order:
             least = format_size(schedule.peak, round_up=True)
             raise RematError(
@@ -226,7 +205,7 @@ class BudgetWatch:
         region.boundaries = [survey.orders[start] for start in schedule.starts[1:]]
         chosen = [i for i in schedule.keep if survey.is_own(i)]
         keep = frozenset((survey.items[i].step, survey.values[i].index) for i in chosen)
-        _guesses.remember(self._key, _Guess(signatures, keep))
+        _guesses[self._key] = _Guess(signatures, keep)
         return [survey.values[i] for i in chosen]
 
     def _fit(

@@ -166,7 +166,8 @@ class SavedClaim(Claim):
     def value(self) -> Value | None:
         return self.slot.value
 
-    def live_storage(self) -> UntypedStorage | None:
-        """The storage itself, if it is alive and its changes are accounted for."""
-        storage = self.slot() if self.slot.watched or self.ref is not None else None
-        return storage if storage is not None and storage.nbytes() > 0 else None
+    def anchor(self) -> Tensor | UntypedStorage | None:
+        """What keeps the saved memory itself alive, if it still is and its changes are accounted for."""
+        return (
+            self.slot.anchor() if (self.slot.watched or self.ref is not None) and self.slot.nbytes else None
+        )

@@ -79,9 +79,9 @@ class _Replay:
 
     def _want(self, claim: Claim, plan: Plan) -> None:
         claim.task = self.task.id
-        storage = claim.live_storage() if isinstance(claim, SavedClaim) else None
-        if storage is not None and claim is not self.asked:
-            self.task.hold(claim, storage)  # still alive: see that it stays so
+        anchor = claim.anchor() if isinstance(claim, SavedClaim) else None
+        if anchor is not None and claim is not self.asked:
+            self.task.hold(claim, anchor)  # still alive: see that it stays so
         elif (value := claim.value) is not None:
             self.wanted.append((claim, value))
             plan.add(value)

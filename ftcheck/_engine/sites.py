@@ -23,7 +23,7 @@ UNKNOWN = Site("<the autograd engine>", 0)
 
 
 @cache
-def _is_library(module: str) -> bool:
+def is_library(module: str) -> bool:
     return module.partition(".")[0] in ("torch", "ftcheck", "optree", "contextlib")
 
 
@@ -32,7 +32,7 @@ def user_site() -> Site:
     frame: FrameType | None = sys._getframe(2)  # noqa: SLF001
     while frame is not None:
         module = frame.f_globals.get("__name__") or ""
-        if not _is_library(module):
+        if not is_library(module):
             return Site(frame.f_code.co_filename, frame.f_lineno)
         if module.startswith(INDUCTOR_MODULES):
             return COMPILED

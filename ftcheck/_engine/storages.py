@@ -16,7 +16,8 @@ from ftcheck._engine.kept import Kept
 from ftcheck._engine.layout import flat_layout
 from ftcheck._engine.sites import UNKNOWN
 from ftcheck._engine.tape import Value
-from ftcheck._torch.tensors import Kind, arm, disarm, is_armed, version
+from ftcheck._torch.dispatch import is_tracing
+from ftcheck._torch.tensors import Kind, alias, arm, disarm, is_armed, version
 
 
 def has_tripwire(kind: Kind) -> bool:
@@ -28,7 +29,7 @@ class Slot(weakref.ref[UntypedStorage]):
 
     __slots__ = (
         *("address", "armed", "counters", "exposed", "kept", "nbytes"),
-        *("rewritten", "saved", "snapshot", "value", "watched", "writes"),
+        *("rewritten", "saved", "snapshot", "traced", "value", "watched", "writes"),
     )
 
     address: int
@@ -43,6 +44,17 @@ class Slot(weakref.ref[UntypedStorage]):
     counters: tuple[Tensor, ...]  # of aliases that do not share a version counter
     saved: bool
     kept: Kept | None  # holds the storage for its saved tensors, once `value` is lost
+    traced: "weakref.ref[Tensor] | None"  # a tracer follows tensors, and cannot make one from a storage
+
+    def tensor(self, dtype: torch.dtype) -> Tensor | None:
+        """A tensor on this storage, if it is alive."""
+        if self.traced is not None:
+            return self.traced()
+        return None if (storage := self()) is None else whole(storage, dtype)
+
+    def anchor(self) -> Tensor | UntypedStorage | None:
+        """Holding this keeps `tensor` available."""
+        return self() if self.traced is None else self.traced()
 
 
 def whole(storage: UntypedStorage, dtype: torch.dtype = torch.uint8) -> Tensor:
@@ -74,7 +86,7 @@ class Storages:
         slot = Slot(storage, self._on_free)
         slot.address, slot.watched, slot.writes, slot.counters = id(storage), True, 0, ()
         slot.nbytes = 0
-        slot.value = slot.kept = slot.snapshot = None
+        slot.value = slot.kept = slot.snapshot = slot.traced = None
         slot.armed = slot.exposed = slot.rewritten = slot.saved = False
         self._slots[slot.address] = slot
         return slot
@@ -93,11 +105,13 @@ class Storages:
 
     def track(self, tensor: Tensor, storage: UntypedStorage, kind: Kind, value: Value) -> None:
         """Note that a new storage holds `value`."""
-        armed = has_tripwire(kind) and value.nbytes > 0
+        traced = is_tracing()
+        armed = has_tripwire(kind) and value.nbytes > 0 and not traced
         if armed and not arm(tensor):
             return
         slot = self.add(storage)
         slot.value, slot.armed, slot.writes = value, armed, version(tensor)
+        slot.traced = weakref.ref(tensor) if traced else None
         value.address, slot.nbytes = slot.address, value.nbytes
         self._live_bytes[0] += value.nbytes
 
@@ -108,25 +122,25 @@ class Storages:
         if slot.armed:
             disarm(storage)
         if slot.saved:
-            slot.kept = Kept(whole(storage, value.layout.dtype), UNKNOWN, watch=None)
+            base = slot.tensor(value.layout.dtype)
+            slot.kept = Kept(whole(storage) if base is None else alias(base), UNKNOWN, watch=None)
             self._inventory.append(weakref.ref(slot.kept))
         slot.value, slot.watched = None, False
         successor = self.add(storage)  # the table must not keep `slot.kept` alive
         successor.counters, successor.nbytes = slot.counters, slot.nbytes
         return successor
 
-    def home_of(self, value: Value) -> UntypedStorage | None:
+    def home_of(self, value: Value) -> Slot | None:
+        """The slot whose storage holds `value` now."""
         slot = self._slots.get(value.address)
-        return slot() if slot is not None and slot.value is value else None
+        return slot if slot is not None and slot.value is value else None
 
     def borrow(self, value: Value) -> tuple[Tensor, Slot] | None:
         """A tensor on the live storage that still holds `value`, if there is one."""
-        storage = self.home_of(value)
-        if storage is None:
+        slot = self.home_of(value)
+        if slot is None or (tensor := slot.tensor(value.layout.dtype)) is None:
             return None
-        tensor = whole(storage, value.layout.dtype)
-        slot = self._slots[value.address]
-        if slot.armed and self.find(tensor, storage) is not slot:
+        if slot.armed and self.find(tensor, tensor.untyped_storage()) is not slot:
             return None
         return tensor, slot
 

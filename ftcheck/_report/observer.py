@@ -1,5 +1,6 @@
 """Watch one run, and note what each region keeps and recomputes."""
 
+import sys
 import weakref
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -9,7 +10,7 @@ import optree
 from torch import Tensor, UntypedStorage
 
 from ftcheck._engine.kept import Kept
-from ftcheck._engine.layout import Layout, layout_of
+from ftcheck._engine.layout import Layout, copy_view, layout_of
 from ftcheck._engine.regions import Observer, Region
 from ftcheck._engine.sites import Site, user_site
 from ftcheck._engine.tape import Node, Value, describe_call, results_of, tick
@@ -17,6 +18,7 @@ from ftcheck._report.report import Recomputed, Row
 from ftcheck._torch.autograd import graph_task_id
 from ftcheck._torch.compiler import never_compile
 from ftcheck._torch.dispatch import no_torch_function, restore_math_bits
+from ftcheck._torch.ops import aten
 from ftcheck._torch.tensors import kind_of
 
 OUTSIDE = "no remat"
@@ -59,6 +61,7 @@ class Watcher(Observer):
             self._last_task = task
             self.note_survivors()
         output = op(*args, **(kwargs or {}))
+        is_snapshot = op is aten.clone.default and sys._getframe(1).f_code is copy_view.__code__  # noqa: SLF001
         with no_torch_function():
             leaves: list[Any] = optree.tree_leaves((args, kwargs))  # type: ignore[arg-type]
             given = [
@@ -67,7 +70,9 @@ class Watcher(Observer):
             for result in results_of(output):
                 if result is not None and (kind := kind_of(result)).dense:
                     storage = result.untyped_storage()
-                    if not any(storage is each for each in given):
+                    if is_snapshot and given[0] in self._origins:
+                        self._origins[storage] = self._origins[given[0]]
+                    elif not any(storage is each for each in given):
                         layout = layout_of(result, kind)
                         self._origins[storage] = _Origin(
                             _op_name(op), user_site(), layout, storage.nbytes(), tick()

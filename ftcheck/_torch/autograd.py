@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ftcheck._torch.compiler import never_compile
-from ftcheck._torch.dispatch import Guard, WithoutModes
+from ftcheck._torch.dispatch import Guard, WithoutModes, no_modes
 from ftcheck._torch.lookup import optional, private
 
 Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
@@ -131,7 +131,7 @@ class _Holder(private("torch.autograd.function:_SingleLevelFunction")):  # type:
 
 def _save_in_a_node(tensor: Tensor) -> Callable[[], Tensor]:
     """torch 2.11 cannot make a SavedTensor on its own, so borrow one from a node."""
-    with _no_functorch(), _single_level(), WithoutModes(), torch.enable_grad():
+    with _no_functorch(), _single_level(), no_modes(), torch.enable_grad():
         holder = _Holder.apply(_ANCHOR, [tensor])
     return lambda: holder.grad_fn.saved_tensors[0]
 

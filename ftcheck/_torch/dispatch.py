@@ -138,6 +138,12 @@ class Bare:
         _push_back(self.modes)
 
 
+def without_transforms() -> Guard:
+    """As `Bare`, but modes still see the ops."""
+    guard: Guard = _exclude(_TRANSFORMS)
+    return guard
+
+
 def as_at_top_level() -> Guard:
     """Dispatch from the top again, although an autograd kernel is running."""
     guard: Guard = _force(_included(), _AUTOCAST)

@@ -86,7 +86,7 @@ def counter_of(tensor: Tensor) -> Tensor:
     """A tensor that shares the version counter of dense `tensor`, and holds none of its memory."""
     with no_modes():
         counter = alias(tensor)
-        if type(counter) is _FakeTensor:
+        if type(tensor) is _FakeTensor:
             return counter
         device = counter.device
         if device not in _nothing:

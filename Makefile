@@ -11,7 +11,7 @@ PYTEST := $(BIN)/python -m pytest -n 2
 demo: $(VENV)/.has-examples
 	$(BIN)/python examples/clean_labels.py
 
-test: $(VENV)/.has-examples $(VENV)/.has-test
+test: $(VENV)/.has-examples $(VENV)/.has-models $(VENV)/.has-test
 	$(PYTEST)
 
 test-opinfo: $(VENV)/.has-test
@@ -25,7 +25,7 @@ lint: $(VENV)/.has-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: $(VENV)/.has-examples
+bench: $(VENV)/.has-examples $(VENV)/.has-jax
 	cd examples && $(BIN)/python -m benchmarks --write
 
 $(VENV)/pyvenv.cfg:

@@ -87,9 +87,7 @@ def plot(weights: Tensor, wrong: Tensor, losses: list[float], path: str) -> None
     plt.close(figure)
 
 
-def main(
-    examples: int = 1000, steps: int = 24, meta_steps: int = 10, output: str = "clean_labels.png"
-) -> dict:
+def main(examples: int = 1000, steps: int = 24, meta_steps: int = 10, output: str = "clean_labels.png") -> dict:
     torch.manual_seed(0)
     data, wrong, validation, test = load(examples, corrupted_share=0.4)
     model = convnet()

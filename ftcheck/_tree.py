@@ -119,8 +119,7 @@ class Flat:
             return
         if _family(ours) is not _family(theirs) or set(ours.entries()) != set(theirs.entries()):
             raise ValueError(
-                f"{name}{path} is {_describe(theirs)}, "
-                f"which does not fit {self.name}{path}, {_describe(ours)}"
+                f"{name}{path} is {_describe(theirs)}, which does not fit {self.name}{path}, {_describe(ours)}"
             )
         children, start = {}, 0
         for key, child in zip(theirs.entries(), theirs.children(), strict=True):

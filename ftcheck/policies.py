@@ -82,6 +82,10 @@ class Policy(ABC):
     def __call__(self, call: OpCall) -> bool:
         """Whether to keep the result of `call`."""
 
+    def _by_op(self, op: ops.Op) -> bool | None:
+        """The answer for every call of `op`, or None if it depends on the call."""
+        return None
+
     def __or__(self, other: Predicate) -> "Policy":
         return Either(_part(self), _part(other))
 
@@ -118,6 +122,9 @@ class Always(Policy):
     def __call__(self, call: OpCall) -> bool:
         return self.keep
 
+    def _by_op(self, op: ops.Op) -> bool:
+        return self.keep
+
     def __repr__(self) -> str:
         return "save_everything" if self.keep else "save_nothing"
 
@@ -126,6 +133,9 @@ class Always(Policy):
 class Matmuls(Policy):
     def __call__(self, call: OpCall) -> bool:
         return ops.is_matmul(call.op)
+
+    def _by_op(self, op: ops.Op) -> bool:
+        return ops.is_matmul(op)
 
     def __repr__(self) -> str:
         return "save_matmuls"

@@ -125,9 +125,7 @@ CASES = {
     "cross_entropy_soft": lambda h, g: F.cross_entropy(h, g.softmax(0).expand(4, 6)),
     "nll_loss": lambda h, g: F.nll_loss(h * g, classes(), ignore_index=2),
     "nll_loss_2d": lambda h, g: F.nll_loss(image(h * g), (ramp(1, 3, 4) > 0.5).long()),
-    "binary_cross_entropy": lambda h, g: F.binary_cross_entropy(
-        h.sigmoid(), g.sigmoid().expand(4, 6), ramp(6)
-    ),
+    "binary_cross_entropy": lambda h, g: F.binary_cross_entropy(h.sigmoid(), g.sigmoid().expand(4, 6), ramp(6)),
     "bce_with_logits": lambda h, g: F.binary_cross_entropy_with_logits(
         h, g.sigmoid().expand(4, 6), pos_weight=ramp(6)
     ),

@@ -62,9 +62,7 @@ def test_peak_and_flops_agree_with_the_profiler(remat, args, device):
     assert sum(each.flops for each in report.recomputed if each.op == "mm") == repeated
 
 
-@pytest.mark.parametrize(
-    "wrap", [torch.func.grad, ft.grad, lambda fn: lambda w, x: fn(w.requires_grad_(), x)]
-)
+@pytest.mark.parametrize("wrap", [torch.func.grad, ft.grad, lambda fn: lambda w, x: fn(w.requires_grad_(), x)])
 def test_without_remat_it_lists_what_autograd_keeps(wrap, args):
     fn = lambda weight, x: (x @ weight).sin().tanh().sum()
     report = ft.explain(wrap(fn), *args)

@@ -18,9 +18,7 @@ NESTINGS = ["maml", "grad_of_hessian", "third_order", "grad_of_jvp"]
 SUSPECTS = [
     name
     for name in CASES
-    if any(
-        word in name for word in ("_norm", "attention", "bag", "grid_sample", "dist", "ctc", "hardsigmoid")
-    )
+    if any(word in name for word in ("_norm", "attention", "bag", "grid_sample", "dist", "ctc", "hardsigmoid"))
 ]
 
 

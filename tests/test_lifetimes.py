@@ -141,9 +141,7 @@ def as_lists(seen):
         seen.append(tuple(tensor.shape))
         return tensor.tolist(), tensor.dtype, tensor.device
 
-    return saved_tensors_hooks(
-        pack, lambda packed: torch.tensor(packed[0], dtype=packed[1], device=packed[2])
-    )
+    return saved_tensors_hooks(pack, lambda packed: torch.tensor(packed[0], dtype=packed[1], device=packed[2]))
 
 
 def test_hooks_get_each_kept_tensor_once_and_nothing_else(device):

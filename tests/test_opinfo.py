@@ -46,9 +46,7 @@ def real(tensor):
 def outcome(variant, sample, remat, order):
     """The op's results and derivatives. Its operands are made inside the region, and its results used there."""
     leaves, spec = optree.tree_flatten((sample.input, sample.args, sample.kwargs))
-    leaves = [
-        t.detach().requires_grad_(t.requires_grad) if isinstance(t, torch.Tensor) else t for t in leaves
-    ]
+    leaves = [t.detach().requires_grad_(t.requires_grad) if isinstance(t, torch.Tensor) else t for t in leaves]
     scale = torch.ones((), requires_grad=True)
     inputs = [scale, *(t for t in leaves if isinstance(t, torch.Tensor) and t.requires_grad)]
 

@@ -57,9 +57,7 @@ def descend(update, length, checkpoints):
 def test_checkpoints_bound_the_carries(checkpoints, bound, device):
     carry = torch.randn(2**14)
     one_step = peak_bytes(lambda: descend(torch.sin, 1, 1)(carry), device)
-    extra = (
-        peak_bytes(lambda: descend(torch.sin, 200, checkpoints)(carry), device) - one_step
-    ) / carry.nbytes
+    extra = (peak_bytes(lambda: descend(torch.sin, 200, checkpoints)(carry), device) - one_step) / carry.nbytes
     assert round(extra) <= bound + 1  # and the carry's gradient
 
 

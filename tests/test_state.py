@@ -230,6 +230,5 @@ def test_replayed_dropout_is_allowed_under_the_vmap_of_a_jacobian(device):
 def test_random_numbers_are_drawn_again_rather_than_kept(device):
     x = big_leaf()
     assert (
-        held_bytes(lambda: ft.remat(lambda x: (F.dropout(x) * torch.rand_like(x)).sum())(x), device)
-        < 0.1 * MIB
+        held_bytes(lambda: ft.remat(lambda x: (F.dropout(x) * torch.rand_like(x)).sum())(x), device) < 0.1 * MIB
     )

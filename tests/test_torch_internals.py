@@ -72,9 +72,7 @@ def test_a_handler_ignores_lazy_conjugates_until_they_are_restored():
 
 def test_tracing_is_noticed():
     seen = []
-    torch.fx.experimental.proxy_tensor.make_fx(lambda x: seen.append(dispatch.is_tracing()) or x)(
-        torch.ones(1)
-    )
+    torch.fx.experimental.proxy_tensor.make_fx(lambda x: seen.append(dispatch.is_tracing()) or x)(torch.ones(1))
     assert seen == [True] and not dispatch.is_tracing()
 
 

@@ -320,9 +320,7 @@ def a_kept_product_with_its_own_counter(x, shift):
 )
 def test_a_write_to_what_backward_needs_names_the_shape_and_line(program, device):
     y = program(leaf(), torch.ones(5))
-    with pytest.raises(
-        ft.RematError, match=r"float32 tensor of shape \[.*5\].*test_writes\.py:\d+ \(.*clone"
-    ):
+    with pytest.raises(ft.RematError, match=r"float32 tensor of shape \[.*5\].*test_writes\.py:\d+ \(.*clone"):
         y.sum().backward()
 
 

@@ -54,9 +54,7 @@ def cotangent_profile(outputs: Sequence[Tensor], first_node: int) -> list[tuple[
     profile = []
     while queue:
         negated, _, node = heapq.heappop(queue)
-        edges = [
-            (after, i, cotangent_bytes(after, i)) for after, i in node.next_functions if after is not None
-        ]
+        edges = [(after, i, cotangent_bytes(after, i)) for after, i in node.next_functions if after is not None]
         sizes = [size for _, _, size in edges]
         temporary = _temporaries(node.name()) * max(*sizes, *waiting[node].values(), 0)
         profile.append((-negated, scale * (live + sum(sizes) + temporary)))

@@ -20,9 +20,9 @@ from ftcheck._engine.tape import Ref
 from ftcheck._engine.tasks import Task, current_task
 from ftcheck._torch.autograd import Hooks
 from ftcheck._torch.compiler import never_compile
-from ftcheck._torch.dispatch import Bare, innermost_mode
-from ftcheck._torch.functorch import current_level
-from ftcheck._torch.tensors import alias, kind_of, version, with_counter
+from ftcheck._torch.dispatch import Bare, WithoutModes, innermost_mode, no_torch_function, without_transforms
+from ftcheck._torch.functorch import current_level, level_of
+from ftcheck._torch.tensors import Kind, alias, kind_of, version, with_counter
 
 
 class Packer:
@@ -37,12 +37,17 @@ class Packer:
 
     @never_compile
     def __call__(self, tensor: Tensor) -> Load:
-        return peel(tensor, self._save_data)
+        return peel(tensor, self._save_data) if level_of(tensor) != -1 else self._save_data(tensor)
 
     def _save_data(self, tensor: Tensor) -> Load:
         region, site, kind = self.nest.current(), user_site(), kind_of(tensor)
+        if not kind.dense:
+            with WithoutModes(), without_transforms(), no_torch_function():
+                # A node's own output leads back to the node, and holding it would be a cycle.
+                held = alias(tensor) if tensor.requires_grad else tensor
+            return self._keep(held, kind, region, site)
         with Bare():
-            if region is not None and kind.dense:
+            if region is not None:
                 slot = self.nest.storages.find(tensor, tensor.untyped_storage())
                 if slot is not None and slot.value is not None:
                     level = current_level()
@@ -54,20 +59,19 @@ class Packer:
                     if region.verify:
                         claim.ref = Ref(slot.value, claim.layout, checksum(tensor))
                     return partial(_load_claim, claim)
-            return partial(_load_kept, self._keep(tensor, region, site), region)
+            held = alias(tensor)
+        return self._keep(held, kind, region, site)
 
-    def _keep(self, tensor: Tensor, region: Region | None, site: Site) -> Kept:
-        kind = kind_of(tensor)
-        # A node's own output leads back to the node, and holding it would be a cycle.
-        held = alias(tensor) if kind.dense or tensor.requires_grad else tensor
+    def _keep(self, held: Tensor, kind: Kind, region: Region | None, site: Site) -> Load:
         kept = Kept(held, site, watch=held if kind.versioned else None)
         if region is not None:
             self.nest.inventory.append(weakref.ref(kept))
             if region.observer is not None:
                 region.observer.saved(region, kept)
         elif self.nest.hooks is not None:
-            kept.offload(self.nest.hooks, {})
-        return kept
+            with WithoutModes(), without_transforms():
+                kept.offload(self.nest.hooks, {})
+        return partial(_load_kept, kept, region)
 
 
 @never_compile
@@ -85,7 +89,8 @@ def active_nest() -> Nest | None:
 
 
 def _enter_backward_of(region: Region) -> Nest | None:
-    names.warn_if_unseen(region)
+    if region.selective and not region.names_checked:
+        names.warn_if_unseen(region)
     nest = active_nest()
     if nest is not None and torch.is_grad_enabled():
         nest.open_transpose(region)
@@ -123,8 +128,8 @@ def _redeem(claim: SavedClaim, task: Task, nest: Nest | None) -> Tensor:
             return layout.view(slot.kept.load_storage(task.loaded))
     value = slot.value
     assert value is not None
-    recording = nest is not None and nest.current() is not None
     copy = provide(claim, task, nest.storages if nest else None)
+    recording = nest is not None and nest.current() is not None
     with Bare():
         tensor = layout.view(copy.use())
         if claim.ref is not None and claim.ref.value is value:

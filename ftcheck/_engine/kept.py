@@ -50,14 +50,14 @@ Loaded = MutableMapping[Offloaded, Tensor]
 class Kept:
     """A tensor held by reference, as autograd would hold it."""
 
-    __slots__ = ("__weakref__", "checksum", "data", "layout", "patches", "peers", "site", "size", "watches")
+    __slots__ = ("__weakref__", "checksum", "data", "layout", "patches", "reader", "site", "size", "watches")
 
     def __init__(self, tensor: Tensor, site: Site, watch: Tensor | None) -> None:
         self.data: Tensor | Offloaded = tensor
         self.site = site
         self.watches: list[tuple[Tensor, int | None]] = [] if watch is None else [(watch, version(watch))]
         self.patches: tuple[Patch, ...] = ()
-        self.peers: weakref.WeakSet[Kept] | None = None
+        self.reader: _Reader | None = None  # set while it is shielded
         self.layout: Layout | None = None  # set once `data` is out of reach
         self.size = 0
         self.checksum: int | None = None
@@ -75,29 +75,45 @@ class Kept:
     def is_offloaded(self) -> bool:
         return type(self.data) is Offloaded
 
+    @property
+    def is_expecting(self) -> bool:
+        return bool(self.watches) and self.watches[0][1] is None
+
     def describe(self) -> str:
         return describe(self.layout or self.tensor)
 
     def shield(self, storage: UntypedStorage) -> None:
         """Have every recorder preserve the present contents before it lets an op write to `storage`."""
+        self.reader, self.size = _Reader(self, _forget), storage.nbytes()
+        self.reader.address = id(storage)
         with _lock:
-            self.peers = _readers.get(id(storage))
-            if self.peers is None:
-                self.peers = _readers[id(storage)] = weakref.WeakSet()
-            self.peers.add(self)
-        self.size = storage.nbytes()
+            _readers.setdefault(id(storage), set()).add(self.reader)
 
     def _unshield(self) -> None:
-        if self.peers is not None:
-            with _lock:
-                self.peers.discard(self)
-        self.peers, self.size = None, 0
+        if self.reader is not None:
+            _forget(self.reader)
+        self.reader, self.size = None, 0
+
+    def watch(self, aliases: list[Tensor]) -> None:
+        if self.reader is not None:
+            self.watches += [(each, version(each)) for each in aliases]
 
     def is_stale(self) -> bool:
-        return any(seen is not None and version(watch) != seen for watch, seen in self.watches)
+        for watch, seen in self.watches:  # noqa: SIM110, as a generator costs more than the test
+            if seen is not None and version(watch) != seen:
+                return True
+        return False
 
     def is_freed(self) -> bool:
         return self.size > 0 and self.tensor.untyped_storage().nbytes() < self.size
+
+    def check_not_freed(self) -> None:
+        if self.is_freed():
+            raise RematError(
+                f"the memory of a {self.describe()}, used at {self.site}, was freed, so the backward pass cannot "
+                "recompute from it. If FSDP shards it, put remat inside each FSDP unit and not around any, as "
+                "ftcheck.remat_modules does."
+            )
 
     def contents(self) -> Tensor:
         """The tensor as it was when it was kept."""
@@ -153,11 +169,7 @@ class Kept:
             raise_modified(self.describe(), self.site)
         if isinstance(self.data, Offloaded):
             return loaded[self.data]
-        if self.is_freed():
-            raise RematError(
-                f"the memory of a {self.describe()}, used at {self.site}, was freed before the backward "
-                "pass could recompute from it. If FSDP shards it, apply remat inside each FSDP unit."
-            )
+        self.check_not_freed()
         return self.contents()
 
     def load_storage(self, loaded: Loaded) -> Tensor:
@@ -166,13 +178,26 @@ class Kept:
         return tensor if self.layout is None else self.layout.conform(tensor)
 
 
-# Shared by all recorders, since one region may write to what an earlier one keeps.
-_readers: weakref.WeakValueDictionary[int, weakref.WeakSet[Kept]] = weakref.WeakValueDictionary()
+class _Reader(weakref.ref[Kept]):
+    __slots__ = ("address",)
+    address: int
+
+
+# By the id of a storage. Shared by all recorders, since one region may write to what an earlier one keeps.
+_readers: dict[int, set[_Reader]] = {}
 _lock = threading.RLock()
+
+
+def _forget(reader: _Reader) -> None:
+    with _lock:
+        if (readers := _readers.get(reader.address)) is not None:
+            readers.discard(reader)
+            if not readers:
+                _readers.pop(reader.address, None)
 
 
 def readers_of(storage: UntypedStorage) -> list[Kept]:
     """The shielded tensors that a write to `storage` would spoil."""
     with _lock:
-        readers = list(_readers.get(id(storage), ()))
-    return [kept for kept in readers if not kept.is_stale() and not kept.is_freed()]
+        readers = [reader() for reader in list(_readers.get(id(storage), ()))]
+    return [kept for kept in readers if kept is not None and not kept.is_stale() and not kept.is_freed()]

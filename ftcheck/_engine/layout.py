@@ -3,6 +3,7 @@
 import ctypes
 import math
 import zlib
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -59,16 +60,25 @@ class Layout(NamedTuple):
         return self.view(storage).copy_(tensor)
 
 
+_shared = lru_cache(maxsize=4096)(Layout)  # a long tape has few layouts, and the collector counts objects
+
+
 def layout_of(tensor: Tensor, kind: Kind) -> Layout:
-    return Layout(
-        tensor.dtype, tensor.shape, tensor.stride(), int(tensor.storage_offset()), kind.conj, kind.neg
-    )
+    return _shared(tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset(), kind.conj, kind.neg)
 
 
 def flat_layout(dtype: torch.dtype, nbytes: int) -> Layout:
     """The layout that covers a whole storage."""
     dtype = torch.uint8 if nbytes % dtype.itemsize else dtype
     return Layout(dtype, torch.Size([nbytes // dtype.itemsize]), (1,), 0)
+
+
+@lru_cache(maxsize=4096)
+def covering(layout: Layout, nbytes: int) -> Layout:
+    """`layout`, less its lazy bits, if that covers a storage of this size. Otherwise a flat one."""
+    if layout.nbytes == layout.span * layout.dtype.itemsize == nbytes:
+        return layout._replace(conj=False, neg=False)
+    return flat_layout(layout.dtype, nbytes)
 
 
 def copy_storage(tensor: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ import weakref
 from torch import Tensor
 
 from ftcheck._engine.kept import Kept, Offloaded
-from ftcheck._engine.layout import flat_layout
+from ftcheck._engine.layout import covering
 from ftcheck._engine.planners import BudgetWatch, choose_by_cut, recompute_missing
 from ftcheck._engine.regions import InputClaim, Region
 from ftcheck._engine.sites import Site, user_site
@@ -27,7 +27,7 @@ from ftcheck._planning.policies import Budget, MinCut
 from ftcheck._torch.autograd import Hooks, running_sequence_number, top_hooks
 from ftcheck._torch.dispatch import Bare, WithoutModes, versioning
 from ftcheck._torch.functorch import down_to
-from ftcheck._torch.tensors import alias, kind_of
+from ftcheck._torch.tensors import kind_of
 from ftcheck._tree import Flat
 from ftcheck.errors import RematError
 from ftcheck.policies import Policy, save_nothing
@@ -97,9 +97,7 @@ class Nest:
         if current is not None and current.source is not None:
             del closed[closed.index(current.source) :]
         for region in reversed(closed):
-            self._push(
-                Region(f"backward of {region.name}", self._region, region.policy, region.verify, region)
-            )
+            self._push(Region(f"backward of {region.name}", self._region, region.policy, region.verify, region))
 
     def close_to(self, outer: Region | None) -> None:
         """Close every region inside `outer`."""
@@ -147,11 +145,9 @@ class Nest:
                     self.storages.track(tensor, tensor.untyped_storage(), kind_of(tensor), value)
 
     def _keep_storage(self, value: Value, tensor: Tensor, site: Site) -> Kept:
-        layout, watch = value.layout, alias(tensor)
-        if layout.nbytes != value.nbytes or layout.span * layout.dtype.itemsize != value.nbytes:
-            layout = flat_layout(layout.dtype, value.nbytes)
         with versioning(True):
-            kept = Kept(layout._replace(conj=False, neg=False).view(watch), site, watch)
+            watch = tensor.detach()
+            kept = Kept(covering(value.layout, value.nbytes).view(watch), site, watch)
         kept.shield(tensor.untyped_storage())
         self.inventory.append(weakref.ref(kept))
         return kept
@@ -210,15 +206,16 @@ class Nest:
     def settle(self) -> None:
         """Stop watching. Whatever the tape still holds must now look after itself."""
         counters = self.storages.forget()
-        kept = [each for weak in self.inventory if (each := weak()) is not None]
-        kept = [each for each in dict.fromkeys(kept) if isinstance(each.data, Tensor)]
+        kept = {each: None for weak in self.inventory if (each := weak()) and not each.is_offloaded}
         self.inventory.clear()
-        with Bare():
-            for each in kept:
-                if each.peers is not None:
-                    each.stamp(counters.get(id(each.tensor.untyped_storage()), ()))
-                    if each in self.rewritten and not each.is_stale():
-                        each.snapshot()  # state that this call updated, the next one will too
+        for each in kept:
+            each.check_not_freed()
+            if each.reader is not None and (counters or each.is_expecting):
+                each.stamp(counters.get(each.reader.address, ()))
+        for each in list(self.rewritten) if self.rewritten else ():
+            if each.reader is not None and not each.is_stale():
+                with Bare():
+                    each.snapshot()  # state that this call updated, the next one will too
         if self.hooks is not None:
             done: dict[object, Offloaded] = {}
             with down_to(0), WithoutModes():

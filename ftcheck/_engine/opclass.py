@@ -1,7 +1,8 @@
 """What the recorder may assume about each op. Replay is opt-in: an unknown op is never run twice."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,7 +11,10 @@ from ftcheck._torch import ops
 from ftcheck._torch.ops import Op, aten
 
 
-class OpClass(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class OpClass:
+    op: object  # keeps its id taken
+    call: Callable[..., Any]
     view: bool = False  # describes existing memory anew, and does nothing else
     replayable: bool = False
     trusted: bool = False  # writes to nothing but `written`
@@ -20,25 +24,28 @@ class OpClass(NamedTuple):
     random: bool = False
     elementwise: bool = False
     reads_only_shape: bool = False
-    hides_a_view: bool = False  # its result is a view with a version counter of its own
+    plain_view: bool = False  # a view that the recorder need not even look at
 
 
-_classes: dict[object, OpClass] = {}
+_classes: dict[int, OpClass] = {}
 _declared_pure: set[Op] = set()
 
 
-def classify(op: object) -> OpClass:
-    found = _classes.get(op)
+def classify(op: Any) -> OpClass:
+    found = _classes.get(id(op))  # an op hashes in Python
     if found is None:
-        found = _classes[op] = _classify(op) if isinstance(op, Op) else OpClass()
+        found = _classes[id(op)] = _classify(op) if isinstance(op, Op) else OpClass(op, op)
     return found
 
 
 def _classify(op: Op) -> OpClass:
     written, random = ops.written_parameters(op), torch.Tag.nondeterministic_seeded in op.tags
     pure = ops.is_pure_aten(op) or op in _declared_pure
+    view = ops.is_view(op) or op.namespace == "prim"
     return OpClass(
-        view=ops.is_view(op) or op.namespace == "prim",
+        op=op,
+        call=ops.direct_call(op),
+        view=view,
         # A random op may have to run twice in the forward pass, which would spoil `rrelu_`'s input.
         replayable=pure and not (random and len(written) > 1),
         trusted=pure or op.namespace == "aten",
@@ -48,13 +55,14 @@ def _classify(op: Op) -> OpClass:
         random=random,
         elementwise=torch.Tag.pointwise in op.tags,
         reads_only_shape=ops.reads_only_shape(op),
-        hides_a_view=ops.hides_a_view(op),
+        plain_view=view
+        and not (written or ops.hides_a_view(op) or op in (aten.detach.default, aten.lift_fresh.default)),
     )
 
 
 def declare_pure(op: Op) -> None:
     _declared_pure.add(op)
-    _classes.pop(op, None)
+    _classes.pop(id(op), None)
 
 
 def targets_of(op_class: OpClass, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:

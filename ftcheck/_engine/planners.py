@@ -50,9 +50,7 @@ class _Survey:
         self.values = sorted(self._born, key=lambda value: (self._born[value], value.node in self._steps))
         number = {value: i for i, value in enumerate(self.values)}
         self.reads = tuple([tuple([number[value] for value in each]) for each in reads])
-        self.items = tuple(
-            [Item(self._born[value], value.nbytes, demands.get(value)) for value in self.values]
-        )
+        self.items = tuple([Item(self._born[value], value.nbytes, demands.get(value)) for value in self.values])
 
     def _admit(self, value: Value, at: int) -> bool:
         """Whether `value` is this region's to keep or recompute."""
@@ -173,9 +171,7 @@ class BudgetWatch:
 
     def after_inner_region(self, inner: Region) -> None:
         values = {claim.value for ledger in inner.ledgers.values() for claim in ledger.live_claims()}
-        self._inner.append(
-            (inner.first_node, len(self._steps), sum(value.nbytes for value in values if value))
-        )
+        self._inner.append((inner.first_node, len(self._steps), sum(value.nbytes for value in values if value)))
 
     def wants(self, value: Value, is_saved: bool) -> bool:
         if value.node not in self._steps:
@@ -233,9 +229,7 @@ class BudgetWatch:
             returned += fixed[at]
             backward[at] += returned
         limit = self._limit
-        if (
-            higher_order
-        ):  # leave room for a cotangent of each activation, and share the rest with the transpose
+        if higher_order:  # leave room for a cotangent of each activation, and share the rest with the transpose
             limit = (limit - sum(item.nbytes for item in graph.items if item.demanded_at is not None)) // 2
         return budget.fit(graph, backward, limit)
 

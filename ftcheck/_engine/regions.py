@@ -71,7 +71,8 @@ class Region:
     def chooses(self, value: Value) -> bool:
         """Ask the policy."""
         assert value.node is not None
-        return self.policy(describe_call(value.node, value.names, self.batch_size))
+        keep = self.policy._by_op(value.node.op)  # noqa: SLF001
+        return self.policy(describe_call(value.node, value.names, self.batch_size)) if keep is None else keep
 
     def ledger(self, level: int) -> "Ledger":
         ledger = self.ledgers.get(level)
@@ -156,7 +157,7 @@ class SavedClaim(Claim):
     __slots__ = ("counter", "layout", "ref", "site", "slot", "version")
 
     def __init__(self, ledger: Ledger, tensor: Tensor, layout: Layout, slot: Slot, site: Site) -> None:
-        super().__init__(ledger, tick(), next_sequence_number())
+        Claim.__init__(self, ledger, tick(), next_sequence_number())
         self.slot, self.layout, self.site = slot, layout, site
         self.counter, self.version = counter_of(tensor), version(tensor)
         self.ref: Ref | None = None  # with a checksum, under `verify`
@@ -168,6 +169,4 @@ class SavedClaim(Claim):
 
     def anchor(self) -> Tensor | UntypedStorage | None:
         """What keeps the saved memory itself alive, if it still is and its changes are accounted for."""
-        return (
-            self.slot.anchor() if (self.slot.watched or self.ref is not None) and self.slot.nbytes else None
-        )
+        return self.slot.anchor() if (self.slot.watched or self.ref is not None) and self.slot.nbytes else None

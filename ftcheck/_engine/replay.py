@@ -1,8 +1,8 @@
 """Run part of the tape again, without autograd, freeing each value after its last use."""
 
 import math
-from collections import Counter
 from collections.abc import Callable, Collection
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -16,6 +16,8 @@ from ftcheck._engine.tape import Node, Ref, Value, results_of
 from ftcheck._torch.dispatch import versioning
 from ftcheck.errors import RematError
 
+_ORDER = attrgetter("order")
+
 
 class Plan:
     """The nodes that some values depend on, back to the values that `is_source` accepts."""
@@ -26,7 +28,8 @@ class Plan:
         self.nodes: dict[Node, list[Value]] = {}  # with the results that are needed of each
         self.sources: list[Value] = []
         self.constants: list[Kept] = []
-        self.uses: Counter[Value] = Counter()
+        self.uses: dict[Value, int] = {}
+        self.streams: set[torch.Stream] = set()
         self.oldest: float = math.inf
 
     def add(self, wanted: Value) -> None:
@@ -44,9 +47,11 @@ class Plan:
             else:
                 self.nodes[node] = [value]
                 self.oldest = min(self.oldest, node.order)
+                if node.settings.stream is not None:
+                    self.streams.add(node.settings.stream)
                 for operand in node.operands:
                     if type(operand) is Ref:
-                        self.uses[operand.value] += 1
+                        self.uses[operand.value] = self.uses.get(operand.value, 0) + 1
                         stack.append(operand.value)
                     elif type(operand) is Kept:
                         self.constants.append(operand)
@@ -61,27 +66,28 @@ class Plan:
     def run(self, values: dict[Value, Tensor], wanted: Collection[Value], loaded: Loaded) -> None:
         """Turn `values`, which holds the sources, into one that holds what is wanted."""
         uses, borrowed = self.uses, set(self.sources)
-        for stream in {node.settings.stream for node in self.nodes}:
-            if stream is not None:
-                settings.wait_for(stream)
-        with versioning(False):
-            for node in sorted(self.nodes, key=lambda node: node.order):
-                refs = [operand for operand in node.operands if type(operand) is Ref]
-                bases = {ref.value: values[ref.value] for ref in refs}
-                for ref in refs:
-                    uses[ref.value] -= 1
-                    if not uses[ref.value] and ref.value not in wanted:
-                        del values[ref.value]
-                for value in {each.value for i in node.written if type(each := node.operands[i]) is Ref}:
-                    if value in values or value in borrowed:  # someone still needs the old contents
-                        bases[value] = copy_storage(bases[value])
-                values.update(_run_node(node, self.nodes[node], bases, loaded))
-                del bases
+        for stream in self.streams:
+            settings.wait_for(stream)
+        with versioning(False), torch.enable_grad():  # as most nodes had it, though no autograd runs
+            for node in sorted(self.nodes, key=_ORDER):
+                bases = {}
+                for operand in node.operands:
+                    if type(operand) is Ref:
+                        value = operand.value
+                        bases[value] = values[value]
+                        uses[value] -= 1
+                        if not uses[value] and value not in wanted:
+                            del values[value]
+                if node.written:
+                    for value in {each.value for i in node.written if type(each := node.operands[i]) is Ref}:
+                        if value in values or value in borrowed:  # someone still needs the old contents
+                            bases[value] = copy_storage(bases[value])
+                _run_node(node, self.nodes[node], bases, values, loaded)
 
 
 def _run_node(
-    node: Node, needed: list[Value], bases: dict[Value, Tensor], loaded: Loaded
-) -> dict[Value, Tensor]:
+    node: Node, needed: list[Value], bases: dict[Value, Tensor], values: dict[Value, Tensor], loaded: Loaded
+) -> None:
     tensors = [_tensor_for(node, i, bases, loaded) for i in range(len(node.operands))]
     args, kwargs = node.arguments.fill(tensors)
     if differences := node.settings.differences():
@@ -90,14 +96,13 @@ def _run_node(
     else:
         output = _call(node, args, kwargs)
     results = results_of(output)
-    return {
-        value: tensors[~value.index] if value.index < 0 else _as_recorded(results[value.index], value, node)
-        for value in needed
-    }
+    for value in needed:
+        index = value.index
+        values[value] = tensors[~index] if index < 0 else _as_recorded(results[index], value, node)
 
 
 def _call(node: Node, args: list[Any], kwargs: dict[str, Any]) -> Any:
-    return node.op(*args, **kwargs) if node.draw is None else node.draw.repeat(args, kwargs)
+    return node.call(*args, **kwargs) if node.draw is None else node.draw.repeat(args, kwargs)
 
 
 def _tensor_for(node: Node, position: int, bases: dict[Value, Tensor], loaded: Loaded) -> Tensor:

@@ -7,6 +7,7 @@ recomputed apart.
 
 import weakref
 from bisect import bisect_right
+from contextlib import nullcontext
 
 from torch import Tensor
 
@@ -37,19 +38,20 @@ class _Replay:
 
     def run(self) -> None:
         plan = Plan(self._is_source)
-        with Bare():
+        with Bare() if self.storages else nullcontext():
             newest, finishes_ledger = self._choose(plan)
         self.task.release_after(newest)
         self._gather(plan)
         if finishes_ledger:
             for claim in self.ledger.inputs.values():
                 self.task.release(claim)
-        with Bare(), guard_lowered(self.borrowed.values()):
+        with Bare(), guard_lowered(self.borrowed.values()) if self.borrowed else nullcontext():
             plan.load_kept(self.values, self.task.loaded)
-            plan.run(self.values, {value for _, value in self.wanted}, self.task.loaded)
+            if plan.nodes:
+                plan.run(self.values, {value for _, value in self.wanted}, self.task.loaded)
         if (observer := self.ledger.region.observer) is not None:
             observer.replayed(self.ledger.region, list(plan.nodes))
-        self._publish(set(plan.sources))
+        self._publish()
 
     def _choose(self, plan: Plan) -> tuple[Claim, bool]:
         """Fill the plan. Returns the newest claim in it, and whether it leaves none for later."""
@@ -74,7 +76,9 @@ class _Replay:
             if (claim := claims[index]()) is not None and claim.task != self.task.id:
                 self._want(claim, plan)
             index -= 1
-        older = (claims[i]() for i in range(index + 1)) if self.ledger.inputs else ()
+        if not self.ledger.inputs:
+            return newest, False
+        older = (claims[i]() for i in range(index + 1))
         return newest, not any(claim is not None and claim.task != self.task.id for claim in older)
 
     def _want(self, claim: Claim, plan: Plan) -> None:
@@ -97,20 +101,25 @@ class _Replay:
 
     def _gather(self, plan: Plan) -> None:
         """Get the sources that others hold. They may replay, or run the user's hooks, to provide them."""
-        missing = [value for value in plan.sources if value not in self.values]
-        for kept in (*plan.constants, *(value.kept for value in missing)):
-            if kept is not None:
-                kept.bring_back(self.task.loaded)
-        inputs = [(self.ledger.inputs[value], value) for value in missing if value.kept is None]
+        for kept in plan.constants:
+            kept.bring_back(self.task.loaded)
+        inputs = []
+        for value in plan.sources:
+            if value in self.values:
+                continue
+            if value.kept is not None:
+                value.kept.bring_back(self.task.loaded)
+            else:
+                inputs.append((self.ledger.inputs[value], value))
         for claim, value in sorted(inputs, key=lambda pair: -pair[0].index):
             self.values[value] = provide(claim, self.task, self.storages).use()
 
-    def _publish(self, sources: set[Value]) -> None:
+    def _publish(self) -> None:
         for claim, value in self.wanted:
             base = self.values[value]
             copy = self.task.copy_of(value)
             if copy is None or copy.base is not base:
-                is_private = value not in sources or (value.kept is None and value not in self.borrowed)
+                is_private = value.kept is None and value not in self.borrowed
                 copy = Replayed(base, self.task.id, is_private)
                 if value not in self.borrowed:  # live memory may yet be overwritten
                     value.replayed = weakref.ref(copy)

@@ -20,6 +20,7 @@ _SWITCHES = {
     "accelerator": (_DEFAULT_DTYPE, _GRAD_MODE, *ACCELERATOR_SWITCHES),
 }
 
+_CPU = torch.device("cpu")
 _lock = threading.RLock()
 
 
@@ -30,15 +31,21 @@ class Settings(NamedTuple):
 
     def differences(self) -> list[tuple[Switch, Any, Any]]:
         """Each switch that has moved since, with its value then and now."""
-        pairs = zip(_SWITCHES[self.scope], self.values, strict=True)
-        return [(switch, then, now) for switch, then in pairs if (now := switch.get()) != then]
+        switches = _SWITCHES[self.scope]
+        if (values := tuple([switch.get() for switch in switches])) == self.values:
+            return []
+        return [
+            (each, then, now)
+            for each, then, now in zip(switches, self.values, values, strict=True)
+            if now != then
+        ]
 
 
 _shared = lru_cache(maxsize=64)(Settings)  # thousands of nodes point to one object
 
 
 def capture(device: torch.device, elementwise: bool) -> Settings:
-    on_cpu = device.type == "cpu"
+    on_cpu = device == _CPU
     scope = "elementwise" if elementwise else "cpu" if on_cpu else "accelerator"
     values = tuple([switch.get() for switch in _SWITCHES[scope]])
     return _shared(scope, values, None if on_cpu else current_stream(device))
@@ -57,7 +64,7 @@ def restored(differences: list[tuple[Switch, Any, Any]]) -> Iterator[None]:
 
 
 def current_stream(device: torch.device) -> torch.Stream | None:
-    accelerator = None if device.type == "cpu" else torch.accelerator.current_accelerator()
+    accelerator = None if device == _CPU else torch.accelerator.current_accelerator()
     if accelerator is None or accelerator.type != device.type or not torch.accelerator.is_available():
         return None
     return torch.accelerator.current_stream(device)

@@ -2,7 +2,7 @@
 
 import linecache
 import sys
-from functools import cache
+from functools import cache, lru_cache
 from types import FrameType
 from typing import NamedTuple
 
@@ -22,6 +22,9 @@ COMPILED = Site("<compiled code>", 0)
 UNKNOWN = Site("<the autograd engine>", 0)
 
 
+_shared = lru_cache(maxsize=4096)(Site)
+
+
 @cache
 def is_library(module: str) -> bool:
     return module.partition(".")[0] in ("torch", "ftcheck", "optree", "contextlib")
@@ -33,7 +36,7 @@ def user_site() -> Site:
     while frame is not None:
         module = frame.f_globals.get("__name__") or ""
         if not is_library(module):
-            return Site(frame.f_code.co_filename, frame.f_lineno)
+            return _shared(frame.f_code.co_filename, frame.f_lineno)
         if module.startswith(INDUCTOR_MODULES):
             return COMPILED
         frame = frame.f_back

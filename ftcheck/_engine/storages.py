@@ -148,7 +148,7 @@ class Storages:
         """Take every tripwire off, since from now on ops run unwatched."""
         for slot in list(self._slots.values()):
             if slot.armed and slot.value is not None and (storage := slot()) is not None:
-                self.find(whole(storage), storage)
+                self.find(torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage), storage)
                 disarm(storage)
 
     def forget(self) -> dict[int, tuple[Tensor, ...]]:

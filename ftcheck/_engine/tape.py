@@ -6,7 +6,7 @@ Regions and policies choose between those two and so decide cost, never correctn
 
 import itertools
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -40,7 +40,8 @@ class Value:
     savers: tuple[object, ...] = ()  # the regions whose policies said yes
 
 
-class Ref(NamedTuple):
+@dataclass(slots=True, eq=False, repr=False)
+class Ref:
     """An operand that an earlier node produced."""
 
     value: Value
@@ -55,6 +56,7 @@ class Ref(NamedTuple):
 Operand = Ref | Kept | Layout  # a bare layout stands for a tensor whose elements are not read
 
 _HOLE: Any = object()
+_NO_KEYWORDS: dict[str, Any] = {}
 
 
 class Arguments(NamedTuple):
@@ -65,16 +67,18 @@ class Arguments(NamedTuple):
 
     def fill(self, tensors: Iterable[Any]) -> tuple[list[Any], dict[str, Any]]:
         take = iter(tensors).__next__
-
-        def filled(arg: Any) -> Any:
-            return [take() if each is _HOLE else each for each in arg] if type(arg) is _Holes else arg
-
-        args = [take() if arg is _HOLE else filled(arg) for arg in self.args]
-        return args, {name: take() if arg is _HOLE else filled(arg) for name, arg in self.kwargs.items()}
+        args = [take() if arg is _HOLE else arg.fill(take) if type(arg) is _Holes else arg for arg in self.args]
+        if not self.kwargs:
+            return args, self.kwargs
+        fill = lambda arg: take() if arg is _HOLE else arg.fill(take) if type(arg) is _Holes else arg
+        return args, {name: fill(arg) for name, arg in self.kwargs.items()}
 
 
 class _Holes(list[Any]):
     """A list argument that holds tensors."""
+
+    def fill(self, take: Callable[[], Any]) -> list[Any]:
+        return [take() if each is _HOLE else each for each in self]
 
 
 def _punch(arg: Any, tensors: list[Tensor]) -> Any:
@@ -89,14 +93,15 @@ def _punch(arg: Any, tensors: list[Tensor]) -> Any:
 def split(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Arguments, list[Tensor]]:
     tensors: list[Tensor] = []
     holes = tuple([_punch(arg, tensors) for arg in args])
-    return Arguments(holes, {name: _punch(arg, tensors) for name, arg in kwargs.items()}), tensors
+    named = {name: _punch(arg, tensors) for name, arg in kwargs.items()} if kwargs else _NO_KEYWORDS
+    return tuple.__new__(Arguments, (holes, named)), tensors
 
 
 def results_of(output: Any) -> list[Tensor | None]:
     """The tensors that an op returned, with None in the place of anything else."""
     if isinstance(output, Tensor):
         return [output]
-    if isinstance(output, list | tuple):
+    if isinstance(output, (list, tuple)):
         return [tensor for each in output for tensor in results_of(each)]
     return [None]
 
@@ -106,10 +111,11 @@ class Node:
     """One call of a replayable op."""
 
     op: Op
+    call: Callable[..., Any]
     arguments: Arguments
     operands: list[Operand]
     written: tuple[int, ...]  # positions in `operands`
-    results: list[Layout]
+    results: tuple[Layout, ...]
     order: int
     settings: Settings
     draw: Draw | None

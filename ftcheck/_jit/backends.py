@@ -26,9 +26,7 @@ def _has_effect(node: fx.Node) -> bool:
 
 def _simplify(graph: fx.Graph) -> None:
     """Drop what only autograd cared about, and what no output depends on."""
-    reshapes_in_place = any(
-        torch.Tag.inplace_view in getattr(node.target, "tags", ()) for node in graph.nodes
-    )
+    reshapes_in_place = any(torch.Tag.inplace_view in getattr(node.target, "tags", ()) for node in graph.nodes)
     for node in graph.nodes:
         if node.target in _IDENTITIES and not reshapes_in_place:
             node.replace_all_uses_with(node.args[0])

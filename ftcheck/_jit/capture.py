@@ -47,9 +47,7 @@ def capture(fn: Callable[..., list[Tensor]], tensors: Sequence[Tensor]) -> torch
         if any(
             fake.grad is not old for fake, old in zip((f for f in fakes if f.is_leaf), gradients, strict=True)
         ):
-            raise RematError(
-                "jit: fn sets .grad on an argument, which a graph cannot do. Return the gradient."
-            )
+            raise RematError("jit: fn sets .grad on an argument, which a graph cannot do. Return the gradient.")
         return outputs
 
     before = _other_random_states()

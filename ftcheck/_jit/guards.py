@@ -41,6 +41,12 @@ def _attribute(owner: Any, name: str) -> tuple[Place, Read]:
     return (id(owner), name), functools.partial(getattr, owner, name)
 
 
+def _has_users_attributes(value: Any) -> bool:
+    cls = type(value)
+    holds_settings = _is_users(cls.__module__) or callable(value) or cls.__name__.endswith("Namespace")
+    return holds_settings and hasattr(value, "__dict__") and not isinstance(value, types.ModuleType)
+
+
 def _places_in(value: Any) -> Iterator[tuple[Place, Read]]:
     if isinstance(value, Tensor):
         if kind_of(value).versioned:
@@ -51,9 +57,7 @@ def _places_in(value: Any) -> Iterator[tuple[Place, Read]]:
             yield from (_attribute(value, name) for name in ("__defaults__", "__kwdefaults__"))
             names = set(_names_used(value.__code__))
             used = [value.__globals__[name] for name in names if name in value.__globals__]
-            modules = [
-                each for each in used if isinstance(each, types.ModuleType) and _is_users(each.__name__)
-            ]
+            modules = [each for each in used if isinstance(each, types.ModuleType) and _is_users(each.__name__)]
             for scope in (value.__globals__, *map(vars, modules)):
                 yield from (_entry(scope, name) for name in names if name in scope)
     elif isinstance(value, types.MethodType):
@@ -75,10 +79,9 @@ def _places_in(value: Any) -> Iterator[tuple[Place, Read]]:
     elif hasattr(value, "__array_interface__"):
         if value.size <= _LONGEST:
             yield (id(value), bytes), value.tobytes
-    elif hasattr(value, "__dict__") and not isinstance(value, types.ModuleType):
-        if _is_users(type(value).__module__) or callable(value) or type(value).__name__.endswith("Namespace"):
-            yield from (_entry(vars(value), name) for name in list(vars(value)))
-            yield _attribute(value, "__class__")
+    elif _has_users_attributes(value):
+        yield from (_entry(vars(value), name) for name in list(vars(value)))
+        yield _attribute(value, "__class__")
 
 
 def _same(now: Any, then: Any) -> bool:

@@ -43,9 +43,7 @@ class LayerCall:
             next(remaining) if tracked else other for other, tracked in zip(others, self.tracked, strict=True)
         ]
 
-    def gradients(
-        self, form: Callable[..., Tensor], cotangent: Tensor, tensors: Sequence[Tensor]
-    ) -> Gradients:
+    def gradients(self, form: Callable[..., Tensor], cotangent: Tensor, tensors: Sequence[Tensor]) -> Gradients:
         def layer(*selected: Tensor) -> Tensor:
             with self.precision.restored():
                 return form(*self.spread(selected, tensors))

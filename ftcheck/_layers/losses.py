@@ -115,9 +115,7 @@ def ctc_loss(
             (starts + torch.arange(int(lengths.max()), device=device)).clamp(max=len(targets) - 1)
         ]
     targets = targets.where(torch.arange(targets.shape[1], device=device) < lengths[:, None], blank)
-    states = F.pad(
-        torch.stack([torch.full_like(targets, blank), targets], -1).flatten(1), (0, 1), value=blank
-    )
+    states = F.pad(torch.stack([torch.full_like(targets, blank), targets], -1).flatten(1), (0, 1), value=blank)
 
     never = torch.finfo(log_probs.dtype).min / 4  # finite, so that derivatives are too
     shifted = lambda x, by, fill: F.pad(x, (by, 0), value=fill)[:, : states.shape[1]]

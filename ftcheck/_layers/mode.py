@@ -7,7 +7,6 @@ from contextlib import contextmanager, nullcontext
 from functools import cache
 from typing import Any
 
-import optree
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
@@ -56,10 +55,15 @@ class ExactLayers(TorchFunctionMode):
         return self._route(func, LAYERS[func], args, kwargs)
 
     def _route(self, fused: Function, layer: Layer, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        leaves: list[Any] = optree.tree_leaves((args, kwargs))  # type: ignore[arg-type]
-        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+        given = (*args, *kwargs.values())
+        tensors = [
+            each
+            for arg in given
+            for each in (arg if type(arg) in (list, tuple) else (arg,))
+            if isinstance(each, Tensor)
+        ]
         levels = functorch.active_levels()
-        kinds = [kind for kind, _ in levels if kind != "Vmap"]
+        kinds = [kind for kind, _ in levels if kind in ("Grad", "Jvp")]
         forward = in_dual_level()
         if forward and "Jvp" not in kinds:
             kinds.insert(0, "Jvp")  # torch.autograd.forward_ad

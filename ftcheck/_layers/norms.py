@@ -42,9 +42,7 @@ def layer_norm(
     result = _affine(_standardize(input, range(-len(shape), 0), eps), weight, bias, shape)
     # Autocast runs this op in float32 everywhere but on the CPU.
     return (
-        result
-        if not input.is_cpu and torch.is_autocast_enabled(input.device.type)
-        else result.to(input.dtype)
+        result if not input.is_cpu and torch.is_autocast_enabled(input.device.type) else result.to(input.dtype)
     )
 
 
@@ -62,9 +60,7 @@ def _with_running_statistics(fused: Any, dims_of: Any) -> Any:
     ) -> Any:
         if training:
             if running_mean is not None or running_var is not None:
-                fused(
-                    input.detach(), None, None, running_mean, running_var, True, momentum, eps, cudnn_enabled
-                )
+                fused(input.detach(), None, None, running_mean, running_var, True, momentum, eps, cudnn_enabled)
             result = _standardize(input, dims_of(input), eps)
         elif running_mean is not None and running_var is not None:
             result = _affine(input, None, -running_mean, _per_channel(input))

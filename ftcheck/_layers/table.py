@@ -59,9 +59,7 @@ LAYERS: dict[Callable[..., Any], Layer] = {
         activations.attention, Trust.FIRST_ORDER, _tracks("attn_mask"), _unless("dropout_p")
     ),
     F.hardsigmoid: Layer(activations.hardsigmoid, Trust.FIRST_ORDER, repeatable=_unless("inplace")),
-    F.embedding_bag: Layer(
-        lookups.embedding_bag, Trust.FIRST_ORDER, repeatable=_unless("sparse", "max_norm")
-    ),
+    F.embedding_bag: Layer(lookups.embedding_bag, Trust.FIRST_ORDER, repeatable=_unless("sparse", "max_norm")),
     F.grid_sample: Layer(lookups.grid_sample, Trust.FIRST_ORDER),
     torch.cdist: Layer(norms.cdist, Trust.FIRST_ORDER),
     F.pdist: Layer(norms.pdist, Trust.FIRST_ORDER),

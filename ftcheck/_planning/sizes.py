@@ -18,9 +18,7 @@ def parse_size(size: object) -> int:
     elif isinstance(size, numbers.Real) and not isinstance(size, bool):
         count = float(size)
     if not 1 <= count < math.inf:
-        raise ValueError(
-            f'limit must be a number of bytes, or a size such as "2GiB" or "512 MB"; got {size!r}'
-        )
+        raise ValueError(f'limit must be a number of bytes, or a size such as "2GiB" or "512 MB"; got {size!r}')
     return round(count)
 
 

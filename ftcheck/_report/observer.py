@@ -168,7 +168,5 @@ def _label(region: Region) -> str:
     """Inner regions are named by their path, so that what they pass outwards is not read as held."""
     own = f"{region.name} [{region.policy!r}]"
     return (
-        own
-        if region.parent is None or region.parent.name == region.name
-        else f"{own} in {region.parent.name}"
+        own if region.parent is None or region.parent.name == region.name else f"{own} in {region.parent.name}"
     )

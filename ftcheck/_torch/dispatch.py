@@ -23,6 +23,7 @@ _exclude = private("torch._C:_ExcludeDispatchKeyGuard")
 _force = private("torch._C:_ForceDispatchKeyGuard")
 _guard_excluded = private("torch._C:_SetExcludeDispatchKeyGuard")
 _set_excluded = private("torch._C:_dispatch_tls_set_dispatch_key_excluded")
+_is_excluded = private("torch._C:_dispatch_tls_is_dispatch_key_excluded")
 _included = private("torch._C:_dispatch_tls_local_include_set")
 _as_on_entry = private("torch._C:_RestorePythonTLSSnapshot")
 _push = private("torch._C:_push_on_torch_dispatch_stack")
@@ -52,6 +53,8 @@ _TRANSFORMS = _AUTOCAST | key_set(
     "FuncTorchVmapMode",
     "VmapMode",
 )
+_ALL_BUT_KERNELS = _TRANSFORMS | key_set("Python", "PythonTLSSnapshot")
+_PYTHON = _key("Python")
 _CONJUGATE, _NEGATIVE, _ZERO = _key("Conjugate"), _key("Negative"), _key("ZeroTensor")
 _VERSIONING = _key("ADInplaceOrView")
 
@@ -84,7 +87,7 @@ def _push_back(popped: list[TorchDispatchMode]) -> None:
 
 
 def innermost_mode(cls: type[M]) -> M | None:
-    for index in reversed(range(mode_count())):
+    for index in range(mode_count() - 1, -1, -1):
         if isinstance(mode := _mode_at(index), cls):
             return mode
     return None
@@ -122,20 +125,30 @@ class WithoutModes:
 
 
 class Bare:
-    """Run ops as bare kernels: no autograd, torch.func, autocast or user's mode sees them."""
+    """Run ops on dense tensors as bare kernels: no autograd, torch.func, autocast or user's mode sees them."""
 
     __slots__ = ("functions", "keys", "modes")
 
     def __enter__(self) -> None:
-        self.modes = _pop_user_modes()
-        self.keys, self.functions = _exclude(_TRANSFORMS), no_torch_function()
+        # A tracer must see them. Otherwise it is quicker to shut Python out than to pop the modes.
+        tracing = is_tracing()
+        self.modes = _pop_user_modes() if tracing else None
+        self.keys, self.functions = (
+            _exclude(_TRANSFORMS if tracing else _ALL_BUT_KERNELS),
+            no_torch_function(),
+        )
         self.keys.__enter__()
         self.functions.__enter__()
 
     def __exit__(self, *_: object) -> None:
         self.functions.__exit__(None, None, None)
         self.keys.__exit__(None, None, None)
-        _push_back(self.modes)
+        if self.modes:
+            _push_back(self.modes)
+
+
+def modes_are_watching() -> bool:
+    return mode_count() > 0 and not _is_excluded(_PYTHON)
 
 
 def without_transforms() -> Guard:
@@ -154,6 +167,10 @@ def versioning(enabled: bool) -> Guard:
     """Whether writes bump version counters, and views share them. A mode's handler has it off."""
     guard: Guard = _guard_excluded(_VERSIONING, not enabled)
     return guard
+
+
+def is_versioning() -> bool:
+    return not _is_excluded(_VERSIONING)
 
 
 def restore_math_bits() -> None:

@@ -22,6 +22,7 @@ _Grad = private("torch._C:_functorch.CGradInterpreterPtr")
 _GRAD = private("torch._C:_functorch.TransformType.Grad")
 _VMAP = private("torch._C:_functorch.TransformType.Vmap")
 _JVP = private("torch._C:_functorch.TransformType.Jvp")
+_KINDS = {_GRAD: "Grad", _JVP: "Jvp", _VMAP: "Vmap"}
 _unpack_dual = private("torch:_unpack_dual")
 _make_dual = private("torch:_make_dual")
 
@@ -42,7 +43,7 @@ def current_level() -> int:
 
 def active_levels() -> list[tuple[str, int]]:
     """Each transform, outermost first, as its kind ("Grad", "Jvp" or "Vmap") and its level."""
-    return [(each.key().name, each.level()) for each in _interpreters() or ()]
+    return [(_KINDS.get(each.key(), ""), each.level()) for each in _interpreters() or ()]
 
 
 def started_under_no_grad(outer: int) -> bool:

@@ -1,6 +1,7 @@
 """Operator objects and their schemas."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -90,6 +91,11 @@ def overloads(op: object) -> list[Op]:
     return [op] if isinstance(op, Op) else []
 
 
+def direct_call(op: Op) -> Callable[..., Any]:
+    """An aten op's C++ entry point, without the Python frame around it."""
+    return op._op if op.namespace == "aten" else op
+
+
 def written_parameters(op: Op) -> tuple[Parameter, ...]:
     hides = _name(op) in _HIDDEN_WRITES
     return _parameters(
@@ -130,6 +136,7 @@ def is_pure_aten(op: Op) -> bool:
     return op.namespace == "aten" and _name(op) not in _IMPURE
 
 
+@cache
 def is_matmul(op: Op) -> bool:
     return _name(op) in _MATMULS or _name(op).startswith(_ATTENTION)
 

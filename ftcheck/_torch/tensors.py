@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, UntypedStorage
 
-from ftcheck._torch.dispatch import mode_count, no_modes, versioning
+from ftcheck._torch.dispatch import is_versioning, modes_are_watching, no_modes, versioning
 from ftcheck._torch.lookup import private
 
 _keys = private("torch._C:_dispatch_keys")
@@ -75,6 +75,8 @@ def set_bits(tensor: Tensor, *, conj: bool, neg: bool) -> None:
 
 def alias(tensor: Tensor) -> Tensor:
     """The same data and version counter, with no graph. Later changes of shape do not reach it."""
+    if is_versioning():
+        return tensor.detach()
     with versioning(True):
         return tensor.detach()
 
@@ -84,14 +86,18 @@ _nothing: dict[Any, Tensor] = {}
 
 def counter_of(tensor: Tensor) -> Tensor:
     """A tensor that shares the version counter of dense `tensor`, and holds none of its memory."""
-    with no_modes():
-        counter = alias(tensor)
-        if type(tensor) is _FakeTensor:
-            return counter
-        device = counter.device
-        if device not in _nothing:
-            _nothing[device] = torch.empty(0, device=device)
-        counter.data = _nothing[device]
+    if modes_are_watching():
+        with no_modes():
+            return _counter_of(tensor)
+    return _counter_of(tensor)
+
+
+def _counter_of(tensor: Tensor) -> Tensor:
+    counter = alias(tensor)
+    if type(tensor) is not _FakeTensor:
+        if (nothing := _nothing.get(device := counter.device)) is None:
+            nothing = _nothing[device] = torch.empty(0, device=device)
+        counter.data = nothing
     return counter
 
 
@@ -108,7 +114,7 @@ def arm(tensor: Tensor) -> bool:
     Nothing is ever copied, but the first request for a writable pointer clears `is_armed`.
     """
     try:
-        if mode_count():
+        if modes_are_watching():
             with no_modes():
                 _lazy_clone(tensor)
         else:

@@ -34,9 +34,7 @@ class OnRealTensors(Mode):
             is_real = lambda each: (
                 type(each) is not FakeTensor and isinstance(each, Tensor) and not each.is_meta
             )
-            arguments = optree.tree_map(
-                lambda each: self._replace(each) if is_real(each) else each, arguments
-            )
+            arguments = optree.tree_map(lambda each: self._replace(each) if is_real(each) else each, arguments)
         return op(*arguments[0], **arguments[1])
 
 
@@ -56,12 +54,6 @@ def trace(fn: Callable[..., Any], tensors: Sequence[Tensor]) -> torch.fx.GraphMo
     mode = _FakeTensorMode()
     traced: torch.fx.GraphModule = make_fx(fn, tracing_mode="fake")(*map(mode.from_tensor, tensors))
     return traced
-
-
-def direct_call(op: Any) -> Callable[..., Any]:
-    """An overload's C++ entry point, without the Python frame around it."""
-    call: Callable[..., Any] = op._op
-    return call
 
 
 def inductor(graph: torch.fx.GraphModule, tensors: Sequence[Tensor]) -> Callable[..., Any]:

@@ -105,8 +105,7 @@ class Differentiated:
         """One derivative for each tensor, in the structure of the arguments."""
         remaining = iter(derivatives)
         trees = [
-            flat.rebuild([next(remaining) for _ in flat.places], derivative_leaves(flat))
-            for flat in self.flats
+            flat.rebuild([next(remaining) for _ in flat.places], derivative_leaves(flat)) for flat in self.flats
         ]
         return trees[0] if self._single else tuple(trees)
 
@@ -137,11 +136,7 @@ def matching_tensors(
     leaves = flat.match(tree, name)
     for place, shape in zip(flat.places, shapes, strict=True):
         leaf = leaves[place]
-        if (
-            isinstance(leaf, Tensor)
-            and leaf.shape == shape
-            and (leaf.is_floating_point() or leaf.is_complex())
-        ):
+        if isinstance(leaf, Tensor) and leaf.shape == shape and (leaf.is_floating_point() or leaf.is_complex()):
             continue
         path = name + flat.path(place).removeprefix(flat.name)
         if isinstance(leaf, Tensor) and leaf.shape != shape:

@@ -105,18 +105,14 @@ def _stack(ys: list[Flat]) -> Any:
     for y in ys:
         if y.spec != first.spec or list(map(_summary, y.leaves)) != summaries:
             _check_alike(first, y.rebuild(y.tensors), "later_y", "every step must give the same kind of y")
-    return first.spec.unflatten(
-        _stack_leaf([y.leaves[i] for y in ys], first, i) for i in range(len(summaries))
-    )
+    return first.spec.unflatten(_stack_leaf([y.leaves[i] for y in ys], first, i) for i in range(len(summaries)))
 
 
 def _stack_leaf(values: list[Any], first: Flat, place: int) -> Any:
     if isinstance(values[-1], Tensor | numbers.Number):
         return torch.stack([each if isinstance(each, Tensor) else torch.tensor(each) for each in values])
     if is_array(values[0]) or any(each != values[0] for each in values):
-        raise TypeError(
-            f"scan: {first.path(place)} must be a tensor to be stacked, got {_summary(values[0])}"
-        )
+        raise TypeError(f"scan: {first.path(place)} must be a tensor to be stacked, got {_summary(values[0])}")
     return values[0]
 
 
@@ -148,9 +144,7 @@ def _length(xs: Flat, length: int | None) -> int:
     (first, count), *others = lengths.items()
     for other, different in others:
         if different != count:
-            raise ValueError(
-                f"scan: lengths must be equal, but {first} is {count} and {other} is {different}"
-            )
+            raise ValueError(f"scan: lengths must be equal, but {first} is {count} and {other} is {different}")
     return count
 
 

@@ -22,9 +22,7 @@ Randomness = Literal["error", "different", "same"]
 
 def check_randomness(randomness: object, transform: str) -> None:
     if randomness not in get_args(Randomness):
-        raise ValueError(
-            f"{transform}: randomness must be 'error', 'different' or 'same', got {randomness!r}"
-        )
+        raise ValueError(f"{transform}: randomness must be 'error', 'different' or 'same', got {randomness!r}")
 
 
 def _check_dims(dims: Any, name: str) -> None:
@@ -154,9 +152,7 @@ def vmap(
 
         def run(*examples: Tensor) -> R:
             replaced = dict(zip(mapped, examples, strict=True))
-            return fn(
-                *flat.rebuild(replaced.get(place, flat.leaves[place]) for place in flat.places), **kwargs
-            )
+            return fn(*flat.rebuild(replaced.get(place, flat.leaves[place]) for place in flat.places), **kwargs)
 
         if chunk_size is None or size <= chunk_size:
             return _join([_Batch(run, tensors, dims, out_dims, randomness)])

@@ -1,0 +1,149 @@
+"""Two gloo processes on loopback. They start once, and run every program."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.nn.functional as differentiable
+from measure import peak_bytes
+from support import assert_equal, no_remat
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+import ftcheck as ft
+
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(8, 64), nn.Linear(64, 8)
+
+    def forward(self, x):
+        return x + self.down(self.up(x).sin().tanh())
+
+
+def network(with_remat):
+    torch.manual_seed(0)
+    model = nn.Sequential(*(Block() for _ in range(6)))
+    if with_remat:
+        ft.remat_modules(model, Block)
+    return model
+
+
+def train(model, forward=None, seed=None):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, foreach=False)
+    torch.manual_seed(dist.get_rank() if seed is None else seed)
+    for _ in range(3):
+        ft.zero_grad(model, set_to_none=False)
+        sum((forward or model)(torch.randn(4, 8)).cos().mean() for _ in range(2)).backward()
+        optimizer.step()
+    return [p.full_tensor() if isinstance(p, DTensor) else p for p in model.parameters()]
+
+
+def sharded(model):
+    mesh = dist.init_device_mesh("cpu", (2,))
+    for module in (*model, model):
+        fully_shard(module, mesh=mesh)
+    return model
+
+
+def ddp_keeps_its_bucket_views():
+    wrap = lambda model: nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    model = wrap(network(True))
+    assert_equal(train(model), train(wrap(network(False))))
+    ft.zero_grad(model, set_to_none=False)
+    assert len({p.grad.untyped_storage().data_ptr() for p in model.parameters()}) == 1
+
+
+def fsdp_with_remat_applied_before_or_after():
+    want, after = train(sharded(network(False))), sharded(network(False))
+    handle = ft.remat_modules(after, Block)
+    assert_equal([train(sharded(network(True))), train(after)], [want, want])
+    handle.remove()
+    after(torch.ones(1, 8)).sum().backward()
+
+
+def fsdp_with_remat_saves_memory():
+    x, models = torch.randn(4096, 8), [sharded(network(on)) for on in (True, False)]
+    ours, plain = (peak_bytes(lambda: model(x).sum().backward()) for model in models)
+    assert ours < 0.4 * plain, (ours, plain)
+
+
+def remat_around_fsdp_units_is_refused_in_the_forward_pass():
+    with pytest.raises(ft.RematError, match="inside each FSDP unit"):
+        ft.remat(sharded(network(False)))(torch.ones(4, 8))
+
+
+def tensor_parallel():
+    def run(with_remat):
+        model, mesh = network(with_remat), dist.init_device_mesh("cpu", (2,))
+        for block in model:
+            parallelize_module(block, mesh, {"up": ColwiseParallel(), "down": RowwiseParallel()})
+        return train(model, seed=0)
+
+    assert_equal(run(True), run(False))
+
+
+def each_collective_runs_once():
+    def program(model, x):
+        hidden = differentiable.all_reduce(model(x).sin())
+        scale, gathered = hidden.detach().cos(), torch.empty(8, 8)
+        before = (hidden + scale).sin()
+        dist.all_reduce(scale, async_op=True).wait()
+        dist.all_gather(list(gathered.chunk(2)), scale)
+        return before * (hidden + scale + gathered[4:]).sin()
+
+    def run(remat):
+        model, sent = network(False), dist.group.WORLD._get_sequence_number_for_group
+        start = sent()
+        return train(model, remat(lambda x: program(model, x))), sent() - start
+
+    assert_equal(run(ft.remat), run(no_remat))
+
+
+PROGRAMS = [
+    ddp_keeps_its_bucket_views,
+    fsdp_with_remat_applied_before_or_after,
+    fsdp_with_remat_saves_memory,
+    tensor_parallel,
+    each_collective_runs_once,
+    remat_around_fsdp_units_is_refused_in_the_forward_pass,
+]
+
+
+def worker(rank, folder):
+    os.environ.update(LOOPBACK)
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", init_method=f"file://{folder}/rendezvous", rank=rank, world_size=2)
+    for program in PROGRAMS:
+        program()
+    dist.destroy_process_group()
+
+
+def test_two_processes(tmp_path):
+    torch.multiprocessing.spawn(worker, args=(tmp_path,), nprocs=2)
+
+
+def test_the_example_equals_one_process():
+    example = Path(__file__).parent.parent / "examples/distributed_maml.py"
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+    command = [
+        *launch,
+        "--rdzv-endpoint=127.0.0.1:0",
+        "--local-addr=127.0.0.1",
+        example,
+        "--meta-steps=3",
+        "--tasks=5",
+    ]
+    done = subprocess.run(
+        command, env=os.environ | LOOPBACK, capture_output=True, text=True, timeout=300, check=True
+    )
+    assert float(done.stdout.split()[-1]) < 1e-10

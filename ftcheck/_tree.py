@@ -70,6 +70,19 @@ def _find_cycle(tree: Any, name: str) -> str | None:
     return None
 
 
+def key_orders(tree: Any) -> tuple[tuple[Any, ...], ...]:
+    """The order of each dict's keys, which the equality of tree structures ignores."""
+    orders = []
+
+    def note(node: object) -> bool:
+        if isinstance(node, dict):
+            orders.append(tuple(node))
+        return False
+
+    optree.tree_leaves(tree, note, namespace=NAMESPACE)
+    return tuple(orders)
+
+
 class Flat:
     """A flattened pytree that knows which of its leaves are tensors, and what to call each."""
 

@@ -127,5 +127,7 @@ def test_the_examples():
 
     weights, peaks = lm_data_weights.main(steps=2, meta_steps=1, length=6, sentences=1)
     assert weights.isfinite().all() and weights[0] != weights[1] and peaks["ftcheck"] < peaks["torch.func"]
-    norms = lm_gradient_norms.main(length=3, sentences=["One two three", "Red green blue", "One two three"])
+    norms = lm_gradient_norms.main(
+        length=3, sentences=["One two three", "Red green blue", "One two three"]
+    ).tolist()
     assert norms[0] == pytest.approx(norms[2], rel=1e-4) != norms[1]

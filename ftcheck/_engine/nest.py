@@ -25,7 +25,7 @@ from ftcheck._engine.storages import Storages
 from ftcheck._engine.tape import Value, tick
 from ftcheck._planning.policies import Budget, MinCut
 from ftcheck._torch.autograd import Hooks, running_sequence_number, top_hooks
-from ftcheck._torch.dispatch import Bare, WithoutModes, versioning
+from ftcheck._torch.dispatch import Bare, WithoutModes, no_torch_function, versioning
 from ftcheck._torch.functorch import down_to
 from ftcheck._torch.tensors import kind_of
 from ftcheck._tree import Flat
@@ -154,6 +154,12 @@ class Nest:
 
     def _close(self, region: Region) -> None:
         self._region, region.end = region.parent, tick()
+        with no_torch_function():
+            self._hand_over(region)
+            if region.parent is None:
+                self.settle()
+
+    def _hand_over(self, region: Region) -> None:
         try:
             if region.source is not None:
                 self.plan(region, None)
@@ -171,8 +177,6 @@ class Nest:
                     for claim in ledger.live_claims():
                         claim.pin = None
             region.ledgers, region.held = {}, []
-        if region.parent is None:
-            self.settle()
 
     def _close_inner(self, region: Region, parent: Region) -> None:
         if (watch := self.watches.get(parent)) is not None:

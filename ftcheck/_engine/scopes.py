@@ -15,7 +15,7 @@ from ftcheck._engine.regions import Observer
 from ftcheck._engine.sites import user_site
 from ftcheck._engine.tape import tick
 from ftcheck._torch.autograd import Hooks, ban_lifted, hooks_are_banned, hooks_pushed, top_hooks
-from ftcheck._torch.dispatch import Bare, below_user_modes, innermost_mode
+from ftcheck._torch.dispatch import Bare, below_user_modes, innermost_mode, no_torch_function
 from ftcheck._torch.functorch import data_of
 from ftcheck._torch.tensors import kind_of
 from ftcheck.policies import Policy
@@ -71,7 +71,8 @@ def run(fn: Callable[..., R], policy: Policy, verify: bool, args: Any, kwargs: A
         try:
             result = fn(*args, **kwargs)
             nest.close_to(region)
-            nest.plan(region, result)
+            with no_torch_function():
+                nest.plan(region, result)
             return result
         finally:
             nest.close_to(region.parent)
@@ -98,7 +99,8 @@ def recorded_backward() -> Iterator[None]:
         finally:
             nest.close_to(outer)
             if outer is None:
-                nest.settle()
+                with no_torch_function():
+                    nest.settle()
 
 
 @contextmanager

@@ -17,7 +17,7 @@ from ftcheck._torch.compiler import transforms_are_active
 from ftcheck._torch.dispatch import is_tracing, without_transforms
 from ftcheck._torch.tensors import kind_of
 from ftcheck._transforms.common import check_callable, wraps
-from ftcheck._tree import Flat
+from ftcheck._tree import Flat, key_orders
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -44,7 +44,7 @@ def _static(flat: Flat, place: int) -> Hashable:
 
 
 def _key(args: Flat, kwargs: Flat, tensors: list[Tensor]) -> Hashable:
-    """All that the graph may depend on. `repr` tells apart dicts whose keys differ only in order."""
+    """All that the graph may depend on."""
     storages: dict[int, int] = {}
     objects: dict[int, int] = {}
     described = [
@@ -65,7 +65,7 @@ def _key(args: Flat, kwargs: Flat, tensors: list[Tensor]) -> Hashable:
         Precision().key(),
         torch.get_default_device(),
     )
-    return args.spec, kwargs.spec, repr((args.spec, kwargs.spec)), *described, *static, *modes
+    return args.spec, kwargs.spec, *described, *static, *modes
 
 
 def _must_run_as_is(tensors: list[Tensor]) -> bool:
@@ -121,7 +121,7 @@ def jit(fn: Callable[P, R], *, backend: Literal["eager", "inductor"] = "eager") 
         tensors = [*flat_args.tensors, *flat_kwargs.tensors]
         if _must_run_as_is(tensors):
             return fn(*args, **kwargs)
-        key = _key(flat_args, flat_kwargs, tensors)
+        key = _key(flat_args, flat_kwargs, tensors), key_orders((args, kwargs))
         entry = cache.get(key)
         if entry is None or not entry.guard.holds():
             if (captures := captures + 1) == _WARN_AT:

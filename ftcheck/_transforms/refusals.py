@@ -22,7 +22,7 @@ _ADVICE = {
         "reentrant checkpoint, such as a model's own gradient checkpointing, turn that off and use "
         "ftcheck.remat_modules."
     ),
-    "unsupported attempt to call Tensor.requires_grad_": (
+    "attempting to call Tensor.requires_grad_": (
         "requires_grad_() cannot be called under a transform. If a model's own gradient checkpointing does "
         "so, turn that off, with disable_input_require_grads() too, and use ftcheck.remat_modules."
     ),

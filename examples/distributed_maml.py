@@ -1,4 +1,6 @@
-"""MAML with its tasks split over processes: torchrun --standalone --nproc-per-node 2 examples/distributed_maml.py
+"""MAML with its tasks split over processes.
+
+    torchrun --standalone --nproc-per-node 2 examples/distributed_maml.py
 
 Each process takes its share of every batch of tasks, and the meta-gradients are summed. At the end,
 the first process repeats the training alone, to show that the result is the same.

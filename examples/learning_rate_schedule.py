@@ -41,9 +41,7 @@ def main(steps: int = 1000, meta_steps: int = 15) -> tuple[float, float]:
         optimizer.step()
         progress.set_postfix(test_loss=f"{value.exp():.4f}")
     after = final_loss(knots).item()
-    print(
-        f"Test loss after {steps} steps: {before:.4f} at a constant rate, {after:.4f} with the learned schedule."
-    )
+    print(f"Test loss after {steps} steps: {before:.4f} at a constant rate, {after:.4f} as learned.")
     print("Rates from first step to last:", ", ".join(f"{rate:.3f}" for rate in knots.exp()))
     return before, after
 

@@ -47,9 +47,7 @@ def main(points: int = 4096, chunk_size: int = 512, steps: int = 150) -> tuple[f
         "without": peak_bytes(lambda: loss(lambda f: f).backward()),
     }
     print(f"Largest error against the exact solution: {error:.1e}")
-    print(
-        f"Peak memory of a step: {peaks['with'] / MIB:.0f} MiB, against {peaks['without'] / MIB:.0f} MiB without remat."
-    )
+    print(f"Peak memory of a step: {peaks['with'] / MIB:.0f} MiB, {peaks['without'] / MIB:.0f} without remat.")
     return error, peaks
 
 

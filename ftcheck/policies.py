@@ -184,6 +184,9 @@ class Custom(Policy):
     def __repr__(self) -> str:
         return getattr(self.predicate, "__name__", repr(self.predicate))
 
+    def __hash__(self) -> int:
+        return hash(type(self.predicate))  # a predicate need not be hashable
+
 
 @dataclass(frozen=True)
 class Either(Policy):

@@ -67,6 +67,7 @@ def fsdp_with_remat_applied_before_or_after():
     want, after = train(sharded(network(False))), sharded(network(False))
     handle = ft.remat_modules(after, Block)
     assert_equal([train(sharded(network(True))), train(after)], [want, want])
+    assert_equal(train(sharded(nn.Sequential(*map(ft.remat, network(False))))), want)
     handle.remove()
     after(torch.ones(1, 8)).sum().backward()
 

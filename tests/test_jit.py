@@ -1,3 +1,4 @@
+import dataclasses
 import os
 import random
 import shutil
@@ -182,6 +183,14 @@ ARRAY, LINEAR = np.ones(4), nn.Linear(4, 4)
         (lambda x: len(x[x > 1]) * x, "needs the values"),
         (lambda x: torch.tensor(x.tolist()), "needs the values"),
         (lambda x: x.numpy(), "needs the values"),
+        (lambda x: x + X.tolist()[0], "Pass it in"),
+        (lambda x: (torch.manual_seed(0), F.dropout(x))[1], "seeds or rewinds"),
+        (
+            ft.grad(lambda x: ft.grad(lambda y: F.dropout(y).sin().sum(), mode="mixed")(x).sum()),
+            "seeds or rewinds",
+        ),
+        (lambda x: x if x.grad is None else x.grad, r"\.grad"),
+        (lambda x, generator=np.random.default_rng(0): x * generator.normal(), "Python's or numpy's"),  # noqa: B008
         (lambda x: x * random.random(), "Python's or numpy's"),
         (lambda x: x * np.random.rand(), "Python's or numpy's"),
     ],
@@ -202,6 +211,10 @@ def test_it_stays_differentiable(float64):
 
 
 def test_bad_input():
+    with pytest.raises(ft.RematError, match="changes a container"):
+        ft.jit(lambda tree: tree.update(x=-tree["x"]))({"x": X})
+    with pytest.raises(TypeError, match="must be a pytree node"):
+        ft.jit(lambda x: types.SimpleNamespace(y=-x))(X)
     with pytest.raises(ValueError, match="backend"):
         ft.jit(curve, backend="xla")
     with pytest.raises(TypeError, match=r"args\[1\]\['a'\].*hashable"):
@@ -213,3 +226,48 @@ def test_a_missing_compiler_is_named(tmp_path):
     environment = os.environ | {"CXX": str(tmp_path / "none"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
     done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
     assert 'RematError: jit: backend="inductor" needs a C++ compiler' in done.stderr
+
+
+def test_optimizers_hooks_classes_and_sets_are_watched():
+    @dataclasses.dataclass(slots=True)
+    class Slotted:
+        gain: float = 1.0
+
+    class Base:
+        shift = 0.0
+
+    class Config(Base):
+        pass
+
+    optimizer, layer = torch.optim.SGD([torch.ones(1)], lr=1.0), nn.Tanh()
+    slotted, config, frozen = Slotted(), Config(), set()
+    fn = lambda x: layer(x) * optimizer.param_groups[0]["lr"] * slotted.gain + config.shift + ("a" in frozen)
+    jitted = ft.jit(fn)
+    for change in (
+        lambda: None,
+        lambda: optimizer.param_groups[0].update(lr=0.5),
+        lambda: layer.register_forward_hook(lambda module, args, output: -output),
+        lambda: setattr(slotted, "gain", 3.0),
+        lambda: setattr(Base, "shift", 1.0),
+        lambda: setattr(config, "shift", 2.0),
+        lambda: frozen.add("a"),
+    ):
+        change()
+        assert_equal(jitted(X), fn(X))
+
+
+def test_slices_of_one_data_set_share_a_capture():
+    captures, data = [], torch.randn(12, 3)
+    step = ft.grad(ft.remat(lambda x: captures.append(1) or x.T.cos().sin().sum()))
+    got = list(map(ft.jit(step), data.split(2)))
+    assert len(captures) == 1
+    assert_equal(torch.cat(got), step(data))
+
+
+def test_the_random_stream_is_the_eager_one_and_detach_holds():
+    fn, p = lambda x: (F.dropout(x), x.detach()), torch.ones(50, requires_grad=True)
+    with torch.no_grad():
+        want, _ = fn(p)
+        torch.manual_seed(0)
+        got, detached = ft.jit(fn)(p)
+    assert torch.equal(got, want) and not detached.requires_grad

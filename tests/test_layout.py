@@ -15,7 +15,8 @@ FILES = {
     ".".join(path.relative_to(ROOT.parent).with_suffix("").parts): path for path in sorted(ROOT.rglob("*.py"))
 }
 # Each may import only from those before it.
-ORDER = "errors _recent _torch _tree policies _planning _engine _ambient _layers _transforms _jit _training _report __init__"
+ORDER = """errors _recent _torch _tree policies _planning _engine _ambient _layers _transforms _jit _training
+_report __init__"""
 
 
 def imports_of(module):

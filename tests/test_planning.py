@@ -135,6 +135,19 @@ def wide_at_the_end():
     return nn.Sequential(*layers, nn.Linear(64, 256), nn.LogSoftmax(-1)), torch.randn(1024, 64)
 
 
+def recurrent():
+    model = nn.LSTM(32, 32, 12)
+    model.register_forward_hook(lambda module, args, output: output[0])
+    return model, torch.randn(32, 64, 32)
+
+
+def unusual_ops():
+    model = nn.Sequential(*(nn.Linear(64, 64) for _ in range(30)))
+    for layer in model:
+        layer.register_forward_hook(lambda module, args, output: output.sinc().cumprod(1))
+    return model, torch.randn(1024, 64)
+
+
 class UNet(nn.Module):
     def __init__(self):
         super().__init__()
@@ -166,7 +179,16 @@ def smallest_budget(run):
 
 
 @pytest.mark.parametrize(
-    "make", [mlp, convnet, transformer, wide_at_the_end, lambda: (UNet(), torch.randn(512, 64))]
+    "make",
+    [
+        mlp,
+        convnet,
+        transformer,
+        wide_at_the_end,
+        recurrent,
+        unusual_ops,
+        lambda: (UNet(), torch.randn(512, 64)),
+    ],
 )
 def test_a_budget_holds_from_the_smallest_up(make, device):
     run = problem(make)

@@ -50,3 +50,16 @@ def test_pytrees_pass_along():
 def test_bad_input(args, error, words):
     with pytest.raises(error, match=words):
         ft.remat_sequential(*args)
+
+
+def test_hooks_and_slices_work_and_a_custom_forward_is_refused():
+    class Residual(nn.Sequential):
+        def forward(self, x):
+            return x + super().forward(x)
+
+    plain, x = nn.Sequential(nn.Tanh(), nn.Sigmoid()), torch.ones(2, requires_grad=True)
+    plain.register_forward_hook(lambda module, args, output: -output)
+    ours = ft.remat_sequential(plain)
+    assert_equal((ours(x), ours[:1](x)), (plain(x), x.tanh()))
+    with pytest.raises(ValueError, match="forward of its own"):
+        ft.remat_sequential(Residual(nn.Tanh()))

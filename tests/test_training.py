@@ -201,3 +201,16 @@ def test_torchopt_inside_and_torch_optim_outside(float64):
     assert_is_gradient(weights.grad, meta_loss, weights)
     torch.optim.SGD([weights], lr=0.01).step()
     assert meta_loss(weights) < before
+
+
+@pytest.mark.parametrize("wrap", [ft.remat, lambda model: (ft.remat_modules(model, nn.LazyLinear), model)[1]])
+def test_a_lazy_module_keeps_its_remat(wrap):
+    model = wrap(nn.LazyLinear(2))
+    model(torch.ones(3))
+    assert isinstance(model, nn.Linear) and "Linear.forward" in str(ft.explain(model, leaf(3)))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("prepare", [torch.jit.script, lambda model: torch.compile(model, backend="eager")])
+def test_scripted_and_compiled_modules_can_be_wrapped(prepare):
+    assert held_activations(ft.remat(prepare(network()))) == 0

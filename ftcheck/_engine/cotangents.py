@@ -2,7 +2,6 @@
 
 import heapq
 from collections.abc import Sequence
-from functools import cache
 from typing import Any
 
 from torch import Tensor
@@ -10,24 +9,23 @@ from torch import Tensor
 from ftcheck._torch import functorch
 from ftcheck._torch.autograd import cotangent_bytes, sequence_number
 
-# How many temporaries, each as large as its largest cotangent, a backward node is taken to need.
-_TEMPORARIES = {
-    0: "Add Alias Bmm Clone Expand Gelu LogSoftmax Mm Mul NllLoss Permute Relu Reshape Select Sigmoid Slice "
-    "Softmax Squeeze Sum TBack Tanh Transpose UnsafeView Unsqueeze View",
-    1: "Convolution Cos Mean Native Scaled Sin",
+# How many temporaries a backward node needs, each as large as its largest cotangent.
+_KNOWN = {
+    0: "Add Addmm Alias Bmm Cat Clone Expand Gelu LogSoftmax Mm Mul Neg NllLoss Permute Relu ReshapeAlias "
+    "SafeSoftmax Select Sigmoid Slice Softmax Split SplitWithSizes Squeeze Stack Sum T Tanh ToCopy Transpose "
+    "Unbind UnsafeSplit UnsafeView Unsqueeze View",
+    1: "AvgPool2D Convolution Cos CudnnBatchNorm Embedding Exp LeakyRelu MaskedFill MaxPool2DWithIndices Mean "
+    "MseLoss NativeBatchNorm NativeDropout NativeGroupNorm NativeLayerNorm Sin Sub Where FusedResultGenerated "
+    "ScaledDotProductFlashAttentionForCpu ScaledDotProductFlashAttention ScaledDotProductEfficientAttention",
+    2: "Abs Div Erf Log MkldnnRnnLayer Pow Rsqrt Sqrt FusedResult",
+    4: "Silu Mish",
 }
-_OTHERWISE = 2
-
-
-@cache
-def _temporaries(node_name: str) -> int:
-    return next(
-        (n for n, names in _TEMPORARIES.items() if node_name.startswith(tuple(names.split()))), _OTHERWISE
-    )
+_TEMPORARIES = {name: count for count, names in _KNOWN.items() for name in names.split()}
+_OTHERWISE = 7  # the most that was seen, for cumprod and sinc
 
 
 def cotangent_profile(outputs: Sequence[Tensor], first_node: int) -> list[tuple[int, int]]:
-    """For each node from the outputs back to `first_node`: its sequence number, and the bytes in use as it runs."""
+    """For each node back to `first_node`: its sequence number, and the bytes in use as it runs."""
     tracked = (each for tensor in outputs for each in functorch.layers(tensor) if each.grad_fn is not None)
     roots = [(max(functorch.level_of(each), 0), each) for each in tracked]
     level = max((level for level, _ in roots), default=0)
@@ -56,7 +54,8 @@ def cotangent_profile(outputs: Sequence[Tensor], first_node: int) -> list[tuple[
         negated, _, node = heapq.heappop(queue)
         edges = [(after, i, cotangent_bytes(after, i)) for after, i in node.next_functions if after is not None]
         sizes = [size for _, _, size in edges]
-        temporary = _temporaries(node.name()) * max(*sizes, *waiting[node].values(), 0)
+        count = _TEMPORARIES.get(node.name().partition("Backward")[0], _OTHERWISE)
+        temporary = count * max(*sizes, *waiting[node].values(), 0)
         profile.append((-negated, scale * (live + sum(sizes) + temporary)))
         live += sum(deliver(*edge) for edge in edges) - sum(waiting.pop(node).values())
     return profile

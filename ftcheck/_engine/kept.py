@@ -110,9 +110,9 @@ class Kept:
     def check_not_freed(self) -> None:
         if self.is_freed():
             raise RematError(
-                f"the memory of a {self.describe()}, used at {self.site}, was freed, so the backward pass cannot "
-                "recompute from it. If FSDP shards it, put remat inside each FSDP unit and not around any, as "
-                "ftcheck.remat_modules does."
+                f"the memory of a {self.describe()}, used at {self.site}, was freed, so the backward pass "
+                "cannot recompute from it. If FSDP shards it, put remat inside each FSDP unit and not around "
+                "any, as ftcheck.remat_modules does."
             )
 
     def contents(self) -> Tensor:

@@ -140,6 +140,7 @@ class BudgetWatch:
         self._numbers: list[int] = []  # where each step falls among the autograd nodes
         self._guess: _Guess | None = None
         self._overflowed = False
+        self._last_bytes: dict[ops.Op, int] = {}
         self._opaque: list[tuple[weakref.ref[UntypedStorage], int]] = []
         self._inner: list[tuple[int, int, int]] = []
 
@@ -149,6 +150,7 @@ class BudgetWatch:
             return
         random = torch.Tag.nondeterministic_seeded in op.tags
         coming = sum(each.nbytes for each in tensors) if random else _bytes_to_come(op, arguments, tensors)
+        coming = max(coming, self._last_bytes.get(op, 0))  # a dry run shows no workspace
         if self._storages.live_bytes - self._start_bytes + 2 * coming > self._limit:
             self._overflowed = True
             for value in region.held:
@@ -162,7 +164,7 @@ class BudgetWatch:
             self._guess = _guesses.get(self._key)
         if self._guess is not None and self._guess.signatures[at : at + 1] != (signature,):
             self._guess = None
-        self._steps[node] = at
+        self._steps[node], self._last_bytes[node.op] = at, sum([layout.nbytes for layout in node.results])
         self._signatures.append(signature)
         self._numbers.append(next_sequence_number())
 
@@ -195,8 +197,8 @@ class BudgetWatch:
             least = format_size(schedule.peak, round_up=True)
             raise RematError(
                 f"memory_budget: {region.name} cannot run its forward and backward passes in "
-                f"{format_size(self._limit)}. The smallest budget that it can meet is {least}. Pass that, or use "
-                "a smaller batch, vmap's chunk_size or scan."
+                f"{format_size(self._limit)}. The smallest budget that it can meet is {least}. Pass that, or "
+                "use a smaller batch, vmap's chunk_size or scan."
             )
         region.boundaries = [survey.orders[start] for start in schedule.starts[1:]]
         chosen = [i for i in schedule.keep if survey.is_own(i)]

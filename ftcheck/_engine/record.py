@@ -185,7 +185,7 @@ class Recorder(dispatch.Mode):
                 now = settings.capture(device, op_class.elementwise)
                 node = Node(op, op_class.call, arguments, operands, written, (), tick(), now, draw, site)
                 if bind_results(nest.storages, node, tensors, slots, results_of(output)):
-                    lost = written and [tensors[i] for i in written if type(operands[i]) is not Ref]
+                    lost = [tensors[i] for i in written if type(operands[i]) is not Ref] if written else ()
                     for watch in nest.watches.values():
                         watch.after_op(node)
                 elif not all(result is None or kind_of(result).dense for result in results_of(output)):

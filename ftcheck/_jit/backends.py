@@ -29,7 +29,7 @@ def _simplify(graph: fx.Graph) -> None:
     reshapes_in_place = any(torch.Tag.inplace_view in getattr(node.target, "tags", ()) for node in graph.nodes)
     for node in graph.nodes:
         if node.target in _IDENTITIES and not reshapes_in_place:
-            node.replace_all_uses_with(node.args[0])
+            node.replace_all_uses_with(node.args[0], lambda user: user.op != "output")
     graph.eliminate_dead_code(_has_effect)
 
 
@@ -49,7 +49,7 @@ def _pin_layouts(graph: fx.Graph) -> None:
         if isinstance(value, Tensor) and value.dim() > 1 and _feeds_strides(node):
             with graph.inserting_after(node):
                 pinned = graph.call_function(_laid_out, (node, value.stride()))
-            node.replace_all_uses_with(pinned, lambda user, pinned=pinned: user is not pinned)  # type: ignore[misc]
+            node.replace_all_uses_with(pinned, lambda user, pinned=pinned: user is not pinned)
 
 
 def _feeds_strides(node: fx.Node) -> bool:
@@ -60,6 +60,12 @@ def _feeds_strides(node: fx.Node) -> bool:
         user.target is aten.as_strided.default or (is_alias(user) and _feeds_strides(user))
         for user in node.users
     )
+
+
+def placed_inputs(graph: fx.Graph) -> list[int]:
+    """The inputs that the graph reads by absolute offset."""
+    inputs = (node for node in graph.nodes if node.op == "placeholder")
+    return [i for i, node in enumerate(inputs) if _feeds_strides(node)]
 
 
 def eager(module: fx.GraphModule, tensors: Sequence[Tensor]) -> Run:
@@ -76,8 +82,8 @@ def inductor(module: fx.GraphModule, tensors: Sequence[Tensor]) -> Run:
         return tracing.inductor(module, tensors)
     except FileNotFoundError as error:
         raise RematError(
-            'jit: backend="inductor" needs a C++ compiler, and found none that works. Install g++, point the CXX '
-            'environment variable at one, or use backend="eager".'
+            'jit: backend="inductor" needs a C++ compiler, and found none that works. Install g++, point '
+            'the CXX environment variable at one, or use backend="eager".'
         ) from error
 
 

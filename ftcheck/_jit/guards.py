@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import random
 import sys
 import types
 from collections import deque
@@ -11,14 +12,12 @@ from typing import Any
 
 from torch import Tensor
 
-from ftcheck._torch.tensors import kind_of, version
-
 Read = Callable[[], Any]
 Place = tuple[int, Any]  # the id of a container, and a key in it
 
-_SCALARS = (bool, int, float, complex, str, bytes, type(None))
+_SCALARS = (bool, int, float, complex, str, bytes, type(None), frozenset)
 _LIBRARIES = {"torch", "ftcheck", "optree", "numpy", *sys.stdlib_module_names}
-_MOST_PLACES = 20_000  # nearest first; a data set in a list must not make each call slow
+_MOST_PLACES = 100_000  # nearest first; a data set in a list must not make each call slow
 _LONGEST = 1000
 
 
@@ -41,17 +40,21 @@ def _attribute(owner: Any, name: str) -> tuple[Place, Read]:
     return (id(owner), name), functools.partial(getattr, owner, name)
 
 
-def _has_users_attributes(value: Any) -> bool:
+def _holds_settings(value: Any) -> bool:
+    """The user's objects, torch's modules and optimizers, and namespaces. Not loggers or files."""
     cls = type(value)
-    holds_settings = _is_users(cls.__module__) or callable(value) or cls.__name__.endswith("Namespace")
-    return holds_settings and hasattr(value, "__dict__") and not isinstance(value, types.ModuleType)
+    is_known = cls.__module__.startswith("torch.optim") or cls.__name__.endswith("Namespace")
+    return (_is_users(cls.__module__) or callable(value) or is_known) and not isinstance(
+        value, types.ModuleType
+    )
+
+
+def _is_generator(value: Any) -> bool:
+    return type(value) is random.Random or type(value).__module__.startswith("numpy.random")
 
 
 def _places_in(value: Any) -> Iterator[tuple[Place, Read]]:
-    if isinstance(value, Tensor):
-        if kind_of(value).versioned:
-            yield (id(value), version), functools.partial(version, value)
-    elif isinstance(value, types.FunctionType):
+    if isinstance(value, types.FunctionType):
         yield from (_attribute(cell, "cell_contents") for cell in value.__closure__ or ())
         if _is_users(value.__globals__.get("__name__")):
             yield from (_attribute(value, name) for name in ("__defaults__", "__kwdefaults__"))
@@ -65,23 +68,26 @@ def _places_in(value: Any) -> Iterator[tuple[Place, Read]]:
     elif isinstance(value, functools.partial):
         yield from (_attribute(value, name) for name in ("func", "args", "keywords"))
     elif isinstance(value, dict | list | tuple):
-        if value or type(value) in (dict, list):  # a module's empty hook tables are most of its state
-            yield (id(value), len), value.__len__
+        yield (id(value), len), value.__len__
         if len(value) <= _LONGEST:
             yield from (
                 _entry(value, key) for key in (list(value) if isinstance(value, dict) else range(len(value)))
             )
+    elif isinstance(value, set):
+        yield (id(value), set), functools.partial(frozenset, value)
+    elif isinstance(value, staticmethod | classmethod | property):
+        yield _attribute(value, "fget" if isinstance(value, property) else "__func__")
     elif isinstance(value, type):
-        if _is_users(value.__module__):
-            yield from (
-                _entry(vars(value), name) for name in vars(value) if name[:2] != "__" or name == "__call__"
-            )
+        for cls in (cls for cls in value.__mro__ if _is_users(cls.__module__)):
+            names = {name for name in vars(cls) if name[:2] != "__" or name == "__call__"}
+            yield from (((id(cls), name), _entry(vars(cls), name)[1]) for name in names)
     elif hasattr(value, "__array_interface__"):
         if value.size <= _LONGEST:
             yield (id(value), bytes), value.tobytes
-    elif _has_users_attributes(value):
-        yield from (_entry(vars(value), name) for name in list(vars(value)))
-        yield _attribute(value, "__class__")
+    elif not isinstance(value, Tensor) and _holds_settings(value):
+        slots = (name for cls in type(value).__mro__ for name in vars(cls).get("__slots__", ()))
+        fields = ("__class__", "__dict__", *(name for name in slots if name != "__weakref__"))
+        yield from (_attribute(value, name) for name in fields if hasattr(value, name))
 
 
 def _same(now: Any, then: Any) -> bool:
@@ -93,12 +99,15 @@ class Guard:
 
     def __init__(self, roots: list[Any]) -> None:
         self._checks: dict[Place, tuple[Read, Any]] = {}
+        self.generators: list[object] = []  # of Python and numpy, which a graph cannot draw from
         queue, seen = deque(roots), set()
         while queue and len(self._checks) < _MOST_PLACES:
             value = queue.popleft()
             if isinstance(value, _SCALARS) or id(value) in seen:
                 continue
             seen.add(id(value))
+            if _is_generator(value):
+                self.generators.append(value)
             for place, read in _places_in(value):
                 with suppress(ValueError):  # a variable that is not bound yet
                     self._checks[place] = read, (found := read())

@@ -1,5 +1,6 @@
 """The cache of captured graphs, and the key that says which one a call may use."""
 
+import operator
 import warnings
 from collections.abc import Callable, Hashable
 from typing import Any, Literal, NamedTuple, ParamSpec, TypeVar
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ftcheck._ambient import Precision
-from ftcheck._jit.backends import BACKENDS, Run
+from ftcheck._jit.backends import BACKENDS, Run, placed_inputs
 from ftcheck._jit.capture import capture
 from ftcheck._jit.guards import Guard
 from ftcheck._recent import Recent
@@ -18,6 +19,7 @@ from ftcheck._torch.dispatch import is_tracing, without_transforms
 from ftcheck._torch.tensors import kind_of
 from ftcheck._transforms.common import check_callable, wraps
 from ftcheck._tree import Flat, key_orders
+from ftcheck.errors import RematError
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -30,9 +32,13 @@ class _Entry(NamedTuple):
     run: Run
     output: Flat
     guard: Guard
+    offsets: dict[int, Any]  # of the inputs whose place in their storage the graph depends on
+
+    def fits(self, tensors: list[Tensor]) -> bool:
+        return all(tensors[i].storage_offset() == at for i, at in self.offsets.items()) and self.guard.holds()
 
 
-def _static(flat: Flat, place: int) -> Hashable:
+def _static(flat: Flat, place: int) -> object:
     leaf = flat.leaves[place]
     try:
         hash(leaf)
@@ -49,8 +55,9 @@ def _key(args: Flat, kwargs: Flat, tensors: list[Tensor]) -> Hashable:
     objects: dict[int, int] = {}
     described = [
         (
-            *(kind_of(t), t.dtype, t.device, t.shape, t.stride(), t.storage_offset(), t.requires_grad),
-            *(storages.setdefault(id(t.untyped_storage()), i), objects.setdefault(id(t), i)),
+            *(kind_of(t), t.dtype, t.device, t.shape, t.stride(), t.requires_grad),
+            *(first := storages.setdefault(id(t.untyped_storage()), i), objects.setdefault(id(t), i)),
+            t.storage_offset() - tensors[first].storage_offset(),
         )
         for i, t in enumerate(tensors)
     ]
@@ -76,22 +83,42 @@ def _must_run_as_is(tensors: list[Tensor]) -> bool:
     return any((tracking and tensor.requires_grad) or not kind_of(tensor).dense for tensor in tensors)
 
 
+def _check_plain(output: Flat) -> None:
+    for place, leaf in enumerate(output.leaves):
+        if (
+            any(isinstance(each, Tensor) for each in getattr(leaf, "__dict__", {}).values())
+            and place not in output.places
+        ):
+            raise TypeError(
+                f"jit: {output.path(place)} holds tensors, so {type(leaf).__name__} must be a pytree node"
+            )
+
+
 def _capture(fn: Callable[..., Any], args: Flat, kwargs: Flat, backend: str) -> _Entry:
     outputs: list[Flat] = []
 
     def flat_fn(*fakes: Tensor) -> list[Tensor]:
-        count = len(args.places)
-        outputs.append(Flat(fn(*args.rebuild(fakes[:count]), **kwargs.rebuild(fakes[count:])), "output"))
+        given = args.rebuild(fakes[: len(args.places)]), kwargs.rebuild(fakes[len(args.places) :])
+        before = Flat(given, "arguments")
+        outputs.append(Flat(fn(*given[0], **given[1]), "output"))
+        after = Flat(given, "arguments")
+        if after.spec != before.spec or not all(map(operator.is_, after.leaves, before.leaves)):
+            raise RematError(
+                "jit: fn changes a container among its arguments, which a graph cannot. Return it."
+            )
+        _check_plain(outputs[0])
         return outputs[0].tensors
 
     tensors = [*args.tensors, *kwargs.tensors]
     guard = Guard([fn, *(leaf for leaf in (*args.leaves, *kwargs.leaves) if not isinstance(leaf, Tensor))])
     # The tracer would take one tensor that is passed twice for a single input.
-    graph = capture(flat_fn, [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in tensors])
+    separate = [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in tensors]
+    graph = capture(flat_fn, separate, guard.generators)
+    offsets = {i: tensors[i].storage_offset() for i in placed_inputs(graph.graph)}
     guard.ignore_changes_so_far()
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
         run = BACKENDS[backend](graph, [tensor.detach() for tensor in tensors])
-    return _Entry(run, outputs[0].drop_tensors(), guard)
+    return _Entry(run, outputs[0].drop_tensors(), guard, offsets)
 
 
 def jit(fn: Callable[P, R], *, backend: Literal["eager", "inductor"] = "eager") -> Callable[P, R]:
@@ -123,7 +150,7 @@ def jit(fn: Callable[P, R], *, backend: Literal["eager", "inductor"] = "eager") 
             return fn(*args, **kwargs)
         key = _key(flat_args, flat_kwargs, tensors), key_orders((args, kwargs))
         entry = cache.get(key)
-        if entry is None or not entry.guard.holds():
+        if entry is None or not entry.fits(tensors):
             if (captures := captures + 1) == _WARN_AT:
                 warnings.warn(
                     f"jit has captured {getattr(fn, '__name__', fn)} {captures} times. Keep shapes fixed, and "

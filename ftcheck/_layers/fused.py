@@ -66,7 +66,7 @@ class FusedResult(torch.autograd.Function):
         ctx.save_for_backward(*inputs[2:])
 
     @staticmethod
-    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
         call, nothing = ctx.call, [None] * len(ctx.call.tracked)
         if in_dual_level():
             return (
@@ -97,10 +97,11 @@ class FusedGradients(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
-        call, (cotangent, *tensors) = ctx.call, ctx.saved_tensors
+        call: LayerCall = ctx.call
+        cotangent, *tensors = ctx.saved_tensors
 
         def gradients(cotangent: Tensor, *selected: Tensor) -> Gradients:
-            return call.gradients(call.elementary, cotangent, call.spread(selected, tensors))  # type: ignore[no-any-return]
+            return call.gradients(call.elementary, cotangent, call.spread(selected, tensors))
 
         first, *rest = _pull(gradients, [cotangent, *call.select(tensors)], cotangents)
         return None, first, *call.spread(rest, [None] * len(tensors))

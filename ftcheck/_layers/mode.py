@@ -47,7 +47,7 @@ class ExactLayers(TorchFunctionMode):
         if func not in _SUSPECTS or any(map(_overrides_functions, types)):
             return func(*args, **kwargs)
         if func is torch.autograd.grad:
-            self._check_order(*args[:2], kwargs)
+            self._check_order(args[0], args[1], kwargs)
             return func(*args, **kwargs)
         if func in CALLERS:
             with self:
@@ -136,7 +136,7 @@ def _with_exact_derivatives(
     others = {name: value for name, value in bound.arguments.items() if name not in tensors}
 
     def arguments(values: Sequence[Tensor]) -> tuple[Sequence[Any], dict[str, Any]]:
-        filled = inspect.BoundArguments(signature, {**others, **dict(zip(names, values, strict=True))})  # type: ignore[arg-type]
+        filled = inspect.BoundArguments(signature, {**others, **dict(zip(names, values, strict=True))})
         return filled.args, filled.kwargs
 
     def run_fused(*values: Tensor) -> Any:

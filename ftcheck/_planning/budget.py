@@ -61,7 +61,7 @@ class _Model:
         return tuple(starts)
 
     def crossing(self, starts: Sequence[int]) -> frozenset[int]:
-        """What must be kept for the segments to replay apart, and all that the last one would replay at once."""
+        """What the segments need in order to replay apart, and all that the last one would replay at once."""
         segment = lambda step: bisect_right(starts, step)
         pairs = enumerate(zip(self.graph.items, self.last_use, strict=True))
         return frozenset(

@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 import optree
 from torch import Tensor, UntypedStorage
 
+from ftcheck._engine.hooks import Packer
 from ftcheck._engine.kept import Kept
 from ftcheck._engine.layout import Layout, copy_view, layout_of
 from ftcheck._engine.regions import Observer, Region
 from ftcheck._engine.sites import Site, user_site
 from ftcheck._engine.tape import Node, Value, describe_call, results_of, tick
 from ftcheck._report.report import Recomputed, Row
-from ftcheck._torch.autograd import graph_task_id
+from ftcheck._torch.autograd import graph_task_id, top_hooks
 from ftcheck._torch.compiler import never_compile
 from ftcheck._torch.dispatch import no_torch_function, restore_math_bits
 from ftcheck._torch.ops import aten
@@ -59,7 +60,8 @@ class Watcher(Observer):
         restore_math_bits()
         if (task := graph_task_id()) > self._last_task:
             self._last_task = task
-            self.note_survivors()
+            if not _is_inside_a_region():
+                self.note_survivors()
         output = op(*args, **(kwargs or {}))
         is_snapshot = op is aten.clone.default and sys._getframe(1).f_code is copy_view.__code__  # noqa: SLF001
         with no_torch_function():
@@ -162,6 +164,12 @@ class Watcher(Observer):
 
     def calls(self) -> dict[str, int]:
         return dict(self._calls)
+
+
+def _is_inside_a_region() -> bool:
+    hooks = top_hooks()
+    region = hooks[0].nest.current() if hooks and isinstance(hooks[0], Packer) else None
+    return region is not None and (region.source is None or region.parent is not None)
 
 
 def _label(region: Region) -> str:

@@ -35,7 +35,7 @@ class Recomputed(NamedTuple):
 class _Table(NamedTuple):
     title: str
     header: tuple[str, ...]
-    lines: list[tuple[str, ...]]
+    lines: Sequence[tuple[str, ...]]
 
 
 _NUMERIC = {"count", "each", "total", "FLOPs"}
@@ -94,8 +94,8 @@ class Report:
             )
             yield _Table(title, ("count", "tensor", "each", "total", "why", "op", "name", "line"), lines)
         if self.recomputed:
-            lines = [(str(each.count), each.op, _flops(each.flops), each.region) for each in self.recomputed]
-            yield _Table("Recomputed", ("count", "op", "FLOPs", "region"), lines)
+            ops = [(str(each.count), each.op, _flops(each.flops), each.region) for each in self.recomputed]
+            yield _Table("Recomputed", ("count", "op", "FLOPs", "region"), ops)
 
     def __repr__(self) -> str:
         return "\n\n".join([self._headline(), *map(_as_text, self._tables())])

@@ -21,7 +21,7 @@ _BASE = "_ftcheck_base"
 
 
 @functools.cache
-def _remat_class(cls: type[nn.Module]) -> type[nn.Module]:
+def _remat_class(cls: Any) -> Any:
     @functools.wraps(cls.forward)
     def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         policy = getattr(self, _POLICY, None)
@@ -38,19 +38,23 @@ def _remat_class(cls: type[nn.Module]) -> type[nn.Module]:
         "__module__": cls.__module__,
         "__doc__": cls.__doc__,
     }
-    return type(cls)(cls.__name__, (cls,), {**members, _BASE: cls})  # type: ignore[misc, no-any-return]
+    if becomes := getattr(cls, "cls_to_become", None):  # a lazy module changes class at its first call
+        members["cls_to_become"] = _remat_class(becomes)
+    return type(cls)(cls.__name__, (cls,), {**members, _BASE: cls})
 
 
-def _blank(cls: type[nn.Module]) -> nn.Module:
+def _blank(cls: Any) -> nn.Module:
     """Where unpickling starts. Stored models name this function, so it must not move."""
-    return object.__new__(_remat_class(cls))
+    blank: nn.Module = object.__new__(_remat_class(cls))
+    return blank
 
 
 def _set_policy(module: nn.Module, policy: Policy | None) -> None:
     if policy is not None:
         vars(module)[_POLICY] = policy
         if not hasattr(type(module), _BASE):
-            module.__class__ = _remat_class(type(module))
+            cls: Any = type(module)
+            module.__class__ = _remat_class(cls)
         return
     vars(module).pop(_POLICY, None)
     if _BASE in vars(type(module)):  # otherwise another library has subclassed it since, and it stays
@@ -110,8 +114,8 @@ def remat_modules(model: nn.Module, where: Where, *, policy: Predicate = save_no
         if "forward" in vars(module) or type(module).forward is nn.Module.forward:
             problem = "has had its forward replaced" if "forward" in vars(module) else "has no forward"
             raise ValueError(
-                f"remat_modules: {name or 'the model'} ({type(module).__name__}) {problem}, so remat would have "
-                "no effect. Pick the modules inside it or around it."
+                f"remat_modules: {name or 'the model'} ({type(module).__name__}) {problem}, so remat would "
+                "have no effect. Pick the modules inside it or around it."
             )
     handle = RematHandle({module: vars(module).get(_POLICY) for module in chosen.values()})
     for module in chosen.values():

@@ -1,6 +1,6 @@
 """`zero_grad` for modules and pytrees."""
 
-from collections.abc import Iterator, ValuesView
+from collections.abc import Iterator, MappingView
 from typing import Any
 
 import torch
@@ -17,8 +17,8 @@ def _parameters(tree: Any) -> Iterator[Tensor]:
             yield from leaf.parameters()
         elif isinstance(leaf, torch.optim.Optimizer):
             yield from _parameters([group["params"] for group in leaf.param_groups])
-        elif isinstance(leaf, Iterator | ValuesView | set):
-            yield from _parameters(list(leaf))
+        elif isinstance(leaf, Iterator | MappingView | set):
+            yield from _parameters(list(leaf))  # type: ignore[arg-type]
         elif leaf is tree:
             raise TypeError(
                 f"zero_grad: params must be a module or a pytree of tensors, got {type(leaf).__name__}"

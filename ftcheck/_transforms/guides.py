@@ -143,7 +143,8 @@ class SecondCall(_Guide):
             if isinstance(leaves[i], Tensor) != isinstance(value, Tensor):
                 refuse_changed(f"it took another path, at {user_site()}")
             leaves[i] = value
-        args, kwargs = spec.unflatten(leaves)
+        arguments: Any = spec.unflatten(leaves)
+        args, kwargs = arguments
         inner = functorch.current_level() > self._level
         if not note.grad_enabled or (inner and functorch.started_under_no_grad(self._level)):
             return _without_tangents(func, args, kwargs, leaves, detach=not note.grad_enabled)

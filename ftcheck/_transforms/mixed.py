@@ -17,7 +17,7 @@ from ftcheck._ambient import Precision, RandomState
 from ftcheck._engine.kept import describe
 from ftcheck._torch import functorch
 from ftcheck._torch.autograd import graph_is_retained, in_dual_level
-from ftcheck._torch.dispatch import Bare
+from ftcheck._torch.dispatch import Bare, is_tracing
 from ftcheck._torch.tensors import kind_of, version
 from ftcheck._transforms.closures import frozen
 from ftcheck._transforms.common import Differentiated, split_aux
@@ -130,6 +130,8 @@ def _fingerprint(value: Tensor, gradients: Sequence[Tensor]) -> Tensor:
 
 
 def _check_same(first: Tensor, second: Tensor, recipe: _Recipe) -> None:
+    if is_tracing():
+        return  # there are no values, and both calls were made within one capture
     # The second call may use other kernels, so it agrees only up to rounding.
     eps = max(torch.finfo(dtype).eps for dtype in (first.dtype, *recipe.precision.autocast_dtypes))
     scale = first.abs() + second.abs() + 1e-2 * first.abs().max()

@@ -31,7 +31,8 @@ _ADVICE = {
         f"is BatchNorm in training mode, {_PASS_BUFFERS}"
     ),
     "Batch norm got a batched tensor as input": (
-        f"BatchNorm in training mode cannot update one set of statistics from many examples at once: {_PASS_BUFFERS}"
+        "BatchNorm in training mode cannot update one set of statistics from many examples at once: "
+        + _PASS_BUFFERS
     ),
 }
 

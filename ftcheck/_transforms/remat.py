@@ -42,13 +42,13 @@ def rematerialize(fn: Callable[..., R], policy: Policy, verify: bool, args: Any,
 
 
 class _InRegion(NamedTuple):
-    """How a module's twin calls the module. Stored models name this class, so it must not move."""
+    """How a module's twin calls `forward`. Stored models name this class, so it must not move."""
 
     policy: Policy
     verify: bool
 
-    def __call__(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        return rematerialize(module, self.policy, self.verify, args, kwargs)
+    def __call__(self, forward: Any, args: Any, kwargs: Any) -> Any:
+        return rematerialize(forward, self.policy, self.verify, args, kwargs)
 
 
 @overload

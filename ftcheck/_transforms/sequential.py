@@ -14,6 +14,8 @@ from ftcheck.policies import Policy, Predicate, as_policy, save_nothing
 
 Function = Callable[..., Any]
 
+_PLAIN_FORWARDS = nn.Sequential.forward, nn.Module.forward
+
 
 class _Segment:
     __name__ = "segment"
@@ -34,8 +36,8 @@ class _InSegments(NamedTuple):
     segments: int | None
     policy: Policy
 
-    def __call__(self, chain: Iterable[Function], args: Any, kwargs: Any) -> Any:
-        functions = list(chain)
+    def __call__(self, _: object, args: Any, kwargs: Any) -> Any:
+        functions, args = list(args[0]), args[1:]
         count = min(self.segments or round(math.sqrt(len(functions))), len(functions))
         # Earlier segments are the longer ones, since fewer inputs are held when their turn comes.
         stops = [(len(functions) * i + count - 1) // count for i in range(count + 1)]
@@ -73,7 +75,12 @@ def remat_sequential(
         raise TypeError(f"remat_sequential: segments must be an int or None, got {segments!r}")
     if segments is not None and not 1 <= segments <= len(chain):
         raise ValueError(f"remat_sequential: segments must be from 1 to {len(chain)}, got {segments}")
+    if isinstance(functions, nn.Module) and type(functions).forward not in _PLAIN_FORWARDS:
+        raise ValueError(
+            f"remat_sequential: {type(functions).__name__} has a forward of its own, which a chain would skip. "
+            "Call remat_sequential(list(self)) inside that forward."
+        )
     caller = _InSegments(segments, checked)
     if isinstance(functions, nn.Module) and not torch.compiler.is_dynamo_compiling():
         return twin_of(functions, caller)
-    return lambda *args, **kwargs: caller(chain, args, kwargs)
+    return lambda *args, **kwargs: caller(None, (chain, *args), kwargs)

@@ -1,0 +1,49 @@
+import argparse
+import os
+import platform
+import tempfile
+from pathlib import Path
+
+# Before torch and JAX start their threads: one core for all, and no compiled code from an earlier run.
+if hasattr(os, "sched_setaffinity"):
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+_cache = tempfile.TemporaryDirectory()
+os.environ["TORCHINDUCTOR_CACHE_DIR"] = _cache.name
+
+import torch  # noqa: E402
+
+from benchmarks import budgets, scale, tables  # noqa: E402
+
+PAGE = Path(__file__).parents[2] / "docs/performance.md"
+MARK = "<!-- Everything below is written by `make bench`. -->"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Measure peak memory and time beside torch and JAX.")
+    parser.add_argument("--write", action="store_true", help=f"replace the figures in docs/{PAGE.name}")
+    write = parser.parse_args().write
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    sections = [
+        f"Measured with torch {torch.__version__} and Python {platform.python_version()}, "
+        f"on one {platform.machine()} core."
+    ]
+    for measure in (
+        tables.gradient,
+        lambda: tables.gradient(tables.TINY),
+        tables.per_sample,
+        tables.hvp,
+        tables.meta_gradient,
+        tables.jit,
+        tables.scan,
+        lambda: budgets.budgets((PAGE.parent if write else Path.cwd()) / "budgets.png"),
+        scale.scale,
+    ):
+        sections.append(measure())
+        print(sections[-1], end="\n\n", flush=True)
+    if write:
+        PAGE.write_text("\n\n".join([PAGE.read_text().partition(MARK)[0] + MARK, *sections]) + "\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -42,6 +42,7 @@ def main() -> None:
     dist.init_process_group("gloo")
     rank, processes = dist.get_rank(), dist.get_world_size()
     together = train(options.meta_steps, options.tasks, rank, processes)
+    dist.barrier()
     dist.destroy_process_group()
     if rank == 0:
         difference = (together - train(options.meta_steps, options.tasks, 0, 1)).abs().max()

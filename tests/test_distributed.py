@@ -144,7 +144,6 @@ def test_the_example_equals_one_process():
         "--meta-steps=3",
         "--tasks=5",
     ]
-    done = subprocess.run(
-        command, env=os.environ | LOOPBACK, capture_output=True, text=True, timeout=300, check=True
-    )
+    done = subprocess.run(command, env=os.environ | LOOPBACK, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
     assert float(done.stdout.split()[-1]) < 1e-10

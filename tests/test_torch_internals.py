@@ -184,7 +184,7 @@ def all_aten_ops():
 
 
 def test_every_listed_op_exists():
-    listed = ops._HIDDEN_WRITES | ops._HIDDEN_VIEWS | ops._IMPURE | ops._MATMULS
+    listed = ops._QUERIES | ops._HIDDEN_WRITES | ops._HIDDEN_VIEWS | ops._IMPURE | ops._MATMULS
     assert listed <= {op.overloadpacket.__name__ for op in all_aten_ops()}
 
 

@@ -25,7 +25,7 @@ def _compiled(ratio: float, args: tuple) -> partial:
 def budgets(
     plot: Path,
     size: Size = LARGE,
-    limits: tuple = (24, 32, 48, 64, 85, 110, 200),
+    limits: tuple = (26, 32, 48, 64, 85, 110, 200),
     ratios: tuple = (0.05, 0.2, 0.5),
 ) -> str:
     args = size.sample()

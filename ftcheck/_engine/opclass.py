@@ -15,7 +15,7 @@ from ftcheck._torch.ops import Op, aten
 class OpClass:
     op: object  # keeps its id taken
     call: Callable[..., Any]
-    view: bool = False  # describes existing memory anew, and does nothing else
+    view: bool = False  # reads and writes no element
     replayable: bool = False
     trusted: bool = False  # writes to nothing but `written`
     written: tuple[ops.Parameter, ...] = ()
@@ -41,7 +41,7 @@ def classify(op: Any) -> OpClass:
 def _classify(op: Op) -> OpClass:
     written, random = ops.written_parameters(op), torch.Tag.nondeterministic_seeded in op.tags
     pure = ops.is_pure_aten(op) or op in _declared_pure
-    view = ops.is_view(op) or op.namespace == "prim"
+    view = ops.is_view(op) or ops.is_query(op)
     return OpClass(
         op=op,
         call=ops.direct_call(op),

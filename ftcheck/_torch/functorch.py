@@ -3,12 +3,13 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ftcheck._torch.autograd import set_forward_grad_enabled
-from ftcheck._torch.dispatch import WithoutModes, as_at_top_level
+from ftcheck._torch.autograd import forward_grad_enabled
+from ftcheck._torch.dispatch import WithoutModes, as_at_top_level, no_torch_function
 from ftcheck._torch.lookup import private
 
 _current_level = private("torch._C:_functorch.maybe_current_level")
@@ -23,6 +24,8 @@ _GRAD = private("torch._C:_functorch.TransformType.Grad")
 _VMAP = private("torch._C:_functorch.TransformType.Vmap")
 _JVP = private("torch._C:_functorch.TransformType.Jvp")
 _KINDS = {_GRAD: "Grad", _JVP: "Jvp", _VMAP: "Vmap"}
+_set_grad = private("torch._C:_set_grad_enabled")
+_set_forward_grad = private("torch._C:_set_fwd_grad_enabled")
 _unpack_dual = private("torch:_unpack_dual")
 _make_dual = private("torch:_make_dual")
 
@@ -106,26 +109,28 @@ def down_to(level: int) -> Iterator[None]:
             _push_level(layer)
 
 
-@contextmanager
-def _at_jvp_level(level: int) -> Iterator[None]:
-    with (
-        down_to(level),
-        WithoutModes(),
-        as_at_top_level(),
-        torch.enable_grad(),
-        set_forward_grad_enabled(True),
-    ):
-        yield
+def _at_jvp_level(level: int, fn: Callable[..., Any], *args: Any) -> Any:
+    """Call `fn` as the user's function would at that level. This runs for each saved dual, so it is flat."""
+    popped = [_pop_level() for _ in range(current_level() - level)]
+    grad, forward = torch.is_grad_enabled(), forward_grad_enabled()
+    _set_grad(True), _set_forward_grad(True)
+    try:
+        with as_at_top_level():
+            return fn(*args)
+    finally:
+        _set_grad(grad), _set_forward_grad(forward)
+        for layer in reversed(popped):
+            _push_level(layer)
 
 
 def tangent_of(tensor: Tensor) -> Tensor | None:
     """The tangent of a jvp level's wrapper, readable while an inner level is at work."""
-    with _at_jvp_level(level_of(tensor)):
-        tangent: Tensor | None = _unpack_dual(tensor, 0).tangent
+    with no_torch_function(), WithoutModes():
+        tangent: Tensor | None = _at_jvp_level(level_of(tensor), _unpack_dual, tensor, 0).tangent
     return tangent
 
 
 def with_tangent(primal: Tensor, tangent: Tensor) -> Tensor:
-    with _at_jvp_level(level_of(primal)):
-        dual: Tensor = _make_dual(primal, tangent, 0)
+    with no_torch_function(), WithoutModes():
+        dual: Tensor = _at_jvp_level(level_of(primal), _make_dual, primal, tangent, 0)
     return dual

@@ -32,6 +32,8 @@ _HIDDEN_WRITES = {
     "batch_norm_gather_stats",
     "batch_norm_gather_stats_with_counts",
 }
+# These read no element. Forward mode asks them of every tangent.
+_QUERIES = {"is_same_size", "_has_same_storage_numel", "is_set_to", "_efficientzerotensor"}
 # These return views, and their schemas do not say so.
 _HIDDEN_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
 # These depend on, or change, something other than their arguments' elements, be it uninitialized memory.
@@ -124,6 +126,10 @@ def overload_with_generator(op: Op) -> Op | None:
 
 def hides_a_view(op: Op) -> bool:
     return _name(op) in _HIDDEN_VIEWS
+
+
+def is_query(op: Op) -> bool:
+    return op.namespace == "prim" or (_name(op) in _QUERIES and not is_out_variant(op))
 
 
 def is_view(op: Op) -> bool:

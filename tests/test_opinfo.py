@@ -6,13 +6,17 @@ import warnings
 import optree
 import pytest
 import torch
+from hypothesis import settings
 from support import no_remat
 
 import ftcheck as ft
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")
+    _profile = settings.get_current_profile_name()
     from torch.testing._internal.common_methods_invocations import op_db
+
+    settings.load_profile(_profile)  # torch loads one of its own
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

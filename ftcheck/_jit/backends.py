@@ -19,9 +19,9 @@ _IDENTITIES = (aten.detach.default, aten.alias.default)
 
 def _has_effect(node: fx.Node) -> bool:
     op = node.target
-    if isinstance(op, ops.Op) and (op.namespace not in ("aten", "prims") or ops.written_parameters(op)):
+    if isinstance(op, ops.Op) and (op.namespace not in ("aten", "prims") or ops.has_effect(op)):
         return True
-    return node.is_impure() or op is aten._linalg_check_errors.default  # noqa: SLF001
+    return node.is_impure()
 
 
 def _simplify(graph: fx.Graph) -> None:

@@ -128,6 +128,11 @@ def hides_a_view(op: Op) -> bool:
     return _name(op) in _HIDDEN_VIEWS
 
 
+def has_effect(op: Op) -> bool:
+    """Whether `op` writes, or returns nothing and so exists to check or to print."""
+    return bool(written_parameters(op)) or not op._schema.returns
+
+
 def is_query(op: Op) -> bool:
     return op.namespace == "prim" or (_name(op) in _QUERIES and not is_out_variant(op))
 

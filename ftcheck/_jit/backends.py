@@ -29,7 +29,7 @@ def _simplify(graph: fx.Graph) -> None:
     reshapes_in_place = any(torch.Tag.inplace_view in getattr(node.target, "tags", ()) for node in graph.nodes)
     for node in graph.nodes:
         if node.target in _IDENTITIES and not reshapes_in_place:
-            node.replace_all_uses_with(node.args[0], lambda user: user.op != "output")
+            node.replace_all_uses_with(node.args[0])
     graph.eliminate_dead_code(_has_effect)
 
 

@@ -159,6 +159,8 @@ def jit(fn: Callable[P, R], *, backend: Literal["eager", "inductor"] = "eager") 
                 )
             cache[key] = entry = _capture(fn, flat_args, flat_kwargs, backend)
         with without_transforms():
-            return entry.output.rebuild(entry.run(*tensors))
+            results = entry.run(*tensors)
+        # The graph has no `detach` left, so a result may be an argument itself.
+        return entry.output.rebuild(each.detach() if each.requires_grad else each for each in results)
 
     return jitted

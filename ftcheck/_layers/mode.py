@@ -118,9 +118,11 @@ class ExactLayers(TorchFunctionMode):
             stack += [after for after, _ in node.next_functions]
 
     def _is_over_grad(self, levels: list[tuple[str, int]]) -> bool:
-        """Whether the nest is one derivative directly over `grad`, under any number of vmaps."""
-        *outer, _, (_, innermost) = [("Vmap", 0), *levels]
-        return innermost in self.grad_levels and all(kind == "Vmap" for kind, _ in outer)
+        """Whether the nest is `grad` or `jvp` directly over `grad`, with no vmap now or in a pullback."""
+        if len(levels) != 2:
+            return False
+        (kind, outer), (_, inner) = levels
+        return inner in self.grad_levels and (kind == "Jvp" or outer in self.grad_levels)
 
 
 def _elementary(fused: Function, layer: Layer, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

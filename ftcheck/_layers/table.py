@@ -16,7 +16,7 @@ Arguments = dict[str, Any]
 
 class Trust(enum.Enum):
     FIRST_ORDER = enum.auto()  # one reverse derivative
-    SECOND_ORDER = enum.auto()  # one derivative, or any one over `grad` with no vmap in between
+    SECOND_ORDER = enum.auto()  # one derivative, or a second over `grad` with no vmap
     REVERSE = enum.auto()  # any number of reverse derivatives, or a forward one alone
 
 

@@ -25,6 +25,7 @@ _guard_excluded = private("torch._C:_SetExcludeDispatchKeyGuard")
 _set_excluded = private("torch._C:_dispatch_tls_set_dispatch_key_excluded")
 _is_excluded = private("torch._C:_dispatch_tls_is_dispatch_key_excluded")
 _included = private("torch._C:_dispatch_tls_local_include_set")
+_excluded = private("torch._C:_dispatch_tls_local_exclude_set")
 _as_on_entry = private("torch._C:_RestorePythonTLSSnapshot")
 _push = private("torch._C:_push_on_torch_dispatch_stack")
 _pop = private("torch._C:_pop_torch_dispatch_stack")
@@ -54,6 +55,7 @@ _TRANSFORMS = _AUTOCAST | key_set(
     "VmapMode",
 )
 _ALL_BUT_KERNELS = _TRANSFORMS | key_set("Python", "PythonTLSSnapshot")
+_SNAPSHOT = key_set("PythonTLSSnapshot")
 _PYTHON = _key("Python")
 _CONJUGATE, _NEGATIVE, _ZERO = _key("Conjugate"), _key("Negative"), _key("ZeroTensor")
 _VERSIONING = _key("ADInplaceOrView")
@@ -131,12 +133,13 @@ class Bare:
 
     def __enter__(self) -> None:
         # A tracer must see them. Otherwise it is quicker to shut Python out than to pop the modes.
-        tracing = is_tracing()
-        self.modes = _pop_user_modes() if tracing else None
-        self.keys, self.functions = (
-            _exclude(_TRANSFORMS if tracing else _ALL_BUT_KERNELS),
-            no_torch_function(),
-        )
+        if is_tracing():
+            self.modes: list[TorchDispatchMode] | None = _pop_user_modes()
+            # A torch.func level may have taken off the snapshot key, without which no mode can run.
+            self.keys = _force(_included(), (_excluded() | _TRANSFORMS) - _SNAPSHOT)
+        else:
+            self.modes, self.keys = None, _exclude(_ALL_BUT_KERNELS)
+        self.functions = no_torch_function()
         self.keys.__enter__()
         self.functions.__enter__()
 

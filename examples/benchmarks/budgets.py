@@ -37,7 +37,7 @@ def budgets(
         "torch selective checkpoint": [partial(autograd(loss(selective)), *args)],
         "torch.compile activation_memory_budget (aot_eager)": [_compiled(ratio, args) for ratio in ratios],
     }
-    ours, (plain,), (blocks,), *_ = series.values()
+    ours, (plain,), *_ = series.values()
     first_peaks = [peak_bytes(run) for run in ours]
     peaks = {run: peak_bytes(run) / MIB for runs in series.values() for run in runs}
     seconds = best_seconds({run: run for run in peaks}, repeats=4)
@@ -53,12 +53,12 @@ def budgets(
     ax.set(
         xlabel="peak memory (MiB)", ylabel="time, relative to torch.autograd", title=f"Gradient, {size}", xlim=0
     )
-    ax.legend(fontsize=8)
+    figure.legend(fontsize=8, loc="outside lower center", ncols=2)
     figure.savefig(plot, dpi=100)
     plt.close(figure)
 
     needed = matmul_flops(plain)
-    extra = matmul_flops(blocks) - needed
+    extra = matmul_flops(partial(ft.grad(loss(ft.remat)), *args)) - needed
     rows = [
         [str(limit), f"{first / MIB:.1f}", f"{peaks[run]:.1f}", f"{(matmul_flops(run) - needed) / extra:.2f}"]
         for limit, first, run in zip(limits, first_peaks, ours, strict=True)

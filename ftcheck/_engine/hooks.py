@@ -26,7 +26,7 @@ from ftcheck._torch.tensors import Kind, alias, kind_of, version, with_counter
 
 
 class Packer:
-    """The pack hook. Outside any region it passes plain data on to the user's hooks."""
+    """The pack hook. Between transposes it passes plain data on to the user's hooks."""
 
     def __init__(self, nest: Nest) -> None:
         self.nest = nest

@@ -129,7 +129,7 @@ class BudgetWatch:
     """Follows a region under `memory_budget`, and holds a guess that never breaks the limit.
 
     It follows the last plan for as long as the ops match. With no plan, it holds what autograd would
-    until that no longer fits, and then lets go of everything.
+    until that stops fitting, and then lets go of everything.
     """
 
     def __init__(self, region: Region, limit: int, storages: Storages) -> None:

@@ -52,7 +52,7 @@ class Recorder(dispatch.Mode):
             if op_class.view:
                 return self._run_view(op, op_class, args, kwargs)
             dispatch.restore_math_bits()
-            if args and type(args[0]) is Tensor and args[0].is_meta and "device" not in kwargs:
+            if op_class.elementwise and type(args[0]) is Tensor and args[0].is_meta:
                 return op(*args, **kwargs)  # forward mode finds the shapes of zero tangents this way
             if nest.sole_pack_hook is not None:
                 nest.check_hooks()

@@ -1,3 +1,5 @@
+import gc
+
 import matplotlib
 import pytest
 import torch
@@ -60,6 +62,16 @@ def test_peak_and_flops_agree_with_the_profiler(remat, args, device):
     assert report.peak_bytes == pytest.approx(peak_bytes(lambda: gradient(*args), device), rel=0.1)
     repeated = matmul_flops(lambda: gradient(*args)) - matmul_flops(lambda: ft.grad(loss(no_remat))(*args))
     assert sum(each.flops for each in report.recomputed if each.op == "mm") == repeated
+
+
+def test_older_garbage_does_not_lower_the_peak():
+    def litter():
+        cycle = [torch.ones(2**16)]
+        cycle.append(cycle)
+        return cycle
+
+    ft.explain(litter)
+    assert ft.explain(lambda: (gc.collect(), torch.ones(2**18))).peak_bytes == 2**20
 
 
 @pytest.mark.parametrize("wrap", [torch.func.grad, ft.grad, lambda fn: lambda w, x: fn(w.requires_grad_(), x)])

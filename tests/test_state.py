@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from measure import held_bytes
-from support import MIB, assert_exact, big_leaf, curve, leaf, with_gradient
+from support import MIB, assert_equal, assert_exact, big_leaf, curve, leaf, with_gradient
 from torch import nn
 from torch.autograd import grad
 from torch.func import functional_call
@@ -106,6 +106,26 @@ def a_backend_flag_changes(remat):
     return grad(y[:, 0].sum(), conv.bias), torch.backends.mkldnn.enabled
 
 
+def the_matmul_precision_changes(remat):
+    x, before = leaf(64, 64), torch.backends.mkldnn.matmul.fp32_precision
+    x = x.float()
+    torch.backends.mkldnn.matmul.fp32_precision = "bf16"
+    try:
+        y = remat(lambda x: (x @ x).sin())(x)
+    finally:
+        torch.backends.mkldnn.matmul.fp32_precision = before
+    return grad(y.sum(), x)
+
+
+def a_kernel_asks_to_write_its_operand_in_a_parallel_loop(remat):
+    def slope(x):
+        given = x.detach().log_softmax(-1), torch.ones(1, 1, dtype=torch.long), [3], [1]
+        loss, alpha = torch.ops.aten._ctc_loss(*given)
+        return x * torch.ops.aten._ctc_loss_backward(torch.ones(1), *given, loss.clone(), alpha.clone(), 0)
+
+    return with_gradient(remat(slope), 3, 1, 2)
+
+
 def an_lstm_needs_grad_mode(remat):
     model = nn.LSTM(5, 4)
     return with_gradient(remat(lambda x: model(x)[0].sin()), 3, 2, 5)
@@ -195,6 +215,8 @@ def rrelu_saves_its_noise_before_drawing_it(remat):
         autocast_begins,
         the_default_dtype_changes,
         a_backend_flag_changes,
+        the_matmul_precision_changes,
+        a_kernel_asks_to_write_its_operand_in_a_parallel_loop,
         an_lstm_needs_grad_mode,
         a_mode_around_the_forward,
         a_mode_around_the_backward,
@@ -232,3 +254,11 @@ def test_random_numbers_are_drawn_again_rather_than_kept(device):
     assert (
         held_bytes(lambda: ft.remat(lambda x: (F.dropout(x) * torch.rand_like(x)).sum())(x), device) < 0.1 * MIB
     )
+
+
+def test_verify_ignores_the_gaps_in_a_workspace():
+    x, model = leaf(3, 2, 5, dtype=torch.float32), nn.LSTM(5, 4, dtype=torch.float32)
+    y = ft.remat(lambda x: model(x)[0].sin(), verify=True)(x)
+    for filler in range(8):
+        [torch.full((size,), filler, dtype=torch.uint8) for size in range(4096, 2**16, 4096)]
+        assert_equal(grad(y.sum(), x, retain_graph=True), grad(model(x)[0].sin().sum(), x))

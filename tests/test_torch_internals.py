@@ -110,6 +110,14 @@ def test_the_tripwire_springs_without_moving_the_data(touch):
     assert not tensors.is_armed(x) and x.data_ptr() == address
 
 
+def test_a_kernel_cannot_spring_the_tripwire_in_a_parallel_loop():
+    scores = torch.zeros(3, 1, 2, requires_grad=True)
+    loss = F.ctc_loss(scores, torch.tensor([[1]]), [3], [1])
+    arm = lambda op, args: [tensors.arm(arg) for arg in args if isinstance(arg, torch.Tensor)]
+    with Spy(arm), pytest.raises(RuntimeError, match=tensors.ARMED_IN_A_LOOP):
+        loss.backward()
+
+
 def test_hooks_are_silent_under_a_ban_until_it_is_lifted():
     seen, x = [], torch.ones(1, requires_grad=True)
     hooks = (lambda t: seen.append(1), lambda _: x)
@@ -185,7 +193,41 @@ def all_aten_ops():
 
 def test_every_listed_op_exists():
     listed = ops._QUERIES | ops._HIDDEN_WRITES | ops._HIDDEN_VIEWS | ops._IMPURE | ops._MATMULS
-    assert listed <= {op.overloadpacket.__name__ for op in all_aten_ops()}
+    assert listed | ops._FLAGLESS <= {op.overloadpacket.__name__ for op in all_aten_ops()}
+
+
+ARGUMENTS = {
+    "view": ([],),
+    "expand": ([2, 1],),
+    "transpose": (0, 1),
+    "permute": ([1, 0],),
+    "unsqueeze": (0,),
+    "select": (0, 0),
+    "native_layer_norm": ([1], None, None, 0.1),
+    "_softmax": (0, False),
+    **dict.fromkeys(("add", "sub", "mul", "div"), (2.5,)),
+}
+
+
+@pytest.mark.parametrize("op", ops.BINDINGS, ids=str)
+def test_a_binding_runs_exactly_its_op(op):
+    name = op.overloadpacket.__name__
+    x = torch.ones((1, 1, 1) if name == "bmm" else (1, 1))
+    rest = ARGUMENTS.get(name, (x,) * {"mm": 1, "bmm": 1, "addmm": 2}.get(name, 0))
+    options = {each.name: each.default_value for each in op._schema.arguments if each.kwarg_only}
+    with Spy(lambda op, args: (op, args[1:])) as spy:
+        ops.direct_call(op)(x, *rest, **options)
+    assert spy.seen == [(op, rest)]
+
+
+def test_guards_can_be_nested_and_used_again():
+    x = torch.ones(2, requires_grad=True)
+    for _ in range(2):
+        with dispatch.Bare():
+            with dispatch.Bare():
+                assert not x.sin().requires_grad
+            assert not x.sin().requires_grad
+        assert x.sin().requires_grad
 
 
 def test_no_op_hides_a_write_that_torch_knows_of():

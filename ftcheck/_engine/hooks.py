@@ -2,6 +2,7 @@
 
 import weakref
 from functools import partial
+from types import MethodType
 
 import torch
 from torch import Tensor
@@ -20,9 +21,16 @@ from ftcheck._engine.tape import Ref
 from ftcheck._engine.tasks import Task, current_task
 from ftcheck._torch.autograd import Hooks
 from ftcheck._torch.compiler import never_compile
-from ftcheck._torch.dispatch import Bare, WithoutModes, innermost_mode, no_torch_function, without_transforms
+from ftcheck._torch.dispatch import (
+    Bare,
+    WithoutModes,
+    alias,
+    innermost_mode,
+    no_torch_function,
+    without_transforms,
+)
 from ftcheck._torch.functorch import current_level, level_of
-from ftcheck._torch.tensors import Kind, alias, kind_of, version, with_counter
+from ftcheck._torch.tensors import Kind, kind_of, version, with_counter
 
 
 class Packer:
@@ -40,7 +48,7 @@ class Packer:
         return peel(tensor, self._save_data) if level_of(tensor) != -1 else self._save_data(tensor)
 
     def _save_data(self, tensor: Tensor) -> Load:
-        region, site, kind = self.nest.current(), user_site(), kind_of(tensor)
+        region, site, kind = self.nest.current(), user_site(3), kind_of(tensor)
         if not kind.dense:
             with WithoutModes(), without_transforms(), no_torch_function():
                 # A node's own output leads back to the node, and holding it would be a cycle.
@@ -54,11 +62,11 @@ class Packer:
                     claim = SavedClaim(region.ledger(level), tensor, layout_of(tensor, kind), slot, site)
                     if level > region.level:
                         claim.pin = slot.anchor()
-                    if region.selective:
+                    if region.selective and slot.value.judge is not region:
                         self.nest.judge(slot.value, tensor, region, site, is_saved=True)
                     if region.verify:
                         claim.ref = Ref(slot.value, claim.layout, checksum(tensor))
-                    return partial(_load_claim, claim)
+                    return MethodType(_load_claim, claim)  # one object, where a partial is three
             held = alias(tensor)
         return self._keep(held, kind, region, site)
 
@@ -122,11 +130,13 @@ def _redeem(claim: SavedClaim, task: Task, nest: Nest | None) -> Tensor:
             if isinstance(anchor, Tensor):
                 return layout.view(anchor)
             return with_counter(layout.on(anchor), claim.counter)
-    if slot.kept is not None:
-        slot.kept.bring_back(task.loaded)
+    value, kept = slot.value, slot.kept
+    if value is not None and value.node is None and claim.ref is None:
+        kept = value.kept
+    if kept is not None:
+        kept.bring_back(task.loaded)
         with Bare():
-            return layout.view(slot.kept.load_storage(task.loaded))
-    value = slot.value
+            return layout.view(kept.load_storage(task.loaded))
     assert value is not None
     copy = provide(claim, task, nest.storages if nest else None)
     recording = nest is not None and nest.current() is not None

@@ -7,6 +7,7 @@ sees coming costs a copy. One that it does not see is an error when the tensor i
 import threading
 import weakref
 from collections.abc import Iterable, MutableMapping
+from contextlib import suppress
 from typing import Any, NoReturn
 
 from torch import Tensor, UntypedStorage
@@ -50,14 +51,14 @@ Loaded = MutableMapping[Offloaded, Tensor]
 class Kept:
     """A tensor held by reference, as autograd would hold it."""
 
-    __slots__ = ("__weakref__", "checksum", "data", "layout", "patches", "reader", "site", "size", "watches")
+    __slots__ = ("__weakref__", "address", "checksum", "data", "layout", "patches", "site", "size", "watches")
 
     def __init__(self, tensor: Tensor, site: Site, watch: Tensor | None) -> None:
         self.data: Tensor | Offloaded = tensor
         self.site = site
         self.watches: list[tuple[Tensor, int | None]] = [] if watch is None else [(watch, version(watch))]
         self.patches: tuple[Patch, ...] = ()
-        self.reader: _Reader | None = None  # set while it is shielded
+        self.address = 0  # the id of its storage, while it is shielded
         self.layout: Layout | None = None  # set once `data` is out of reach
         self.size = 0
         self.checksum: int | None = None
@@ -84,19 +85,12 @@ class Kept:
 
     def shield(self, storage: UntypedStorage) -> None:
         """Have every recorder preserve the present contents before it lets an op write to `storage`."""
-        self.reader, self.size = _Reader(self, _forget), storage.nbytes()
-        self.reader.address = id(storage)
-        with _lock:
-            _readers.setdefault(id(storage), set()).add(self.reader)
+        self.address, self.size = id(storage), storage.nbytes()
+        _unsorted.add(weakref.ref(self, _unsorted.discard))
 
-    def _unshield(self) -> None:
-        if self.reader is not None:
-            _forget(self.reader)
-        self.reader, self.size = None, 0
-
-    def watch(self, aliases: list[Tensor]) -> None:
-        if self.reader is not None:
-            self.watches += [(each, version(each)) for each in aliases]
+    def watch(self, alias: Tensor) -> None:
+        if self.address:
+            self.watches.append((alias, version(alias)))
 
     def is_stale(self) -> bool:
         for watch, seen in self.watches:  # noqa: SIM110, as a generator costs more than the test
@@ -126,7 +120,7 @@ class Kept:
 
     def replace(self, copy: Tensor) -> None:
         """Hold a private copy from now on."""
-        self._unshield()
+        self.address = self.size = 0
         self.data, self.patches, self.watches = copy, (), [(copy, version(copy))]
 
     def snapshot(self) -> None:
@@ -153,7 +147,7 @@ class Kept:
             key = weakref.ref(tensor.untyped_storage()), self.layout
         else:
             self.watches = []
-        self._unshield()
+        self.address = self.size = 0
         self.data, self.patches = done.get(key) or Offloaded(tensor, hooks), ()
         if key is not None:
             done[key] = self.data
@@ -170,7 +164,7 @@ class Kept:
         if isinstance(self.data, Offloaded):
             return loaded[self.data]
         self.check_not_freed()
-        return self.contents()
+        return self.contents() if self.patches else self.data
 
     def load_storage(self, loaded: Loaded) -> Tensor:
         """As `load`, for a tensor that stands for its whole storage. Hooks may have laid it out anew."""
@@ -183,8 +177,9 @@ class _Reader(weakref.ref[Kept]):
     address: int
 
 
-# By the id of a storage. Shared by all recorders, since one region may write to what an earlier one keeps.
-_readers: dict[int, set[_Reader]] = {}
+# All that is shielded. Shared by all recorders, since one region may write to what an earlier one keeps.
+_readers: dict[int, set[_Reader]] = {}  # by the id of a storage
+_unsorted: set[weakref.ref[Kept]] = set()  # since the last write, as most programs make none
 _lock = threading.RLock()
 
 
@@ -196,8 +191,18 @@ def _forget(reader: _Reader) -> None:
                 _readers.pop(reader.address, None)
 
 
+def _sort_readers() -> None:
+    with suppress(KeyError):  # a finalizer on another thread may take the last one
+        while _unsorted:
+            if (kept := _unsorted.pop()()) is not None and kept.address:
+                reader = _Reader(kept, _forget)
+                reader.address = kept.address
+                _readers.setdefault(kept.address, set()).add(reader)
+
+
 def readers_of(storage: UntypedStorage) -> list[Kept]:
     """The shielded tensors that a write to `storage` would spoil."""
     with _lock:
+        _sort_readers()
         readers = [reader() for reader in list(_readers.get(id(storage), ()))]
-    return [kept for kept in readers if kept is not None and not kept.is_stale() and not kept.is_freed()]
+    return [kept for kept in readers if kept and kept.address and not (kept.is_stale() or kept.is_freed())]

@@ -45,7 +45,7 @@ class Nest:
     def __init__(self, hooks: Hooks | None) -> None:
         self.hooks = hooks  # the user's, around the outermost region
         self.inventory: list[weakref.ref[Kept]] = []  # all that was kept since the outermost opened
-        self.rewritten: weakref.WeakSet[Kept] = weakref.WeakSet()  # read from state that the region updates
+        self.rewritten: list[weakref.ref[Kept]] = []  # read from state that the region updates
         self.storages = Storages(self.inventory)
         self.watches: dict[Region, BudgetWatch] = {}  # of the open regions that have a budget
         self.sole_pack_hook: object = None  # ours, while torch.func would forbid any other
@@ -214,12 +214,12 @@ class Nest:
         self.inventory.clear()
         for each in kept:
             each.check_not_freed()
-            if each.reader is not None and (counters or each.is_expecting):
-                each.stamp(counters.get(each.reader.address, ()))
-        for each in list(self.rewritten) if self.rewritten else ():
-            if each.reader is not None and not each.is_stale():
+            if each.address and (counters or each.is_expecting):
+                each.stamp(counters.get(each.address, ()))
+        while self.rewritten:
+            if (state := self.rewritten.pop()()) and state.address and not state.is_stale():
                 with Bare():
-                    each.snapshot()  # state that this call updated, the next one will too
+                    state.snapshot()  # what this call updated, the next one will too
         if self.hooks is not None:
             done: dict[object, Offloaded] = {}
             with down_to(0), WithoutModes():

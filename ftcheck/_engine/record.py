@@ -26,8 +26,9 @@ from ftcheck._engine.storages import Slot, lower_guard, raise_guard
 from ftcheck._engine.tape import Node, Operand, Ref, results_of, split, tick
 from ftcheck._torch import dispatch, ops
 from ftcheck._torch.compiler import never_compile
+from ftcheck._torch.dispatch import alias
 from ftcheck._torch.ops import Op, aten
-from ftcheck._torch.tensors import Kind, alias, counter_of, has_own_dispatch, kind_of
+from ftcheck._torch.tensors import ARMED_IN_A_LOOP, Kind, counter_of, has_own_dispatch, kind_of
 
 _SMALL_BYTES = 2**16
 _CPU = torch.device("cpu")
@@ -64,7 +65,7 @@ class Recorder(dispatch.Mode):
     def _run_view(self, op: Op, op_class: OpClass, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if op_class.written and kind_of(args[0]).dense:
             writes.before_reshape(self.nest, args[0])
-        output = op(*args, **kwargs)
+        output = op_class.call(*args, **kwargs)
         if op is _LIFT_FRESH:  # from torch.tensor or from_numpy: the memory may be shared with an array
             if slot := self._slot_for(output):
                 slot.exposed = slot.value is None
@@ -91,7 +92,9 @@ class Recorder(dispatch.Mode):
             was_kept = value.kept is not None
             self.nest.judge(value, base, region, value.node.site if value.node else UNKNOWN)
             if value.kept is not None:
-                value.kept.watch([alias(each) for each in (*views, *(base,) * was_kept) if each is not None])
+                for each in (*views, base) if was_kept else views:
+                    if each is not None:
+                        value.kept.watch(alias(each))
 
     def _run_once(self, op: Op, op_class: OpClass, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Run an op that stays off the tape, and keep the tape true to what it may have written."""
@@ -140,14 +143,15 @@ class Recorder(dispatch.Mode):
     def _record(
         self, op: Op, op_class: OpClass, args: Sequence[Any], kwargs: dict[str, Any], region: Region
     ) -> Any:
-        nest, site = self.nest, user_site()
+        nest, site = self.nest, user_site(3)
         arguments, tensors = split(args, kwargs)
-        kinds, slots, device = [], [], _CPU
+        kinds, given, slots, device = [], [], [], _CPU
         for tensor in tensors:
             kinds.append(kind := kind_of(tensor))
             if not kind.dense:
                 return self._run_once(op, op_class, args, kwargs)
-            slots.append(nest.storages.find(tensor, tensor.untyped_storage()))
+            given.append(storage := tensor.untyped_storage())
+            slots.append(nest.storages.find(tensor, storage))
             if not kind.cpu:  # scalars may stay on the CPU beside tensors that are not
                 device = tensor.device
         device = kwargs.get("device") or device
@@ -169,7 +173,8 @@ class Recorder(dispatch.Mode):
 
         for watch in nest.watches.values():
             watch.before_op(op, arguments, tensors)
-        lower_guard(slots)
+        if not op_class.only_reads:
+            lower_guard(slots)
         lost = targets
         try:
             operands: list[Operand] = []
@@ -180,13 +185,17 @@ class Recorder(dispatch.Mode):
                     operands.append(self._operand(tensor, kinds[i], slots[i], region, site, i in written))
             for target in targets:
                 writes.before_write(nest, target, op_class.stays_in_view)
-            output, draw = (
-                rng.run(op, args, kwargs, device) if random else (op_class.call(*args, **kwargs), None)
-            )
+            if random:
+                output, draw = rng.run(op, args, kwargs, device)
+            else:
+                output, draw = _run_past_guard(op_class, args, kwargs, slots), None
             if draw is not None or not random:
-                now = settings.capture(device, op_class.elementwise)
+                now = settings.capture(device, op_class.scope)
                 node = Node(op, op_class.call, arguments, operands, written, (), tick(), now, draw, site)
-                if bind_results(nest.storages, node, tensors, slots, results_of(output)):
+                if ("device" in kwargs or op_class.reads_only_shape) and isinstance(output, Tensor):
+                    # A factory's "cuda" means the current device, and a bare layout has no device at all.
+                    node.arguments = arguments._replace(kwargs={**arguments.kwargs, "device": output.device})
+                if bind_results(nest.storages, node, tensors, given, slots, results_of(output)):
                     lost = [tensors[i] for i in written if type(operands[i]) is not Ref] if written else ()
                     for watch in nest.watches.values():
                         watch.after_op(node)
@@ -220,10 +229,21 @@ class Recorder(dispatch.Mode):
             kept = Kept(held, site, watch=held)
             kept.shield(tensor.untyped_storage())
             if slot is not None and slot.rewritten:
-                self.nest.rewritten.add(kept)
+                self.nest.rewritten.append(weakref.ref(kept))
         kept.checksum = crc
         self.nest.inventory.append(weakref.ref(kept))
         return kept
+
+
+def _run_past_guard(op_class: OpClass, args: Any, kwargs: Any, slots: Sequence[Slot | None]) -> Any:
+    """Few kernels ask to write what they only read. One that asks in a parallel loop is refused."""
+    try:
+        return op_class.call(*args, **kwargs)
+    except RuntimeError as error:
+        if not (op_class.only_reads and ARMED_IN_A_LOOP in str(error)):
+            raise
+    lower_guard(slots)
+    return op_class.call(*args, **kwargs)
 
 
 def _snapshot(tensor: Tensor, slot: Slot | None, site: Site) -> Kept:

@@ -13,6 +13,7 @@ from ftcheck._engine.kept import Kept, Loaded, describe
 from ftcheck._engine.layout import Layout, checksum, copy_storage, copy_view
 from ftcheck._engine.sites import Site
 from ftcheck._engine.tape import Node, Ref, Value, results_of
+from ftcheck._torch import ops
 from ftcheck._torch.dispatch import versioning
 from ftcheck.errors import RematError
 
@@ -68,7 +69,7 @@ class Plan:
         uses, borrowed = self.uses, set(self.sources)
         for stream in self.streams:
             settings.wait_for(stream)
-        with versioning(False), torch.enable_grad():  # as most nodes had it, though no autograd runs
+        with versioning(False):
             for node in sorted(self.nodes, key=_ORDER):
                 bases = {}
                 for operand in node.operands:
@@ -140,6 +141,8 @@ def verify(ref: Ref, tensor: Tensor, used_at: Site) -> None:
     if checksum(tensor) == ref.checksum:
         return
     node = ref.value.node
+    if node is not None and ops.is_workspace(node.op, tensor):
+        return
     if node is None or ref.value.kept is not None:
         raise RematError(
             f"verify: a kept {describe(tensor)}, used at {used_at}, has changed since the forward pass, by a "

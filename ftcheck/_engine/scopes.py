@@ -29,7 +29,7 @@ _last_opened = -1
 def _overriding_ban(nest: Nest) -> Iterator[None]:
     """Turn our hooks on under a `grad` level. The recorder takes over the ban on all others."""
     before = nest.sole_pack_hook
-    if hooks_are_banned() and (top := top_hooks()) is not None:
+    if (top := top_hooks()) is not None:
         nest.sole_pack_hook = top[0]
     try:
         with ban_lifted():
@@ -53,7 +53,11 @@ def _recording() -> Iterator[Nest]:
         outer.check_hooks()
     top = top_hooks()
     nest = Nest(top[0].nest.hooks if top and isinstance(top[0], Packer) else top)
-    with below_user_modes(Recorder(nest)), hooks_pushed(Packer(nest).hooks), _overriding_ban(nest):
+    with (
+        below_user_modes(Recorder(nest)),
+        hooks_pushed(Packer(nest).hooks),
+        _overriding_ban(nest) if hooks_are_banned() else nullcontext(),
+    ):
         yield nest
 
 
@@ -108,7 +112,7 @@ def hooks_under_a_transform(stack: list[Hooks]) -> Iterator[None]:
     """Put hooks back inside a `grad` level. The user's own cannot take its wrappers, so they stay off."""
     with hooks_pushed(*stack):
         nest = _nest_in_charge()
-        with nullcontext() if nest is None else _overriding_ban(nest):
+        with _overriding_ban(nest) if nest is not None and hooks_are_banned() else nullcontext():
             yield
 
 

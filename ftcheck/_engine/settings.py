@@ -4,51 +4,54 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, Literal
 
 import torch
 
-from ftcheck._torch.backends import ACCELERATOR_SWITCHES, CPU_SWITCHES, Switch
+from ftcheck._torch.backends import ACCELERATOR_SWITCHES, CPU_MATMUL_SWITCHES, CPU_SWITCHES, Switch
 
 _DEFAULT_DTYPE = Switch(torch.get_default_dtype, torch.set_default_dtype)
 _GRAD_MODE = Switch(torch.is_grad_enabled, torch.set_grad_enabled)  # an LSTM's workspace depends on it
 
-# Elementwise kernels read no backend flag, and they are most of a tape.
-_SWITCHES = {
-    "elementwise": (_DEFAULT_DTYPE,),
-    "cpu": (_DEFAULT_DTYPE, _GRAD_MODE, *CPU_SWITCHES),
-    "accelerator": (_DEFAULT_DTYPE, _GRAD_MODE, *ACCELERATOR_SWITCHES),
+# Which switches a kernel may read. Most of a tape reads few, and each costs time to ask.
+Scope = Literal["dtype", "matmul", "any"]
+
+_ON_ACCELERATORS = (_DEFAULT_DTYPE, _GRAD_MODE, *ACCELERATOR_SWITCHES)
+_SWITCHES: dict[bool, dict[Scope, tuple[Switch, ...]]] = {  # by whether the op runs on the CPU
+    True: {
+        "dtype": (_DEFAULT_DTYPE,),
+        "matmul": CPU_MATMUL_SWITCHES,
+        "any": (_DEFAULT_DTYPE, _GRAD_MODE, *CPU_SWITCHES),
+    },
+    False: {"dtype": (_DEFAULT_DTYPE,), "matmul": ACCELERATOR_SWITCHES, "any": _ON_ACCELERATORS},
 }
 
 _CPU = torch.device("cpu")
 _lock = threading.RLock()
 
 
-class Settings(NamedTuple):
-    scope: str
-    values: tuple[Any, ...]
-    stream: torch.Stream | None
+class Settings:
+    __slots__ = ("stream", "switches", "values")
+
+    def __init__(self, scope: Scope, on_cpu: bool, stream: torch.Stream | None, *values: Any) -> None:
+        self.switches, self.stream, self.values = _SWITCHES[on_cpu][scope], stream, values
 
     def differences(self) -> list[tuple[Switch, Any, Any]]:
         """Each switch that has moved since, with its value then and now."""
-        switches = _SWITCHES[self.scope]
-        if (values := tuple([switch.get() for switch in switches])) == self.values:
-            return []
-        return [
-            (each, then, now)
-            for each, then, now in zip(switches, self.values, values, strict=True)
-            if now != then
-        ]
+        moved = []
+        for i, switch in enumerate(self.switches):
+            if (now := switch.get()) != self.values[i]:
+                moved.append((switch, self.values[i], now))
+        return moved
 
 
 _shared = lru_cache(maxsize=64)(Settings)  # thousands of nodes point to one object
 
 
-def capture(device: torch.device, elementwise: bool) -> Settings:
+def capture(device: torch.device, scope: Scope) -> Settings:
     on_cpu = device == _CPU
-    scope = "elementwise" if elementwise else "cpu" if on_cpu else "accelerator"
-    values = tuple([switch.get() for switch in _SWITCHES[scope]])
-    return _shared(scope, values, None if on_cpu else current_stream(device))
+    values = [switch.get() for switch in _SWITCHES[on_cpu][scope]]
+    return _shared(scope, on_cpu, None if on_cpu else current_stream(device), *values)
 
 
 @contextmanager

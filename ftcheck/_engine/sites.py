@@ -30,9 +30,15 @@ def is_library(module: str) -> bool:
     return module.partition(".")[0] in ("torch", "ftcheck", "optree", "contextlib")
 
 
-def user_site() -> Site:
-    """The innermost frame outside torch and ftcheck, or `COMPILED` if Inductor's code comes first."""
-    frame: FrameType | None = sys._getframe(2)  # noqa: SLF001
+def user_site(skip: int = 2) -> Site:
+    """The innermost frame outside torch and ftcheck, or `COMPILED` if Inductor's code comes first.
+
+    The first `skip` frames, this one included, are known to be ftcheck's.
+    """
+    try:
+        frame: FrameType | None = sys._getframe(skip)  # noqa: SLF001
+    except ValueError:  # on one of the engine's own threads
+        return UNKNOWN
     while frame is not None:
         module = frame.f_globals.get("__name__") or ""
         if not is_library(module):

@@ -16,8 +16,8 @@ from ftcheck._engine.kept import Kept
 from ftcheck._engine.layout import flat_layout
 from ftcheck._engine.sites import UNKNOWN
 from ftcheck._engine.tape import Value
-from ftcheck._torch.dispatch import is_tracing
-from ftcheck._torch.tensors import Kind, alias, arm, disarm, is_armed, version
+from ftcheck._torch.dispatch import alias, is_tracing
+from ftcheck._torch.tensors import Kind, arm, disarm, is_armed, version
 
 
 def has_tripwire(kind: Kind) -> bool:
@@ -146,9 +146,10 @@ class Storages:
 
     def check_and_disarm(self) -> None:
         """Take every tripwire off, since from now on ops run unwatched."""
+        probe = torch.empty(0, dtype=torch.uint8, device="cpu")
         for slot in list(self._slots.values()):
             if slot.armed and slot.value is not None and (storage := slot()) is not None:
-                self.find(torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage), storage)
+                self.find(probe.set_(storage), storage)
                 disarm(storage)
 
     def forget(self) -> dict[int, tuple[Tensor, ...]]:
@@ -168,8 +169,8 @@ def lower_guard(slots: Sequence[Slot | None]) -> None:
 
 
 def raise_guard(slots: Sequence[Slot | None], tensors: Sequence[Tensor]) -> None:
-    for slot, tensor in zip(slots, tensors, strict=True):
-        if slot is not None and slot.armed and slot.value is not None:
+    for i, slot in enumerate(slots):
+        if slot is not None and slot.armed and slot.value is not None and not is_armed(tensor := tensors[i]):
             arm(tensor)
 
 

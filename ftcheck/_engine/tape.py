@@ -57,6 +57,7 @@ Operand = Ref | Kept | Layout  # a bare layout stands for a tensor whose element
 
 _HOLE: Any = object()
 _NO_KEYWORDS: dict[str, Any] = {}
+_ATOMS = {int, float, bool, type(None)}
 
 
 class Arguments(NamedTuple):
@@ -92,9 +93,15 @@ def _punch(arg: Any, tensors: list[Tensor]) -> Any:
 
 def split(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Arguments, list[Tensor]]:
     tensors: list[Tensor] = []
-    holes = tuple([_punch(arg, tensors) for arg in args])
+    holes = []
+    for arg in args:
+        if type(arg) is Tensor:
+            tensors.append(arg)
+            holes.append(_HOLE)
+        else:
+            holes.append(arg if type(arg) in _ATOMS else _punch(arg, tensors))
     named = {name: _punch(arg, tensors) for name, arg in kwargs.items()} if kwargs else _NO_KEYWORDS
-    return tuple.__new__(Arguments, (holes, named)), tensors
+    return tuple.__new__(Arguments, (tuple(holes), named)), tensors
 
 
 def results_of(output: Any) -> list[Tensor | None]:
@@ -102,7 +109,10 @@ def results_of(output: Any) -> list[Tensor | None]:
     if isinstance(output, Tensor):
         return [output]
     if isinstance(output, (list, tuple)):
-        return [tensor for each in output for tensor in results_of(each)]
+        results: list[Tensor | None] = []
+        for each in output:
+            results += (each,) if type(each) is Tensor else results_of(each)
+        return results
     return [None]
 
 

@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -57,12 +57,19 @@ def ban_lifted() -> Iterator[None]:
             _ban(message, False)
 
 
+def _push_despite_ban(stack: Iterable[Hooks]) -> None:
+    message = _ban_message()
+    _allow()
+    for hooks in stack:
+        _push(*hooks)
+    if message is not None:
+        _ban(message, False)
+
+
 @contextmanager
 def hooks_pushed(*stack: Hooks) -> Iterator[None]:
     """Push even under a ban. The hooks take effect only while it is lifted."""
-    with ban_lifted():
-        for hooks in stack:
-            _push(*hooks)
+    _push_despite_ban(stack)
     try:
         yield
     finally:
@@ -80,9 +87,7 @@ def hooks_removed() -> Iterator[list[Hooks]]:
     try:
         yield stack
     finally:
-        with ban_lifted():
-            for hooks in stack:
-                _push(*hooks)
+        _push_despite_ban(stack)
 
 
 def sequence_number(node: Any) -> int:

@@ -34,11 +34,12 @@ _DETERMINISTIC = Switch(
     lambda on: _set_deterministic(on, warn_only=torch.is_deterministic_algorithms_warn_only_enabled()),
 )
 
+CPU_MATMUL_SWITCHES = (_flag("mkldnn_enabled"), _precision("mkldnn", "matmul"))
 CPU_SWITCHES = (
+    *CPU_MATMUL_SWITCHES,
     _DETERMINISTIC,
-    _flag("mkldnn_enabled"),
     _flag("nnpack_enabled"),
-    *(_precision("mkldnn", op) for op in ("matmul", "conv", "rnn")),
+    *(_precision("mkldnn", op) for op in ("conv", "rnn")),
 )
 ACCELERATOR_SWITCHES = (
     _DETERMINISTIC,

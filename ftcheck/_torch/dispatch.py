@@ -126,6 +126,9 @@ class WithoutModes:
         _push_back(self.modes)
 
 
+_spare_guards: list[tuple[Guard, Guard]] = []  # to make one costs more than to use it
+
+
 class Bare:
     """Run ops on dense tensors as bare kernels: no autograd, torch.func, autocast or user's mode sees them."""
 
@@ -133,20 +136,26 @@ class Bare:
 
     def __enter__(self) -> None:
         # A tracer must see them. Otherwise it is quicker to shut Python out than to pop the modes.
-        if is_tracing():
+        if mode_count() and is_tracing():
             self.modes: list[TorchDispatchMode] | None = _pop_user_modes()
             # A torch.func level may have taken off the snapshot key, without which no mode can run.
             self.keys = _force(_included(), (_excluded() | _TRANSFORMS) - _SNAPSHOT)
+            self.functions = no_torch_function()
         else:
-            self.modes, self.keys = None, _exclude(_ALL_BUT_KERNELS)
-        self.functions = no_torch_function()
+            self.modes = None
+            try:
+                self.keys, self.functions = _spare_guards.pop()
+            except IndexError:
+                self.keys, self.functions = _exclude(_ALL_BUT_KERNELS), no_torch_function()
         self.keys.__enter__()
         self.functions.__enter__()
 
     def __exit__(self, *_: object) -> None:
         self.functions.__exit__(None, None, None)
         self.keys.__exit__(None, None, None)
-        if self.modes:
+        if self.modes is None:
+            _spare_guards.append((self.keys, self.functions))
+        else:
             _push_back(self.modes)
 
 
@@ -172,8 +181,15 @@ def versioning(enabled: bool) -> Guard:
     return guard
 
 
-def is_versioning() -> bool:
-    return not _is_excluded(_VERSIONING)
+def alias(tensor: torch.Tensor) -> torch.Tensor:
+    """The same data and version counter, with no graph. Later changes of shape do not reach it."""
+    if not _is_excluded(_VERSIONING):
+        return tensor.detach()
+    _set_excluded(_VERSIONING, False)
+    try:
+        return tensor.detach()
+    finally:
+        _set_excluded(_VERSIONING, True)
 
 
 def restore_math_bits() -> None:

@@ -61,13 +61,42 @@ _IMPURE = {
     "miopen_rnn",
     "miopen_rnn_backward",
 }
+# These have one kernel for each device, so no backend flag changes what they compute.
+_FLAGLESS = {
+    *("_softmax", "_log_softmax", "native_layer_norm", "sum", "mean", "amax", "cat"),
+    *("_softmax_backward_data", "_log_softmax_backward_data", "native_layer_norm_backward"),
+}
+_PLAIN_MATMULS = {"mm", "addmm", "bmm", "baddbmm"}
 _MATMULS = {
-    *("mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "dot", "vdot"),
+    *_PLAIN_MATMULS,
+    *("addbmm", "mv", "addmv", "dot", "vdot"),
     *("addmm_", "baddbmm_", "addbmm_", "addmv_"),
     *("_addmm_activation", "_int_mm", "_scaled_mm", "_grouped_mm", "_scaled_grouped_mm", "_trilinear"),
     *("convolution", "_convolution", "convolution_backward", "conv_tbc", "mkldnn_rnn_layer"),
 }
 _ATTENTION = ("_scaled_dot_product_", "_flash_attention_", "_efficient_attention_", "_cudnn_attention_")
+
+# The commonest ops, and functions that take the same arguments and parse them in half the time.
+BINDINGS: dict[Op, Callable[..., Any]] = {
+    aten.view.default: torch.Tensor.view,
+    aten.expand.default: torch.Tensor.expand,
+    aten.t.default: torch.t,
+    aten.transpose.int: torch.transpose,
+    aten.permute.default: torch.permute,
+    aten.unsqueeze.default: torch.unsqueeze,
+    aten.select.int: torch.select,
+    aten.detach.default: torch.detach,
+    aten.add.Tensor: torch.add,
+    aten.sub.Tensor: torch.sub,
+    aten.mul.Tensor: torch.mul,
+    aten.div.Tensor: torch.div,
+    aten.mm.default: torch.mm,
+    aten.bmm.default: torch.bmm,
+    aten.addmm.default: torch.addmm,
+    aten.gelu.default: torch.nn.functional.gelu,
+    aten.native_layer_norm.default: torch.native_layer_norm,
+    aten._softmax.default: private("torch:_softmax"),
+}
 
 
 class Parameter(NamedTuple):
@@ -94,8 +123,8 @@ def overloads(op: object) -> list[Op]:
 
 
 def direct_call(op: Op) -> Callable[..., Any]:
-    """An aten op's C++ entry point, without the Python frame around it."""
-    return op._op if op.namespace == "aten" else op
+    """The quickest way to call `op`."""
+    return BINDINGS.get(op, op._op) if op.namespace == "aten" else op
 
 
 def written_parameters(op: Op) -> tuple[Parameter, ...]:
@@ -152,8 +181,21 @@ def is_matmul(op: Op) -> bool:
     return _name(op) in _MATMULS or _name(op).startswith(_ATTENTION)
 
 
+def is_plain_matmul(op: Op) -> bool:
+    return _name(op) in _PLAIN_MATMULS
+
+
+def reads_no_flag(op: Op) -> bool:
+    return torch.Tag.pointwise in op.tags or _name(op) in _FLAGLESS
+
+
 def is_uninitialized(op: Op) -> bool:
     return _name(op).removeprefix("new_").startswith("empty")
+
+
+def is_workspace(op: Op, result: torch.Tensor) -> bool:
+    """Whether `result` is a library's own record for its backward kernel, with gaps that it never fills."""
+    return _name(op) == "mkldnn_rnn_layer" and result.dtype is torch.uint8
 
 
 def reads_only_shape(op: Op) -> bool:

@@ -1,5 +1,6 @@
 """The allocator's own record of memory, by way of torch's profiler."""
 
+import gc
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,6 +20,7 @@ def allocations() -> Iterator[list[Change]]:
     if _is_profiling():
         raise RuntimeError("explain uses torch's profiler, so it cannot run inside another profile")
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler announces each start and stop
+    gc.collect()  # or older garbage, freed meanwhile, would be taken off the peak
     changes: list[Change] = []
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=True) as recorded:
         yield changes

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, UntypedStorage
 
-from ftcheck._torch.dispatch import is_versioning, modes_are_watching, no_modes, versioning
+from ftcheck._torch.dispatch import alias, mode_count, modes_are_watching, no_modes
 from ftcheck._torch.lookup import private
 
 _keys = private("torch._C:_dispatch_keys")
@@ -22,6 +22,9 @@ private("torch:Tensor._version")
 version: Callable[[Tensor], int] = attrgetter("_version")
 is_zero_tensor: Callable[[Tensor], bool] = private("torch:Tensor._is_zerotensor")
 is_armed: Callable[[Tensor], bool] = private("torch._C:_is_cow_tensor")
+
+# Part of torch's error when a kernel asks for a writable pointer to an armed storage in a parallel loop.
+ARMED_IN_A_LOOP = "at::parallel_for is forbidden"
 
 _NOT_DENSE = (
     "Batched",
@@ -73,14 +76,6 @@ def set_bits(tensor: Tensor, *, conj: bool, neg: bool) -> None:
     _set_neg(tensor, neg)
 
 
-def alias(tensor: Tensor) -> Tensor:
-    """The same data and version counter, with no graph. Later changes of shape do not reach it."""
-    if is_versioning():
-        return tensor.detach()
-    with versioning(True):
-        return tensor.detach()
-
-
 _nothing: dict[Any, Tensor] = {}
 
 
@@ -88,11 +83,7 @@ def counter_of(tensor: Tensor) -> Tensor:
     """A tensor that shares the version counter of dense `tensor`, and holds none of its memory."""
     if modes_are_watching():
         with no_modes():
-            return _counter_of(tensor)
-    return _counter_of(tensor)
-
-
-def _counter_of(tensor: Tensor) -> Tensor:
+            return counter_of(tensor)
     counter = alias(tensor)
     if type(tensor) is not _FakeTensor:
         if (nothing := _nothing.get(device := counter.device)) is None:
@@ -114,7 +105,7 @@ def arm(tensor: Tensor) -> bool:
     Nothing is ever copied, but the first request for a writable pointer clears `is_armed`.
     """
     try:
-        if modes_are_watching():
+        if mode_count() and modes_are_watching():
             with no_modes():
                 _lazy_clone(tensor)
         else:

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from measure import held_bytes, matmul_flops, op_count
-from support import MIB, big_leaf, leaf, no_remat, sines
+from support import MIB, assert_exact, big_leaf, leaf, no_remat, sines
 
 import ftcheck as ft
 
@@ -146,3 +146,15 @@ def test_policies_are_values():
 def test_bad_input(call, words):
     with pytest.raises(TypeError, match=words):
         call()
+
+
+@pytest.mark.parametrize("size", [4, 2**16])
+def test_a_part_that_the_policy_cut_off_need_not_be_recomputable(size):
+    def program(remat):
+        x, weight, shift = leaf(size, 2), leaf(2, 2), torch.ones(2)
+        block = lambda x: ((x + shift).sin(), (x @ weight).cos().sin())
+        _unused, used = remat(block, policy=ft.save_matmuls)(x)
+        shift.zero_()
+        return torch.autograd.grad(used.sum(), (x, weight))
+
+    assert_exact(program)

@@ -33,6 +33,7 @@ from ftcheck.errors import RematError
 from ftcheck.policies import Policy, save_nothing
 
 MAX_DEPTH = 128  # each level costs Python frames in both passes, and Python allows 1,000
+_SLIGHT_BYTES = 2**16
 
 NO_HOOKS_INSIDE = (
     "saved-tensor hooks cannot start inside a gradient transform, where they would cut the outer levels' "
@@ -200,6 +201,9 @@ class Nest:
         with Bare():
             self.storages.check_and_disarm()
         if region.held:
+            region.is_slight = self.storages.made_bytes <= _SLIGHT_BYTES and not isinstance(
+                region.policy, Budget
+            )
             needed = {value for ledger in region.ledgers.values() for value in ledger.frontier()[0]}
             for value in region.held:
                 if value.kept is not None and value in needed:

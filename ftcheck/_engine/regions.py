@@ -51,6 +51,7 @@ class Region:
         self.ledgers: dict[int, Ledger] = {}  # by level, while the region is open
         self.held: list[Value] = []  # what the policy chose, while the region is open
         self.names_checked = False
+        self.is_slight = False  # its policy cuts it into parts too small to be worth a replay each
 
     @property
     def is_open(self) -> bool:

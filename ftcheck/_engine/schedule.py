@@ -2,7 +2,7 @@
 
 One replay serves the claim that was asked for, and every older claim that could share a node with
 it. So no op runs twice for one backward, and parts of a region that a policy has cut apart are
-recomputed apart.
+recomputed apart, unless the whole region is so small that this would cost time and save nothing.
 """
 
 import weakref
@@ -17,20 +17,36 @@ from ftcheck._engine.storages import Slot, Storages, guard_lowered
 from ftcheck._engine.tape import Value
 from ftcheck._engine.tasks import Replayed, Task
 from ftcheck._torch.dispatch import Bare
+from ftcheck.errors import RematError
 
 
 def provide(claim: Claim, task: Task, storages: Storages | None) -> Replayed:
     """The value of `claim`. It stays with `task` until the claim is released."""
     if (ready := task.ready_for(claim)) is None:
-        _Replay(claim, task, storages).run()
+        if not (claim.ledger.region.is_slight and _replay_everything(claim, task, storages)):
+            _Replay(claim, task, storages).run()
         ready = task.ready_for(claim)
         assert ready is not None
     return ready
 
 
+def _replay_everything(asked: Claim, task: Task, storages: Storages | None) -> bool:
+    """False if some part cannot be recomputed. That is no error until the backward pass reaches it."""
+    replay = _Replay(asked, task, storages, reach=0)
+    try:
+        replay.run()
+    except RematError:
+        asked.ledger.region.is_slight = False
+        for claim, _ in replay.wanted:
+            claim.task = -1
+        return False
+    return True
+
+
 class _Replay:
-    def __init__(self, asked: Claim, task: Task, storages: Storages | None) -> None:
+    def __init__(self, asked: Claim, task: Task, storages: Storages | None, reach: int | None = None) -> None:
         self.asked, self.task, self.storages = asked, task, storages
+        self.reach = asked.order if reach is None else reach  # it serves claims this old, related or not
         self.ledger: Ledger = asked.ledger
         self.wanted: list[tuple[Claim, Value]] = []
         self.values: dict[Value, Tensor] = {}
@@ -72,7 +88,7 @@ class _Replay:
                 break
             self._want(newest := claim, plan)
         index = asked.index - 1
-        while index >= 0 and orders[index] >= max(min(plan.oldest, asked.order), floor):
+        while index >= 0 and orders[index] >= max(min(plan.oldest, self.reach), floor):
             if (claim := claims[index]()) is not None and claim.task != self.task.id:
                 self._want(claim, plan)
             index -= 1

@@ -61,10 +61,15 @@ def whole(storage: UntypedStorage, dtype: torch.dtype = torch.uint8) -> Tensor:
     return flat_layout(dtype, storage.nbytes()).on(storage)
 
 
+def _probe(storage: UntypedStorage) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
+
+
 class Storages:
     def __init__(self, inventory: list["weakref.ref[Kept]"]) -> None:
         self._slots: dict[int, Slot] = {}
         self._inventory = inventory
+        self.made_bytes = 0  # the size of all storages that were made in a region, dead or alive
         slots, self._live_bytes = self._slots, (live_bytes := [0])
 
         def on_free(slot: Slot) -> None:  # not a method, as the slots would then keep `self` in a cycle
@@ -114,6 +119,7 @@ class Storages:
         slot.traced = weakref.ref(tensor) if traced else None
         value.address, slot.nbytes = slot.address, value.nbytes
         self._live_bytes[0] += value.nbytes
+        self.made_bytes += value.nbytes
 
     def abandon(self, slot: Slot) -> Slot:
         """Give up on recomputing what a storage holds now. Returns its new slot."""
@@ -146,10 +152,10 @@ class Storages:
 
     def check_and_disarm(self) -> None:
         """Take every tripwire off, since from now on ops run unwatched."""
-        probe = torch.empty(0, dtype=torch.uint8, device="cpu")
         for slot in list(self._slots.values()):
             if slot.armed and slot.value is not None and (storage := slot()) is not None:
-                self.find(probe.set_(storage), storage)
+                kept = slot.value.kept
+                self.find(kept.tensor if kept and kept.address == slot.address else _probe(storage), storage)
                 disarm(storage)
 
     def forget(self) -> dict[int, tuple[Tensor, ...]]:

@@ -160,7 +160,7 @@ class Bare:
 
 
 def modes_are_watching() -> bool:
-    return mode_count() > 0 and not _is_excluded(_PYTHON)
+    return not _is_excluded(_PYTHON) and mode_count() > 0
 
 
 def without_transforms() -> Guard:

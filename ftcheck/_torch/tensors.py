@@ -1,6 +1,7 @@
 """What a tensor is made of: its kind, its lazy bits, its version counter and its storage's state."""
 
 from collections.abc import Callable
+from functools import cache
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -76,7 +77,9 @@ def set_bits(tensor: Tensor, *, conj: bool, neg: bool) -> None:
     _set_neg(tensor, neg)
 
 
-_nothing: dict[Any, Tensor] = {}
+@cache
+def _nothing(device: torch.device | None) -> Tensor:
+    return torch.empty(0, device=device or "cpu")
 
 
 def counter_of(tensor: Tensor) -> Tensor:
@@ -86,9 +89,7 @@ def counter_of(tensor: Tensor) -> Tensor:
             return counter_of(tensor)
     counter = alias(tensor)
     if type(tensor) is not _FakeTensor:
-        if (nothing := _nothing.get(device := counter.device)) is None:
-            nothing = _nothing[device] = torch.empty(0, device=device)
-        counter.data = nothing
+        counter.data = _nothing(None if counter.is_cpu else counter.device)
     return counter
 
 

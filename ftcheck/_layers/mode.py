@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from ftcheck._engine.sites import user_site
 from ftcheck._layers.fused import FusedResult, LayerCall
 from ftcheck._layers.table import CALLERS, LAYERS, Layer, Trust
+from ftcheck._layers.tangents import SHORTCUTS
 from ftcheck._torch import functorch
 from ftcheck._torch.autograd import in_dual_level, sequence_number
 from ftcheck._torch.overrides import body_of, find_mode
@@ -22,7 +23,7 @@ from ftcheck.errors import RematError
 Function = Callable[..., Any]
 
 _signature = cache(inspect.signature)
-_SUSPECTS = {*LAYERS, *CALLERS, torch.autograd.grad}
+_SUSPECTS = {*LAYERS, *CALLERS, *SHORTCUTS, torch.autograd.grad}
 _DEFAULT_OVERRIDES = Tensor.__torch_function__.__func__, nn.Parameter.__torch_function__  # type: ignore[attr-defined]
 
 
@@ -44,8 +45,15 @@ class ExactLayers(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
-        if func not in _SUSPECTS or any(map(_overrides_functions, types)):
+        if (
+            func not in _SUSPECTS
+            or (func in SHORTCUTS and not in_dual_level())
+            or any(map(_overrides_functions, types))
+        ):
             return func(*args, **kwargs)
+        if func in SHORTCUTS:
+            result = SHORTCUTS[func](*args, **kwargs)
+            return func(*args, **kwargs) if result is NotImplemented else result
         if func is torch.autograd.grad:
             self._check_order(args[0], args[1], kwargs)
             return func(*args, **kwargs)

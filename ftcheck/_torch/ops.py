@@ -22,6 +22,7 @@ _is_registered = private("torch._C:_dispatch_has_kernel")
 _has_kernel = private("torch._C:_dispatch_has_kernel_for_dispatch_key")
 
 aten = torch.ops.aten
+softmax_backward: Callable[..., torch.Tensor] = private("torch:_softmax_backward_data")
 
 # These update running statistics, and their schemas do not say so.
 _HIDDEN_WRITES = {

@@ -1,0 +1,80 @@
+"""Ops whose forward derivative torch gets right, but by a long way round.
+
+Each form returns NotImplemented for a call that it does not cover.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ftcheck._torch import functorch
+from ftcheck._torch.autograd import set_forward_grad_enabled
+from ftcheck._torch.dispatch import is_tracing
+from ftcheck._torch.ops import Op, aten, softmax_backward
+from ftcheck._torch.tensors import kind_of
+
+_LARGE = 2**17  # below this many elements, a custom Function costs more than it saves
+
+
+def _is_plain_float(x: object) -> bool:
+    return isinstance(x, Tensor) and x.is_floating_point() and kind_of(functorch.data_of(x)).dense
+
+
+def _with_number(op: Op, *args: Any, **kwargs: Any) -> Any:
+    """torch turns a number into a tensor with a zero tangent, and adding that zero copies the other one."""
+    if len(args) == 2 and type(args[1]) in (int, float) and not kwargs and _is_plain_float(args[0]):
+        return op(*args)
+    return NotImplemented
+
+
+class _Softmax(torch.autograd.Function):
+    """Its Jacobian is symmetric, so the backward kernel also gives the tangent, in one pass for torch's eight.
+
+    Turning forward mode on tells the recorder that these are ordinary ops, and no raw kernel follows.
+    """
+
+    @staticmethod
+    def forward(x: Tensor, dim: int) -> Tensor:
+        with set_forward_grad_enabled(True):
+            return x.softmax(dim)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, int], output: Tensor) -> None:
+        ctx.dim = inputs[1]
+        ctx.save_for_backward(output)
+        ctx.save_for_forward(output)
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor, None]:
+        (result,) = ctx.saved_tensors
+        return softmax_backward(cotangent, result, ctx.dim, result.dtype), None
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:
+        (result,) = ctx.saved_tensors
+        with set_forward_grad_enabled(True):
+            return softmax_backward(tangent.to(result.dtype), result, ctx.dim, result.dtype)
+
+
+def softmax(input: Any = None, dim: Any = None, *others: Any, **options: Any) -> Any:
+    """Only where nothing will differentiate the tangent, as torch would skip a custom `jvp` there."""
+    if others or options.get("dtype") or "out" in options or type(dim) is not int or not _is_plain_float(input):
+        return NotImplemented
+    if input.numel() < _LARGE and not is_tracing():
+        return NotImplemented
+    if [kind for kind, _ in functorch.active_levels()] != ["Jvp", "Grad"]:
+        return NotImplemented
+    if functorch.data_of(input).requires_grad or torch.is_autocast_enabled(input.device.type):
+        return NotImplemented
+    return _Softmax.apply(input, dim)
+
+
+SHORTCUTS: dict[Callable[..., Any], Callable[..., Any]] = {
+    **dict.fromkeys((Tensor.softmax, torch.softmax, F.softmax), softmax),
+    **dict.fromkeys((Tensor.mul, torch.mul), partial(_with_number, aten.mul.Scalar)),
+    **dict.fromkeys((Tensor.div, torch.div), partial(_with_number, aten.div.Scalar)),
+}

@@ -70,13 +70,9 @@ class ExactLayers(TorchFunctionMode):
             for each in (arg if type(arg) in (list, tuple) else (arg,))
             if isinstance(each, Tensor)
         ]
-        levels = functorch.active_levels()
-        kinds = [kind for kind, _ in levels if kind in ("Grad", "Jvp")]
-        forward = in_dual_level()
-        if forward and "Jvp" not in kinds:
-            kinds.insert(0, "Jvp")  # torch.autograd.forward_ad
+        forward, depth = in_dual_level(), self._depth()
         plain = torch.is_grad_enabled() and any(functorch.data_of(each).requires_grad for each in tensors)
-        if layer.trust is Trust.SECOND_ORDER and not plain and (len(kinds) < 2 or self._is_over_grad(levels)):
+        if layer.trust is Trust.SECOND_ORDER and not plain and (depth < 2 or self._is_over_grad()):
             self._took_shortcut = True
             return fused(*args, **kwargs)
         try:
@@ -88,14 +84,14 @@ class ExactLayers(TorchFunctionMode):
         if layer.always_fails(bound.arguments):
             return _elementary(fused, layer, args, kwargs)
         if layer.trust is Trust.REVERSE:
-            suspect = forward and (plain or len(kinds) > 1)
+            suspect = forward and (plain or depth > 1)
             return _elementary(fused, layer, args, kwargs) if suspect else fused(*args, **kwargs)
         if forward:
             return _elementary(fused, layer, args, kwargs)
         if not torch.is_grad_enabled() or not any(map(functorch.is_tracked, tensors)):
             return fused(*args, **kwargs)
         repeatable = layer.repeatable(bound.arguments)
-        if len(kinds) > 1 or (repeatable is None and plain and kinds):
+        if depth > 1 or (repeatable is None and plain and depth):
             return _elementary(fused, layer, args, kwargs)
         result = fused(*args, **kwargs)
         if repeatable is None:
@@ -125,9 +121,17 @@ class ExactLayers(TorchFunctionMode):
             seen.add(node)
             stack += [after for after, _ in node.next_functions]
 
-    def _is_over_grad(self, levels: list[tuple[str, int]]) -> bool:
+    def _depth(self) -> int:
+        """How many derivatives are being taken, besides plain autograd's."""
+        forward = in_dual_level()
+        if not forward and functorch.current_level() == 1 and 1 in self.grad_levels:
+            return 1  # the commonest nest, known without asking each level
+        kinds = [kind for kind, _ in functorch.active_levels() if kind in ("Grad", "Jvp")]
+        return len(kinds) + (forward and "Jvp" not in kinds)  # torch.autograd.forward_ad has no level
+
+    def _is_over_grad(self) -> bool:
         """Whether the nest is `grad` or `jvp` directly over `grad`, with no vmap now or in a pullback."""
-        if len(levels) != 2:
+        if len(levels := functorch.active_levels()) != 2:
             return False
         (kind, outer), (_, inner) = levels
         return inner in self.grad_levels and (kind == "Jvp" or outer in self.grad_levels)

@@ -78,13 +78,13 @@ LAYERS: dict[Callable[..., Any], Layer] = {
     F.pairwise_distance: Layer(norms.pairwise_distance, Trust.REVERSE),
     F.triplet_margin_loss: Layer(losses.triplet_margin_loss, Trust.REVERSE),
 }
+LAYERS[F.layer_norm] = LAYERS[torch.layer_norm]
 for _name in ("layer_norm", "batch_norm", "instance_norm"):
     _packet = getattr(torch.ops.aten, _name)
     LAYERS[_packet] = LAYERS[_packet.default] = LAYERS[getattr(torch, _name)]
 
 # Python functions of torch's that call one of the above.
 CALLERS = {
-    F.layer_norm,
     F.batch_norm,
     F.instance_norm,
     F.multi_head_attention_forward,

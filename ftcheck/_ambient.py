@@ -5,10 +5,15 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch import Generator
+from torch import Generator, Tensor
 from torch.overrides import TorchFunctionMode
 
 from ftcheck._engine.rng import default_generator
+
+
+def is_under_autocast(tensor: Tensor) -> bool:
+    device = tensor.device.type
+    return torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
 
 
 class Precision:

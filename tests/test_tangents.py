@@ -78,6 +78,14 @@ def test_values_and_dtypes_are_unchanged(dtype):
     assert {each.dtype for pair in got for each in pair} == {dtype}
 
 
+@pytest.mark.parametrize("order", [2, 3])
+def test_shapes_can_be_found_on_the_meta_device(order):
+    x = torch.empty(3, 4, device="meta")
+    loss = lambda x: F.layer_norm(x, (4,)).softmax(0).sin().sum()
+    fn = loss if order == 2 else lambda x: ft.grad(loss)(x).sum()
+    assert ft.hvp(fn, x, x).shape == x.shape
+
+
 def test_the_long_way_round_is_not_taken():
     x, v = torch.randn(2, 3, 4)
     loss = lambda x: (x * 0.5 / 3).softmax(0).sin().sum()

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ftcheck._ambient import is_under_autocast
+
 Dims = int | Sequence[int] | None
 
 
@@ -41,9 +43,17 @@ def layer_norm(
         return NotImplemented
     result = _affine(_standardize(input, range(-len(shape), 0), eps), weight, bias, shape)
     # Autocast runs this op in float32 everywhere but on the CPU.
-    return (
-        result if not input.is_cpu and torch.is_autocast_enabled(input.device.type) else result.to(input.dtype)
-    )
+    return result if not input.is_cpu and is_under_autocast(input) else result.to(input.dtype)
+
+
+def functional_layer_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Any:
+    return layer_norm(input, normalized_shape, weight, bias, eps)
 
 
 def _with_running_statistics(fused: Any, dims_of: Any) -> Any:

@@ -51,6 +51,7 @@ def _has_no_ctc_kernel(arguments: Arguments) -> bool:
 LAYERS: dict[Callable[..., Any], Layer] = {
     # Their backward kernels treat the saved mean and variance as constants, and give wrong numbers.
     torch.layer_norm: Layer(norms.layer_norm, Trust.SECOND_ORDER),
+    F.layer_norm: Layer(norms.functional_layer_norm, Trust.SECOND_ORDER),
     torch.batch_norm: Layer(norms.batch_norm, Trust.SECOND_ORDER, repeatable=_without_statistics),
     torch.instance_norm: Layer(norms.instance_norm, Trust.SECOND_ORDER, repeatable=_without_statistics),
     overrides.weight_norm: Layer(norms.weight_norm, Trust.FIRST_ORDER),
@@ -78,7 +79,6 @@ LAYERS: dict[Callable[..., Any], Layer] = {
     F.pairwise_distance: Layer(norms.pairwise_distance, Trust.REVERSE),
     F.triplet_margin_loss: Layer(losses.triplet_margin_loss, Trust.REVERSE),
 }
-LAYERS[F.layer_norm] = LAYERS[torch.layer_norm]
 for _name in ("layer_norm", "batch_norm", "instance_norm"):
     _packet = getattr(torch.ops.aten, _name)
     LAYERS[_packet] = LAYERS[_packet.default] = LAYERS[getattr(torch, _name)]

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ftcheck._ambient import is_under_autocast
 from ftcheck._torch import functorch
 from ftcheck._torch.autograd import set_forward_grad_enabled
 from ftcheck._torch.dispatch import is_tracing
@@ -68,7 +69,7 @@ def softmax(input: Any = None, dim: Any = None, *others: Any, **options: Any) ->
         return NotImplemented
     if [kind for kind, _ in functorch.active_levels()] != ["Jvp", "Grad"]:
         return NotImplemented
-    if functorch.data_of(input).requires_grad or torch.is_autocast_enabled(input.device.type):
+    if functorch.data_of(input).requires_grad or is_under_autocast(input):
         return NotImplemented
     return _Softmax.apply(input, dim)
 

@@ -1,9 +1,13 @@
+import collections
+import contextvars
 import dataclasses
+import functools
 import os
 import random
 import shutil
 import subprocess
 import sys
+import threading
 import types
 
 import numpy as np
@@ -141,6 +145,74 @@ def test_closed_over_python_state_is_never_stale(monkeypatch):
         lambda: setattr(config, "shift", 1.0),
         lambda: monkeypatch.setitem(globals(), "RATE", 3.0),
         dropout.train,
+    ):
+        change()
+        assert_equal(jitted(X), fn(X))
+
+
+class Options(dict):
+    @functools.cached_property
+    def lazy(self):
+        return 1.0
+
+
+def function_with_attributes(): ...
+
+
+@pytest.mark.parametrize(
+    "make",
+    [lambda: types.ModuleType("config"), threading.local, Options, lambda: function_with_attributes],
+    ids=["module", "local", "dict_subclass", "function"],
+)
+def test_an_attribute_is_watched_on(make):
+    holder = types.SimpleNamespace(config=make())
+    jitted = ft.jit(lambda x: x * holder.config.rate)
+    for holder.config.rate in (1.0, 2.0):
+        assert_equal(jitted(X), X * holder.config.rate)
+
+
+@pytest.mark.parametrize(
+    "cls", [collections.UserDict, collections.ChainMap, collections.UserList, collections.deque]
+)
+def test_an_entry_is_watched_in(cls):
+    rates = cls({0: 0.0})
+    jitted = ft.jit(lambda x: x * rates[0])
+    for rates[0] in (1.0, 2.0):
+        assert_equal(jitted(X), X * rates[0])
+
+
+def test_a_local_import_and_a_context_variable_are_watched(monkeypatch):
+    monkeypatch.setitem(sys.modules, "some_settings", settings := types.ModuleType("some_settings"))
+    shift = contextvars.ContextVar("shift", default=0.0)
+
+    def fn(x):
+        from some_settings import rate
+
+        return x * rate + shift.get()
+
+    jitted = ft.jit(fn)
+    for settings.rate in (1.0, 2.0):
+        assert_equal(jitted(X), fn(X))
+    shift.set(1.0)
+    assert_equal(jitted(X), fn(X))
+
+
+def test_a_default_that_fn_fills_in_is_watched_and_its_log_is_not():
+    options, config, log = Options(), types.SimpleNamespace(scale=None), []
+
+    def fn(x):
+        log.append(len(log))
+        config.scale = config.scale or 1.0
+        return x * options.setdefault("rate", 1.0) * options.lazy * config.scale
+
+    jitted = ft.jit(fn)
+    assert_equal(jitted(X), X)
+    log.clear()
+    assert_equal((jitted(X), log), (X, []))
+    for change in (
+        lambda: options.update(rate=2.0),
+        lambda: setattr(options, "lazy", 3.0),
+        lambda: setattr(config, "scale", 5.0),
     ):
         change()
         assert_equal(jitted(X), fn(X))

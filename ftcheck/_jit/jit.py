@@ -115,7 +115,7 @@ def _capture(fn: Callable[..., Any], args: Flat, kwargs: Flat, backend: str) -> 
     separate = [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in tensors]
     graph = capture(flat_fn, separate, guard.generators)
     offsets = {i: tensors[i].storage_offset() for i in placed_inputs(graph.graph)}
-    guard.ignore_changes_so_far()
+    guard = guard.after_the_call()
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
         run = BACKENDS[backend](graph, [tensor.detach() for tensor in tensors])
     return _Entry(run, outputs[0].drop_tensors(), guard, offsets)

@@ -1,0 +1,127 @@
+"""The places in which a Python object holds other objects, each with a way to read it again."""
+
+import functools
+import operator
+import sys
+import threading
+import types
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Mapping, MutableSequence
+from contextvars import ContextVar
+from typing import Any
+
+from torch import Tensor
+
+Read = Callable[[], Any]
+Place = tuple[int, Any]  # the id of a container, and a key in it
+Places = Iterator[tuple[Place, Read]]
+
+# The keys of places that stand for a whole container.
+LENGTH, KEY_COUNT, CONTENTS = object(), object(), object()
+
+_LIBRARIES = {"torch", "ftcheck", "optree", "numpy", *sys.stdlib_module_names}
+_LONGEST = 1000
+
+
+def _is_users(module: str | None) -> bool:
+    return (module or "").partition(".")[0] not in _LIBRARIES
+
+
+def is_users_module(value: Any) -> bool:
+    return isinstance(value, types.ModuleType) and _is_users(vars(value).get("__name__"))
+
+
+def is_installed(module: types.ModuleType) -> bool:
+    return "-packages" in (vars(module).get("__file__") or "")
+
+
+def _words_in(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _words_in(constant)
+        elif isinstance(constant, str) and constant.isidentifier():  # as for getattr
+            yield constant
+
+
+def names_used(value: Any) -> set[str]:
+    """The globals, attributes and modules that one of the user's functions may ask for."""
+    is_users = isinstance(value, types.FunctionType) and _is_users(value.__globals__.get("__name__"))
+    return set(_words_in(value.__code__)) if is_users else set()
+
+
+def entries(container: Any, keys: Collection[Any]) -> Places:
+    return (((id(container), key), functools.partial(operator.getitem, container, key)) for key in keys)
+
+
+def _attributes(owner: Any, *names: str) -> Places:
+    return (((id(owner), name), functools.partial(getattr, owner, name)) for name in names)
+
+
+def _in_function(fn: types.FunctionType) -> Places:
+    for cell in fn.__closure__ or ():
+        yield from _attributes(cell, "cell_contents")
+    if not _is_users(fn.__globals__.get("__name__")):
+        return
+    yield from _attributes(fn, "__defaults__", "__kwdefaults__", "__dict__")
+    names, package = names_used(fn), fn.__globals__.get("__package__")
+    modules = filter(is_users_module, map(fn.__globals__.get, names))
+    for scope in (fn.__globals__, *map(vars, modules)):
+        yield from entries(scope, names & scope.keys())
+    imported = (full for name in names for full in (name, f"{package}.{name}"))
+    yield from entries(sys.modules, [name for name in imported if is_users_module(sys.modules.get(name))])
+
+
+def _is_array(value: Any) -> bool:
+    return any(cls.__module__ == "numpy" and cls.__name__ == "ndarray" for cls in type(value).__mro__)
+
+
+def _in_container(value: Any) -> Places:
+    if isinstance(value, dict):
+        yield (id(value), KEY_COUNT), value.__len__
+        yield from entries(value, list(value) if len(value) <= _LONGEST else ())
+    elif isinstance(value, list | tuple | deque):
+        yield (id(value), LENGTH), value.__len__
+        yield from entries(value, range(len(value)) if len(value) <= _LONGEST else ())
+    elif isinstance(value, set):
+        yield (id(value), CONTENTS), functools.partial(frozenset, value)
+    elif isinstance(value, ContextVar):
+        yield (id(value), CONTENTS), functools.partial(value.get, None)
+    elif _is_array(value) and value.size <= _LONGEST:
+        yield (id(value), CONTENTS), value.tobytes
+
+
+def _holds_settings(value: Any) -> bool:
+    """The user's objects, torch's modules and optimizers, namespaces and collections. Not loggers or files."""
+    cls = type(value)
+    if (
+        _is_users(cls.__module__)
+        or cls.__module__.startswith("torch.optim")
+        or cls.__name__.endswith("Namespace")
+    ):
+        return True
+    if isinstance(value, dict | list | deque):
+        return False  # one of Python's own, with nothing but its entries
+    return callable(value) or isinstance(value, Mapping | MutableSequence | threading.local)
+
+
+def places_in(value: Any) -> Places:
+    """A module has none of its own: what counts there depends on the names that are used."""
+    if isinstance(value, types.FunctionType):
+        yield from _in_function(value)
+    elif isinstance(value, types.MethodType):
+        yield from _attributes(value, "__self__", "__func__")
+    elif isinstance(value, functools.partial):
+        yield from _attributes(value, "func", "args", "keywords")
+    elif isinstance(value, staticmethod | classmethod | property):
+        yield from _attributes(value, "fget" if isinstance(value, property) else "__func__")
+    elif isinstance(value, type):
+        for cls in (cls for cls in value.__mro__ if _is_users(cls.__module__)):
+            for name in [name for name in vars(cls) if name[:2] != "__" or name == "__call__"]:
+                yield (id(cls), name), functools.partial(operator.getitem, vars(cls), name)
+    elif not isinstance(value, Tensor | types.ModuleType):
+        yield from _in_container(value)
+        if _holds_settings(value):
+            slots = (name for cls in type(value).__mro__ for name in vars(cls).get("__slots__", ()))
+            fields = ("__class__", "__dict__", *(name for name in slots if name != "__weakref__"))
+            yield from _attributes(value, *(name for name in fields if hasattr(value, name)))

@@ -61,14 +61,15 @@ class OpCall:
         return max(map(math.prod, (*self.shapes, *self.input_shapes)))
 
     def could_be(self, op: ops.Op) -> bool:
-        """Whether this is a call of `op`, or what `vmap` turned one into."""
-        if self.op is op:
+        """Whether this is a call of `op`, or what `vmap` or forward mode turned one into."""
+        if self.op is op or _WITH_TENSOR.get(self.op) is op:
             return True
         if self._batch_size is None or op not in _UNBATCHED_PRODUCTS or self.op not in _BATCHED_PRODUCTS:
             return False
         return self.op is not aten.bmm.default or self.shapes[0][0] <= self._batch_size
 
 
+_WITH_TENSOR = {op.Scalar: op.Tensor for op in (aten.mul, aten.div)}
 _UNBATCHED_PRODUCTS = {op.default for op in (aten.mm, aten.addmm, aten.mv, aten.addmv, aten.dot)}
 _BATCHED_PRODUCTS = {op.default for op in (aten.mm, aten.mv, aten.bmm)}
 
@@ -149,7 +150,9 @@ class Ops(Policy):
         return any(map(call.could_be, self.overloads))
 
     def __repr__(self) -> str:
-        return f"save_ops({', '.join(sorted(map(str, self.overloads)))})"
+        is_whole = lambda packet: self.overloads.issuperset(ops.overloads(packet))
+        names = {str(op.overloadpacket if is_whole(op.overloadpacket) else op) for op in self.overloads}
+        return f"save_ops({', '.join(sorted(names))})"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _ops_named, (sorted(map(str, self.overloads)),)  # overloads do not pickle

@@ -158,3 +158,7 @@ def test_a_part_that_the_policy_cut_off_need_not_be_recomputable(size):
         return torch.autograd.grad(used.sum(), (x, weight))
 
     assert_exact(program)
+
+
+def test_a_whole_packet_prints_as_one_name():
+    assert repr(ft.save_ops(aten.add, aten.mul.Tensor)) == "save_ops(aten.add, aten.mul.Tensor)"

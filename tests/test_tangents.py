@@ -86,6 +86,18 @@ def test_shapes_can_be_found_on_the_meta_device(order):
     assert ft.hvp(fn, x, x).shape == x.shape
 
 
+def test_a_compiled_function_stays_in_one_graph():
+    x, v = torch.randn(2, 3, 4)
+    loss = lambda x: (x * 2).softmax(0).sin().sum()
+    assert_equal(ft.hvp(torch.compile(loss, backend="eager", fullgraph=True), x, v), ft.hvp(loss, x, v), 1e-12)
+
+
+def test_a_policy_still_knows_a_product_with_a_number():
+    x, v = torch.randn(2, 3)
+    loss = ft.remat(lambda x: (x * 2).sin().sum(), policy=ft.save_ops(torch.ops.aten.mul.Tensor))
+    assert not ft.explain(ft.hvp, loss, x, v).recomputed
+
+
 def test_the_long_way_round_is_not_taken():
     x, v = torch.randn(2, 3, 4)
     loss = lambda x: (x * 0.5 / 3).softmax(0).sin().sum()

@@ -18,7 +18,7 @@ def bind_results(
     table: Storages,
     node: Node,
     operands: list[Tensor],
-    given: list[UntypedStorage],
+    operand_storages: list[UntypedStorage],
     slots: list[Slot | None],
     results: list[Tensor | None],
 ) -> bool:
@@ -30,7 +30,7 @@ def bind_results(
             continue
         if not (kind := kind_of(result)).dense or (storage := result.untyped_storage()) in fresh:
             return False
-        if storage not in given:
+        if storage not in operand_storages:
             layout = layout_of(result, kind)
             fresh[storage] = result, kind, Value(node, index, layout, storage.nbytes())
             node.results += (layout,)

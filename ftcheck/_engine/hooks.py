@@ -48,7 +48,7 @@ class Packer:
         return peel(tensor, self._save_data) if level_of(tensor) != -1 else self._save_data(tensor)
 
     def _save_data(self, tensor: Tensor) -> Load:
-        region, site, kind = self.nest.current(), user_site(3), kind_of(tensor)
+        region, site, kind = self.nest.current(), user_site(skip=3), kind_of(tensor)
         if not kind.dense:
             with WithoutModes(), without_transforms(), no_torch_function():
                 # A node's own output leads back to the node, and holding it would be a cycle.
@@ -132,7 +132,7 @@ def _redeem(claim: SavedClaim, task: Task, nest: Nest | None) -> Tensor:
             return with_counter(layout.on(anchor), claim.counter)
     value, kept = slot.value, slot.kept
     if value is not None and value.node is None and claim.ref is None:
-        kept = value.kept
+        kept = value.kept  # kept for good, and with no checksum to verify: there is nothing to schedule
     if kept is not None:
         kept.bring_back(task.loaded)
         with Bare():

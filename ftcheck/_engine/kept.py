@@ -77,6 +77,10 @@ class Kept:
         return type(self.data) is Offloaded
 
     @property
+    def is_shielded(self) -> bool:
+        return self.address != 0
+
+    @property
     def is_expecting(self) -> bool:
         return bool(self.watches) and self.watches[0][1] is None
 
@@ -88,8 +92,11 @@ class Kept:
         self.address, self.size = id(storage), storage.nbytes()
         _unsorted.add(weakref.ref(self, _unsorted.discard))
 
+    def _unshield(self) -> None:
+        self.address = self.size = 0
+
     def watch(self, alias: Tensor) -> None:
-        if self.address:
+        if self.is_shielded:
             self.watches.append((alias, version(alias)))
 
     def is_stale(self) -> bool:
@@ -120,7 +127,7 @@ class Kept:
 
     def replace(self, copy: Tensor) -> None:
         """Hold a private copy from now on."""
-        self.address = self.size = 0
+        self._unshield()
         self.data, self.patches, self.watches = copy, (), [(copy, version(copy))]
 
     def snapshot(self) -> None:
@@ -147,7 +154,7 @@ class Kept:
             key = weakref.ref(tensor.untyped_storage()), self.layout
         else:
             self.watches = []
-        self.address = self.size = 0
+        self._unshield()
         self.data, self.patches = done.get(key) or Offloaded(tensor, hooks), ()
         if key is not None:
             done[key] = self.data
@@ -194,7 +201,7 @@ def _forget(reader: _Reader) -> None:
 def _sort_readers() -> None:
     with suppress(KeyError):  # a finalizer on another thread may take the last one
         while _unsorted:
-            if (kept := _unsorted.pop()()) is not None and kept.address:
+            if (kept := _unsorted.pop()()) is not None and kept.is_shielded:
                 reader = _Reader(kept, _forget)
                 reader.address = kept.address
                 _readers.setdefault(kept.address, set()).add(reader)
@@ -205,4 +212,4 @@ def readers_of(storage: UntypedStorage) -> list[Kept]:
     with _lock:
         _sort_readers()
         readers = [reader() for reader in list(_readers.get(id(storage), ()))]
-    return [kept for kept in readers if kept and kept.address and not (kept.is_stale() or kept.is_freed())]
+    return [kept for kept in readers if kept and kept.is_shielded and not (kept.is_stale() or kept.is_freed())]

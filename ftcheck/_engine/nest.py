@@ -33,7 +33,7 @@ from ftcheck.errors import RematError
 from ftcheck.policies import Policy, save_nothing
 
 MAX_DEPTH = 128  # each level costs Python frames in both passes, and Python allows 1,000
-_SLIGHT_BYTES = 2**16
+_SMALL_REGION_BYTES = 2**16
 
 NO_HOOKS_INSIDE = (
     "saved-tensor hooks cannot start inside a gradient transform, where they would cut the outer levels' "
@@ -201,7 +201,7 @@ class Nest:
         with Bare():
             self.storages.check_and_disarm()
         if region.held:
-            region.is_slight = self.storages.made_bytes <= _SLIGHT_BYTES and not isinstance(
+            region.replays_whole = self.storages.made_bytes <= _SMALL_REGION_BYTES and not isinstance(
                 region.policy, Budget
             )
             needed = {value for ledger in region.ledgers.values() for value in ledger.frontier()[0]}
@@ -218,10 +218,10 @@ class Nest:
         self.inventory.clear()
         for each in kept:
             each.check_not_freed()
-            if each.address and (counters or each.is_expecting):
+            if each.is_shielded and (counters or each.is_expecting):
                 each.stamp(counters.get(each.address, ()))
         while self.rewritten:
-            if (state := self.rewritten.pop()()) and state.address and not state.is_stale():
+            if (state := self.rewritten.pop()()) and state.is_shielded and not state.is_stale():
                 with Bare():
                     state.snapshot()  # what this call updated, the next one will too
         if self.hooks is not None:

@@ -143,14 +143,14 @@ class Recorder(dispatch.Mode):
     def _record(
         self, op: Op, op_class: OpClass, args: Sequence[Any], kwargs: dict[str, Any], region: Region
     ) -> Any:
-        nest, site = self.nest, user_site(3)
+        nest, site = self.nest, user_site(skip=3)
         arguments, tensors = split(args, kwargs)
-        kinds, given, slots, device = [], [], [], _CPU
+        kinds, storages, slots, device = [], [], [], _CPU
         for tensor in tensors:
             kinds.append(kind := kind_of(tensor))
             if not kind.dense:
                 return self._run_once(op, op_class, args, kwargs)
-            given.append(storage := tensor.untyped_storage())
+            storages.append(storage := tensor.untyped_storage())
             slots.append(nest.storages.find(tensor, storage))
             if not kind.cpu:  # scalars may stay on the CPU beside tensors that are not
                 device = tensor.device
@@ -188,14 +188,14 @@ class Recorder(dispatch.Mode):
             if random:
                 output, draw = rng.run(op, args, kwargs, device)
             else:
-                output, draw = _run_past_guard(op_class, args, kwargs, slots), None
+                output, draw = _run_lowering_guard_if_refused(op_class, args, kwargs, slots), None
             if draw is not None or not random:
                 now = settings.capture(device, op_class.scope)
                 node = Node(op, op_class.call, arguments, operands, written, (), tick(), now, draw, site)
                 if ("device" in kwargs or op_class.reads_only_shape) and isinstance(output, Tensor):
                     # A factory's "cuda" means the current device, and a bare layout has no device at all.
                     node.arguments = arguments._replace(kwargs={**arguments.kwargs, "device": output.device})
-                if bind_results(nest.storages, node, tensors, given, slots, results_of(output)):
+                if bind_results(nest.storages, node, tensors, storages, slots, results_of(output)):
                     lost = [tensors[i] for i in written if type(operands[i]) is not Ref] if written else ()
                     for watch in nest.watches.values():
                         watch.after_op(node)
@@ -235,8 +235,10 @@ class Recorder(dispatch.Mode):
         return kept
 
 
-def _run_past_guard(op_class: OpClass, args: Any, kwargs: Any, slots: Sequence[Slot | None]) -> Any:
-    """Few kernels ask to write what they only read. One that asks in a parallel loop is refused."""
+def _run_lowering_guard_if_refused(
+    op_class: OpClass, args: Any, kwargs: Any, slots: Sequence[Slot | None]
+) -> Any:
+    """Few kernels ask to write what they only read. torch refuses one that asks in a parallel loop."""
     try:
         return op_class.call(*args, **kwargs)
     except RuntimeError as error:

@@ -18,6 +18,8 @@ from ftcheck._torch.functorch import batch_size, current_level
 from ftcheck._torch.tensors import counter_of, version
 from ftcheck.policies import Policy, save_nothing
 
+NO_TASK = -1
+
 
 class Observer(Mode):
     """Is told what regions do while it is on the mode stack."""
@@ -51,7 +53,7 @@ class Region:
         self.ledgers: dict[int, Ledger] = {}  # by level, while the region is open
         self.held: list[Value] = []  # what the policy chose, while the region is open
         self.names_checked = False
-        self.is_slight = False  # its policy cuts it into parts too small to be worth a replay each
+        self.replays_whole = False  # if the parts that its policy leaves are too small for a replay each
 
     @property
     def is_open(self) -> bool:
@@ -131,7 +133,7 @@ class Claim:
         self.serial = tick()
         self.order = order  # on the tape
         self.position = position  # in the autograd graph: the tensors that one node saves share it
-        self.task = -1  # the last backward that provided for it
+        self.task = NO_TASK  # the last backward that provided for it
         self.pin: object = None  # keeps the value alive while the region is open
         ledger.claims.append(weakref.ref(self))
         ledger.orders.append(order)

@@ -11,7 +11,7 @@ from contextlib import nullcontext
 
 from torch import Tensor
 
-from ftcheck._engine.regions import Claim, Ledger, SavedClaim
+from ftcheck._engine.regions import NO_TASK, Claim, Ledger, SavedClaim
 from ftcheck._engine.replay import Plan
 from ftcheck._engine.storages import Slot, Storages, guard_lowered
 from ftcheck._engine.tape import Value
@@ -23,7 +23,7 @@ from ftcheck.errors import RematError
 def provide(claim: Claim, task: Task, storages: Storages | None) -> Replayed:
     """The value of `claim`. It stays with `task` until the claim is released."""
     if (ready := task.ready_for(claim)) is None:
-        if not (claim.ledger.region.is_slight and _replay_everything(claim, task, storages)):
+        if not (claim.ledger.region.replays_whole and _replay_everything(claim, task, storages)):
             _Replay(claim, task, storages).run()
         ready = task.ready_for(claim)
         assert ready is not None
@@ -32,21 +32,23 @@ def provide(claim: Claim, task: Task, storages: Storages | None) -> Replayed:
 
 def _replay_everything(asked: Claim, task: Task, storages: Storages | None) -> bool:
     """False if some part cannot be recomputed. That is no error until the backward pass reaches it."""
-    replay = _Replay(asked, task, storages, reach=0)
+    replay = _Replay(asked, task, storages, whole=True)
     try:
         replay.run()
     except RematError:
-        asked.ledger.region.is_slight = False
+        asked.ledger.region.replays_whole = False
         for claim, _ in replay.wanted:
-            claim.task = -1
+            claim.task = NO_TASK
         return False
     return True
 
 
 class _Replay:
-    def __init__(self, asked: Claim, task: Task, storages: Storages | None, reach: int | None = None) -> None:
+    def __init__(self, asked: Claim, task: Task, storages: Storages | None, whole: bool = False) -> None:
         self.asked, self.task, self.storages = asked, task, storages
-        self.reach = asked.order if reach is None else reach  # it serves claims this old, related or not
+        self.reach = (
+            asked.ledger.region.start if whole else asked.order
+        )  # it serves claims this old, related or not
         self.ledger: Ledger = asked.ledger
         self.wanted: list[tuple[Claim, Value]] = []
         self.values: dict[Value, Tensor] = {}

@@ -16,14 +16,15 @@ _GRAD_MODE = Switch(torch.is_grad_enabled, torch.set_grad_enabled)  # an LSTM's 
 # Which switches a kernel may read. Most of a tape reads few, and each costs time to ask.
 Scope = Literal["dtype", "matmul", "any"]
 
-_ON_ACCELERATORS = (_DEFAULT_DTYPE, _GRAD_MODE, *ACCELERATOR_SWITCHES)
-_SWITCHES: dict[bool, dict[Scope, tuple[Switch, ...]]] = {  # by whether the op runs on the CPU
-    True: {
-        "dtype": (_DEFAULT_DTYPE,),
-        "matmul": CPU_MATMUL_SWITCHES,
-        "any": (_DEFAULT_DTYPE, _GRAD_MODE, *CPU_SWITCHES),
-    },
-    False: {"dtype": (_DEFAULT_DTYPE,), "matmul": ACCELERATOR_SWITCHES, "any": _ON_ACCELERATORS},
+_ON_CPU: dict[Scope, tuple[Switch, ...]] = {
+    "dtype": (_DEFAULT_DTYPE,),
+    "matmul": CPU_MATMUL_SWITCHES,
+    "any": (_DEFAULT_DTYPE, _GRAD_MODE, *CPU_SWITCHES),
+}
+_ELSEWHERE: dict[Scope, tuple[Switch, ...]] = {
+    "dtype": (_DEFAULT_DTYPE,),
+    "matmul": ACCELERATOR_SWITCHES,
+    "any": (_DEFAULT_DTYPE, _GRAD_MODE, *ACCELERATOR_SWITCHES),
 }
 
 _CPU = torch.device("cpu")
@@ -34,7 +35,7 @@ class Settings:
     __slots__ = ("stream", "switches", "values")
 
     def __init__(self, scope: Scope, on_cpu: bool, stream: torch.Stream | None, *values: Any) -> None:
-        self.switches, self.stream, self.values = _SWITCHES[on_cpu][scope], stream, values
+        self.switches, self.stream, self.values = (_ON_CPU if on_cpu else _ELSEWHERE)[scope], stream, values
 
     def differences(self) -> list[tuple[Switch, Any, Any]]:
         """Each switch that has moved since, with its value then and now."""
@@ -50,7 +51,7 @@ _shared = lru_cache(maxsize=64)(Settings)  # thousands of nodes point to one obj
 
 def capture(device: torch.device, scope: Scope) -> Settings:
     on_cpu = device == _CPU
-    values = [switch.get() for switch in _SWITCHES[on_cpu][scope]]
+    values = [switch.get() for switch in (_ON_CPU if on_cpu else _ELSEWHERE)[scope]]
     return _shared(scope, on_cpu, None if on_cpu else current_stream(device), *values)
 
 

@@ -38,9 +38,7 @@ def attention(
         hidden = future if hidden is None else hidden | future
     if hidden is not None:
         scores = scores.masked_fill(hidden, torch.finfo(scores.dtype).min)
-    weights = tangents.softmax(scores, -1)
-    weights = scores.softmax(-1) if weights is NotImplemented else weights
-    result = F.dropout(weights, dropout_p).to(dtype) @ value
+    result = F.dropout(tangents.softmax(scores, -1), dropout_p).to(dtype) @ value
     return result if hidden is None else result.masked_fill(hidden.all(-1, keepdim=True), 0)
 
 

@@ -47,7 +47,7 @@ class ExactLayers(TorchFunctionMode):
         kwargs = kwargs or {}
         if (
             func not in _SUSPECTS
-            or (func in SHORTCUTS and not in_dual_level())
+            or (func in SHORTCUTS and (not in_dual_level() or torch.compiler.is_dynamo_compiling()))
             or any(map(_overrides_functions, types))
         ):
             return func(*args, **kwargs)
@@ -127,7 +127,9 @@ class ExactLayers(TorchFunctionMode):
         if not forward and functorch.current_level() == 1 and 1 in self.grad_levels:
             return 1  # the commonest nest, known without asking each level
         kinds = [kind for kind, _ in functorch.active_levels() if kind in ("Grad", "Jvp")]
-        return len(kinds) + (forward and "Jvp" not in kinds)  # torch.autograd.forward_ad has no level
+        if forward and "Jvp" not in kinds:
+            kinds.append("Jvp")  # torch.autograd.forward_ad has no level
+        return len(kinds)
 
     def _is_over_grad(self) -> bool:
         """Whether the nest is `grad` or `jvp` directly over `grad`, with no vmap now or in a pullback."""

@@ -53,6 +53,7 @@ def functional_layer_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
 ) -> Any:
+    """Arguments are bound by the signature, and that of `F.layer_norm` is one shorter."""
     return layer_norm(input, normalized_shape, weight, bias, eps)
 
 

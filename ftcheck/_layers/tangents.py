@@ -1,7 +1,4 @@
-"""Ops whose forward derivative torch gets right, but by a long way round.
-
-Each form returns NotImplemented for a call that it does not cover.
-"""
+"""Ops whose forward derivative torch gets right, but by a long way round."""
 
 from collections.abc import Callable
 from functools import partial
@@ -61,21 +58,30 @@ class _Softmax(torch.autograd.Function):
             return softmax_backward(tangent.to(result.dtype), result, ctx.dim, result.dtype)
 
 
-def softmax(input: Any = None, dim: Any = None, *others: Any, **options: Any) -> Any:
-    """Only where nothing will differentiate the tangent, as torch would skip a custom `jvp` there."""
-    if others or options.get("dtype") or "out" in options or type(dim) is not int or not _is_plain_float(input):
-        return NotImplemented
-    if input.numel() < _LARGE and not is_tracing():
-        return NotImplemented
-    if [kind for kind, _ in functorch.active_levels()] != ["Jvp", "Grad"]:
-        return NotImplemented
-    if functorch.data_of(input).requires_grad or is_under_autocast(input):
-        return NotImplemented
-    return _Softmax.apply(input, dim)
+def _suits_shortcut(x: Tensor) -> bool:
+    """Only directly under `jvp(grad)`: a second forward level would skip a custom `jvp`, and get zero."""
+    return (
+        _is_plain_float(x)
+        and (x.numel() >= _LARGE or is_tracing())
+        and [kind for kind, _ in functorch.active_levels()] == ["Jvp", "Grad"]
+        and not functorch.data_of(x).requires_grad
+        and not is_under_autocast(x)
+    )
 
 
+def softmax(x: Tensor, dim: int) -> Tensor:
+    result: Tensor = _Softmax.apply(x, dim) if _suits_shortcut(x) else x.softmax(dim)
+    return result
+
+
+def _softmax_call(input: Any = None, dim: Any = None, *others: Any, **options: Any) -> Any:
+    is_simple = type(dim) is int and not (others or options.get("dtype") or "out" in options)
+    return _Softmax.apply(input, dim) if is_simple and _suits_shortcut(input) else NotImplemented
+
+
+# Each returns NotImplemented for a call that it does not cover.
 SHORTCUTS: dict[Callable[..., Any], Callable[..., Any]] = {
-    **dict.fromkeys((Tensor.softmax, torch.softmax, F.softmax), softmax),
+    **dict.fromkeys((Tensor.softmax, torch.softmax, F.softmax), _softmax_call),
     **dict.fromkeys((Tensor.mul, torch.mul), partial(_with_number, aten.mul.Scalar)),
     **dict.fromkeys((Tensor.div, torch.div), partial(_with_number, aten.div.Scalar)),
 }

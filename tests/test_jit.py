@@ -197,6 +197,15 @@ def test_a_local_import_and_a_context_variable_are_watched(monkeypatch):
     assert_equal(jitted(X), fn(X))
 
 
+def test_a_script_s_loop_variable_forces_no_capture(monkeypatch):
+    monkeypatch.setitem(sys.modules, "__main__", script := types.ModuleType("__main__"))
+    captures, options = [], types.SimpleNamespace(step=2.0)
+    jitted = ft.jit(lambda x: captures.append(__name__ == "__main__") or x * options.step)
+    for script.step in range(3):
+        jitted(X)
+    assert len(captures) == 1
+
+
 def test_a_default_that_fn_fills_in_is_watched_and_its_log_is_not():
     options, config, log = Options(), types.SimpleNamespace(scale=None), []
 

@@ -38,7 +38,7 @@ class Guard:
                 seen.add(id(value))
                 if _is_generator(value):
                     self.generators.append(value)
-                elif places.is_users_module(value) and not places.is_installed(value):
+                elif places.is_users_module(value) and not places.is_installed(vars(value)):
                     modules.append(value)
                 names |= places.names_used(value)
                 queue += self._watch(places.places_in(value))

@@ -31,8 +31,8 @@ def is_users_module(value: Any) -> bool:
     return isinstance(value, types.ModuleType) and _is_users(vars(value).get("__name__"))
 
 
-def is_installed(module: types.ModuleType) -> bool:
-    return "-packages" in (vars(module).get("__file__") or "")
+def is_installed(scope: dict[str, Any]) -> bool:
+    return "-packages" in (scope.get("__file__") or "")
 
 
 def _words_in(code: types.CodeType) -> Iterator[str]:
@@ -68,7 +68,9 @@ def _in_function(fn: types.FunctionType) -> Places:
     modules = filter(is_users_module, map(fn.__globals__.get, names))
     for scope in (fn.__globals__, *map(vars, modules)):
         yield from entries(scope, names & scope.keys())
-    imported = (full for name in names for full in (name, f"{package}.{name}"))
+    if is_installed(fn.__globals__):
+        return
+    imported = (full for name in names - {"__main__"} for full in (name, f"{package}.{name}"))
     yield from entries(sys.modules, [name for name in imported if is_users_module(sys.modules.get(name))])
 
 

@@ -206,6 +206,15 @@ def test_a_script_s_loop_variable_forces_no_capture(monkeypatch):
     assert len(captures) == 1
 
 
+def test_an_attribute_is_not_mistaken_for_a_global(monkeypatch):
+    captures, options = [], types.SimpleNamespace(RATE=2.0)
+    jitted = ft.jit(lambda x: captures.append(1) or x * options.RATE)
+    for unrelated in (3.0, 4.0):
+        monkeypatch.setitem(globals(), "RATE", unrelated)
+        jitted(X)
+    assert len(captures) == 1
+
+
 def test_a_default_that_fn_fills_in_is_watched_and_its_log_is_not():
     options, config, log = Options(), types.SimpleNamespace(scale=None), []
 

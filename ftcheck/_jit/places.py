@@ -1,5 +1,6 @@
 """The places in which a Python object holds other objects, each with a way to read it again."""
 
+import dis
 import functools
 import operator
 import sys
@@ -8,7 +9,7 @@ import types
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping, MutableSequence
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -35,19 +36,35 @@ def is_installed(scope: dict[str, Any]) -> bool:
     return "-packages" in (scope.get("__file__") or "")
 
 
-def _words_in(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
+class _Names(NamedTuple):
+    globals: set[str]
+    imports: set[str]
+    every: set[str]  # with attributes, and with strings that `getattr` could be given
+
+
+@functools.lru_cache(maxsize=8192)
+def _names_in(code: types.CodeType) -> _Names:
+    names = _Names(set(), set(), set(code.co_names))
+    for instruction in dis.get_instructions(code):
+        if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+            names.globals.add(instruction.argval)
+        elif instruction.opname in ("IMPORT_NAME", "IMPORT_FROM"):
+            names.imports.add(instruction.argval)
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _words_in(constant)
-        elif isinstance(constant, str) and constant.isidentifier():  # as for getattr
-            yield constant
+            for ours, inner in zip(names, _names_in(constant), strict=True):
+                ours.update(inner)
+        elif isinstance(constant, str) and constant.isidentifier():
+            names.every.add(constant)
+    if not names.globals.isdisjoint(("globals", "eval")):
+        names.globals.update(names.every)
+    return names
 
 
 def names_used(value: Any) -> set[str]:
     """The globals, attributes and modules that one of the user's functions may ask for."""
     is_users = isinstance(value, types.FunctionType) and _is_users(value.__globals__.get("__name__"))
-    return set(_words_in(value.__code__)) if is_users else set()
+    return _names_in(value.__code__).every if is_users else set()
 
 
 def entries(container: Any, keys: Collection[Any]) -> Places:
@@ -64,13 +81,13 @@ def _in_function(fn: types.FunctionType) -> Places:
     if not _is_users(fn.__globals__.get("__name__")):
         return
     yield from _attributes(fn, "__defaults__", "__kwdefaults__", "__dict__")
-    names, package = names_used(fn), fn.__globals__.get("__package__")
-    modules = filter(is_users_module, map(fn.__globals__.get, names))
-    for scope in (fn.__globals__, *map(vars, modules)):
-        yield from entries(scope, names & scope.keys())
+    names, package = _names_in(fn.__code__), fn.__globals__.get("__package__")
+    yield from entries(fn.__globals__, names.globals & fn.__globals__.keys())
+    for scope in map(vars, filter(is_users_module, map(fn.__globals__.get, names.globals))):
+        yield from entries(scope, names.every & scope.keys())
     if is_installed(fn.__globals__):
         return
-    imported = (full for name in names - {"__main__"} for full in (name, f"{package}.{name}"))
+    imported = (full for name in names.imports for full in (name, f"{package}.{name}"))
     yield from entries(sys.modules, [name for name in imported if is_users_module(sys.modules.get(name))])
 
 

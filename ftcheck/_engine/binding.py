@@ -24,25 +24,25 @@ def bind_results(
 ) -> bool:
     """Returns False, and binds nothing, if what the op did shows that a replay would not be safe."""
     fresh: dict[UntypedStorage, tuple[Tensor, Kind, Value]] = {}
-    guarded = True
+    layouts, guarded = [], True
     for index, result in enumerate(results):
         if result is None:
             continue
         if not (kind := kind_of(result)).dense or (storage := result.untyped_storage()) in fresh:
             return False
         if storage not in operand_storages:
-            layout = layout_of(result, kind)
+            layouts.append(layout := layout_of(result, kind))
             fresh[storage] = result, kind, Value(node, index, layout, storage.nbytes())
-            node.results += (layout,)
             guarded &= storages.has_tripwire(kind)
     for i in node.written:
-        node.results += (layout := layout_of(operands[i], kind := kind_of(operands[i])),)
+        layouts.append(layout := layout_of(operands[i], kind := kind_of(operands[i])))
         guarded &= storages.has_tripwire(kind)
         if type(before := node.operands[i]) is Ref and before.layout != layout:
             return False  # `out=` resized it
     if not guarded and _needs_a_tripwire(node, operands, results):
         return False
 
+    node.results = tuple(layouts)
     for storage, (result, kind, value) in fresh.items():
         table.track(result, storage, kind, value)
     if node.written:

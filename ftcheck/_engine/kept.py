@@ -171,7 +171,7 @@ class Kept:
         if isinstance(self.data, Offloaded):
             return loaded[self.data]
         self.check_not_freed()
-        return self.contents() if self.patches else self.data
+        return self.contents()
 
     def load_storage(self, loaded: Loaded) -> Tensor:
         """As `load`, for a tensor that stands for its whole storage. Hooks may have laid it out anew."""

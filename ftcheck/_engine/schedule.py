@@ -46,9 +46,8 @@ def _replay_everything(asked: Claim, task: Task, storages: Storages | None) -> b
 class _Replay:
     def __init__(self, asked: Claim, task: Task, storages: Storages | None, whole: bool = False) -> None:
         self.asked, self.task, self.storages = asked, task, storages
-        self.reach = (
-            asked.ledger.region.start if whole else asked.order
-        )  # it serves claims this old, related or not
+        # It serves claims this old, related or not.
+        self.reach = asked.ledger.region.start if whole else asked.order
         self.ledger: Ledger = asked.ledger
         self.wanted: list[tuple[Claim, Value]] = []
         self.values: dict[Value, Tensor] = {}

@@ -61,10 +61,6 @@ def whole(storage: UntypedStorage, dtype: torch.dtype = torch.uint8) -> Tensor:
     return flat_layout(dtype, storage.nbytes()).on(storage)
 
 
-def _probe(storage: UntypedStorage) -> Tensor:
-    return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
-
-
 class Storages:
     def __init__(self, inventory: list["weakref.ref[Kept]"]) -> None:
         self._slots: dict[int, Slot] = {}
@@ -155,7 +151,7 @@ class Storages:
         for slot in list(self._slots.values()):
             if slot.armed and slot.value is not None and (storage := slot()) is not None:
                 kept = slot.value.kept
-                self.find(kept.tensor if kept and kept.address == slot.address else _probe(storage), storage)
+                self.find(kept.tensor if kept and kept.address == slot.address else whole(storage), storage)
                 disarm(storage)
 
     def forget(self) -> dict[int, tuple[Tensor, ...]]:

@@ -136,7 +136,7 @@ class Bare:
 
     def __enter__(self) -> None:
         # A tracer must see them. Otherwise it is quicker to shut Python out than to pop the modes.
-        if mode_count() and is_tracing():
+        if is_tracing():
             self.modes: list[TorchDispatchMode] | None = _pop_user_modes()
             # A torch.func level may have taken off the snapshot key, without which no mode can run.
             self.keys = _force(_included(), (_excluded() | _TRANSFORMS) - _SNAPSHOT)

@@ -36,7 +36,7 @@ def _peak_and_held(run: Run, device: str) -> tuple[int, int]:
             before = torch.cuda.memory_allocated()
             _result = run()
             return torch.cuda.max_memory_allocated() - before, torch.cuda.memory_allocated() - before
-        with profile(activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=True) as recorded:
+        with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recorded:
             _result = run()
     events = [event for event in recorded.profiler.kineto_results.events() if event.name() == "[memory]"]
     changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
@@ -54,18 +54,16 @@ def held_bytes(run: Run, device: str = "cpu") -> int:
 
 
 def _kernels(run: Run, names: set[str]) -> list[Any]:
-    with profile(activities=[ProfilerActivity.CPU], record_shapes=True, acc_events=True) as recorded:
+    with profile(activities=[ProfilerActivity.CPU], record_shapes=True) as recorded:
         run()
-    calls = [event for event in recorded.events() if event.name in names]
+    calls = [event for event in recorded.profiler.kineto_results.events() if event.name() in names]
+    calls.sort(key=lambda call: (call.name(), call.start_thread_id(), call.start_ns()))
     # Each level of dispatch reports the op again, around the next. Only the innermost is the kernel.
-    wrappers = set()
-    for call in calls:
-        parent = call.cpu_parent
-        while parent is not None:
-            if parent.name == call.name:
-                wrappers.add(id(parent))
-            parent = parent.cpu_parent
-    return [call for call in calls if id(call) not in wrappers]
+    is_around = lambda call, after: (
+        (call.name(), call.start_thread_id()) == (after.name(), after.start_thread_id())
+        and after.start_ns() < call.end_ns()
+    )
+    return [call for call, after in itertools.pairwise(calls) if not is_around(call, after)] + calls[-1:]
 
 
 def op_count(run: Run, name: str) -> int:
@@ -74,7 +72,7 @@ def op_count(run: Run, name: str) -> int:
 
 
 def matmul_flops(run: Run) -> int:
-    shapes = [call.input_shapes for call in _kernels(run, {"aten::mm", "aten::bmm"})]
+    shapes = [call.shapes() for call in _kernels(run, {"aten::mm", "aten::bmm"})]
     return sum(2 * math.prod(left) * right[-1] for left, right, *_ in shapes)
 
 

@@ -1,20 +1,32 @@
 """JAX-style transforms for PyTorch: `remat`, `grad` and `vmap` over pytrees, nesting in any order."""
 
+from ftcheck import _compat  # noqa: F401
+from ftcheck._explain.explain import explain
+from ftcheck._explain.report import Report
 from ftcheck._jit.jit import jit
-from ftcheck._planning.policies import memory_budget, min_cut
-from ftcheck._report.explain import explain
-from ftcheck._report.report import Report
-from ftcheck._training.modules import remat_modules
-from ftcheck._training.zero_grad import zero_grad
+from ftcheck._nn.modules import remat_modules
+from ftcheck._nn.sequential import remat_sequential
+from ftcheck._nn.zero_grad import zero_grad
 from ftcheck._transforms.grad import grad, value_and_grad, vjp
 from ftcheck._transforms.jacobians import hessian, jacfwd, jacrev
 from ftcheck._transforms.jvp import hvp, jvp
 from ftcheck._transforms.remat import checkpoint_name, declare_pure, remat
 from ftcheck._transforms.scan import scan
-from ftcheck._transforms.sequential import remat_sequential
 from ftcheck._transforms.vmap import vmap
 from ftcheck.errors import RematError
-from ftcheck.policies import OpCall, Policy, save_everything, save_matmuls, save_names, save_nothing, save_ops
+from ftcheck.policies import (
+    OpCall,
+    Policy,
+    memory_budget,
+    min_cut,
+    save_everything,
+    save_matmuls,
+    save_names,
+    save_nothing,
+    save_ops,
+)
+
+__version__ = "0.2.0.dev0"
 
 __all__ = [
     "OpCall",

@@ -5,73 +5,30 @@ compare, hash and pickle, and combine with `|`, `&` and `~`.
 """
 
 import inspect
-import math
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils.flop_counter import flop_registry
 
 from ftcheck._torch import ops
-from ftcheck._torch.ops import aten
+from ftcheck._util.opcall import OpCall
+from ftcheck._util.sizes import parse_size
 
-__all__ = ["OpCall", "Policy", "save_everything", "save_matmuls", "save_names", "save_nothing", "save_ops"]
+__all__ = [
+    "OpCall",
+    "Policy",
+    "memory_budget",
+    "min_cut",
+    "save_everything",
+    "save_matmuls",
+    "save_names",
+    "save_nothing",
+    "save_ops",
+]
 
-
-@dataclass(slots=True)
-class OpCall:
-    """One op that ran in a region, as a policy sees it.
-
-    Ops are seen below autograd and `vmap`: `nn.Linear` is `aten.addmm` or `aten.mm`, and shapes
-    include the batch dimensions.
-    """
-
-    op: ops.Op
-    """The overload, such as `torch.ops.aten.mm.default`."""
-    shapes: tuple[torch.Size, ...]
-    """The shape of each result."""
-    bytes: int
-    """The size of all results together."""
-    names: frozenset[str]
-    """What `checkpoint_name` has called the result so far."""
-    _arguments: Callable[[], tuple[list[Any], dict[str, Any]]] = field(repr=False)  # shapes for tensors
-    _batch_size: int | None = field(repr=False)
-
-    @property
-    def input_shapes(self) -> tuple[torch.Size, ...]:
-        """The shape of each tensor argument."""
-        args, kwargs = self._arguments()
-        flat = (each for arg in (*args, *kwargs.values()) for each in (arg if type(arg) is list else [arg]))
-        return tuple(each for each in flat if isinstance(each, torch.Size))
-
-    @property
-    def flops(self) -> int:
-        """torch's count for matmuls, convolutions and attention; otherwise one for each element."""
-        args, kwargs = self._arguments()
-        if formula := flop_registry.get(self.op.overloadpacket):
-            return int(
-                formula(*args, **kwargs, out_val=self.shapes[0] if len(self.shapes) == 1 else self.shapes)
-            )
-        if "attention" in self.op.name():  # torch counts it on CUDA only
-            query, key, value = args[1:4] if "backward" in self.op.name() else args[:3]
-            return int(2 * math.prod(query[:-1]) * key[-2] * (query[-1] + value[-1]))
-        return max(map(math.prod, (*self.shapes, *self.input_shapes)))
-
-    def could_be(self, op: ops.Op) -> bool:
-        """Whether this is a call of `op`, or what `vmap` or forward mode turned one into."""
-        if self.op is op or _WITH_TENSOR.get(self.op) is op:
-            return True
-        if self._batch_size is None or op not in _UNBATCHED_PRODUCTS or self.op not in _BATCHED_PRODUCTS:
-            return False
-        return self.op is not aten.bmm.default or self.shapes[0][0] <= self._batch_size
-
-
-_WITH_TENSOR = {op.Scalar: op.Tensor for op in (aten.mul, aten.div)}
-_UNBATCHED_PRODUCTS = {op.default for op in (aten.mm, aten.addmm, aten.mv, aten.addmv, aten.dot)}
-_BATCHED_PRODUCTS = {op.default for op in (aten.mm, aten.mv, aten.bmm)}
 
 Predicate = Callable[[OpCall], bool]
 
@@ -82,10 +39,6 @@ class Policy(ABC):
     @abstractmethod
     def __call__(self, call: OpCall) -> bool:
         """Whether to keep the result of `call`."""
-
-    def _by_op(self, op: ops.Op) -> bool | None:
-        """The answer for every call of `op`, or None if it depends on the call."""
-        return None
 
     def __or__(self, other: Predicate) -> "Policy":
         return Either(_part(self), _part(other))
@@ -118,12 +71,11 @@ def _part(policy: object) -> Policy:
 
 @dataclass(frozen=True)
 class Always(Policy):
+    """`save_nothing` and `save_everything`."""
+
     keep: bool
 
     def __call__(self, call: OpCall) -> bool:
-        return self.keep
-
-    def _by_op(self, op: ops.Op) -> bool:
         return self.keep
 
     def __repr__(self) -> str:
@@ -132,11 +84,10 @@ class Always(Policy):
 
 @dataclass(frozen=True)
 class Matmuls(Policy):
+    """`save_matmuls`."""
+
     def __call__(self, call: OpCall) -> bool:
         return ops.is_matmul(call.op)
-
-    def _by_op(self, op: ops.Op) -> bool:
-        return ops.is_matmul(op)
 
     def __repr__(self) -> str:
         return "save_matmuls"
@@ -144,6 +95,8 @@ class Matmuls(Policy):
 
 @dataclass(frozen=True)
 class Ops(Policy):
+    """What `save_ops` returns."""
+
     overloads: frozenset[ops.Op]
 
     def __call__(self, call: OpCall) -> bool:
@@ -165,6 +118,8 @@ def _ops_named(names: list[str]) -> Ops:
 
 @dataclass(frozen=True)
 class Names(Policy):
+    """What `save_names` returns."""
+
     names: frozenset[str]
 
     def __call__(self, call: OpCall) -> bool:
@@ -176,6 +131,8 @@ class Names(Policy):
 
 @dataclass(frozen=True)
 class Custom(Policy):
+    """A user's predicate, with its answers checked."""
+
     predicate: Predicate
 
     def __call__(self, call: OpCall) -> bool:
@@ -193,6 +150,8 @@ class Custom(Policy):
 
 @dataclass(frozen=True)
 class Either(Policy):
+    """`left | right`."""
+
     left: Policy
     right: Policy
 
@@ -205,6 +164,8 @@ class Either(Policy):
 
 @dataclass(frozen=True)
 class Both(Policy):
+    """`left & right`."""
+
     left: Policy
     right: Policy
 
@@ -217,6 +178,8 @@ class Both(Policy):
 
 @dataclass(frozen=True)
 class Not(Policy):
+    """`~inner`."""
+
     inner: Policy
 
     def __call__(self, call: OpCall) -> bool:
@@ -224,6 +187,54 @@ class Not(Policy):
 
     def __repr__(self) -> str:
         return f"~{self.inner!r}"
+
+
+@dataclass(frozen=True)
+class MinCut(Planner):
+    """What `min_cut` returns."""
+
+    save_ops: Ops
+    save_names: Names
+    recompute_ops: Ops
+    recompute_names: Names
+
+    def tag(self, call: OpCall) -> bool | None:
+        """True for `save`, False for `recompute`. A name is more specific than an op, so it wins."""
+        tags = (self.save_names, self.recompute_names, self.save_ops, self.recompute_ops)
+        return next((i % 2 == 0 for i, tag in enumerate(tags) if tag(call)), None)
+
+    def __call__(self, call: OpCall) -> bool:
+        """What to hold until the cut is known. Any cut can be reached from these by cheap ops."""
+        tag = self.tag(call)
+        return ops.is_matmul(call.op) if tag is None else tag
+
+    def __repr__(self) -> str:
+        groups = {
+            "save": (self.save_ops, self.save_names),
+            "recompute": (self.recompute_ops, self.recompute_names),
+        }
+        tags = {
+            key: [
+                *sorted({str(op.overloadpacket) for op in by_op.overloads}),
+                *map(repr, sorted(by_name.names)),
+            ]
+            for key, (by_op, by_name) in groups.items()
+        }
+        arguments = (f"{key}=[{', '.join(each)}]" for key, each in tags.items() if each)
+        return f"min_cut({', '.join(arguments)})"
+
+
+@dataclass(frozen=True)
+class Budget(Planner):
+    """What `memory_budget` returns."""
+
+    limit: int
+
+    def __call__(self, call: OpCall) -> bool:
+        return False  # no op decides on its own
+
+    def __repr__(self) -> str:
+        return f"memory_budget({self.limit})"
 
 
 save_nothing: Policy = Always(False)
@@ -237,16 +248,28 @@ save_matmuls: Policy = Matmuls()
 
 
 def save_ops(*operators: object) -> Policy:
-    """Keep the results of these ops: packets such as `torch.ops.aten.mm`, or single overloads.
+    """Keep the results of some ops.
+
+    Args:
+        *operators: Packets such as `torch.ops.aten.mm`, single overloads, or custom ops.
+
+    Returns:
+        A policy. If an op can never match, there is a warning too.
 
     >>> save_ops(torch.ops.aten.erf.default) | save_matmuls
     (save_ops(aten.erf.default) | save_matmuls)
     """
-    return Ops(frozenset(each for op in operators for each in matchable_overloads(op, "save_ops")))
+    return Ops(frozenset(each for op in operators for each in _matchable_overloads(op, "save_ops")))
 
 
 def save_names(*names: str) -> Policy:
-    """Keep the values that `checkpoint_name` gave one of these names.
+    """Keep the values that have one of some names.
+
+    Args:
+        *names: Names that were given by `checkpoint_name`.
+
+    Returns:
+        A policy.
 
     >>> ~save_names("attention")
     ~save_names('attention')
@@ -257,7 +280,55 @@ def save_names(*names: str) -> Policy:
     return Names(frozenset(names))
 
 
-def matchable_overloads(op: object, caller: str) -> list[ops.Op]:
+def min_cut(*, save: Iterable[object] = (), recompute: Iterable[object] = ()) -> Policy:
+    """Keep the fewest bytes from which the backward pass can run without repeating a matmul.
+
+    Convolutions and fused attention count as matmuls. Each tag is an op or a `checkpoint_name`.
+
+    Args:
+        save: Always kept, if the backward pass depends on it.
+        recompute: Never kept, and repeated even if it is a matmul.
+
+    Returns:
+        A policy for a whole region, which does not combine with others.
+
+    >>> min_cut(recompute=["scores"])
+    min_cut(recompute=['scores'])
+    """
+    parts: list[tuple[frozenset[ops.Op], frozenset[str]]] = []
+    for tags in (save, recompute):
+        each = (
+            [tags]
+            if isinstance(tags, str) or not isinstance(tags, Iterable) or ops.overloads(tags)
+            else list(tags)
+        )
+        overloads = (
+            one for tag in each if not isinstance(tag, str) for one in _matchable_overloads(tag, "min_cut")
+        )
+        parts.append((frozenset(overloads), frozenset(tag for tag in each if isinstance(tag, str))))
+    (save_ops, save_names), (recompute_ops, recompute_names) = parts
+    if both := sorted(map(str, (save_ops & recompute_ops) | (save_names & recompute_names))):
+        raise ValueError(f"min_cut: {both[0]} is tagged both save and recompute")
+    return MinCut(Ops(save_ops), Names(save_names), Ops(recompute_ops), Names(recompute_names))
+
+
+def memory_budget(limit: float | str) -> Policy:
+    """Keep as much as lets the region's forward and backward passes peak within a limit.
+
+    Args:
+        limit: A number of bytes, or text such as "2GiB", "2 GB", "512mb" or "1.5G". It covers what those passes
+            allocate, gradients included, and not the region's inputs.
+
+    Returns:
+        A policy for a whole region, which does not combine with others.
+
+    >>> memory_budget("1.5 KiB")
+    memory_budget(1536)
+    """
+    return Budget(parse_size(limit))
+
+
+def _matchable_overloads(op: object, caller: str) -> list[ops.Op]:
     """The overloads of `op`, with a warning if a region can never record one."""
     overloads = ops.overloads(op)
     if not overloads:

@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -16,6 +18,10 @@ settings.load_profile("quick")
 
 def pytest_addoption(parser):
     parser.addoption("--all-opinfos", action="store_true", help="test every op of torch's OpInfo database")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # each measurement collects garbage first, and need not walk all that was imported
 
 
 @pytest.fixture(autouse=True)
@@ -44,4 +50,4 @@ def float64():
 @pytest.fixture
 def no_tripwire(monkeypatch):
     """Hold the CPU to the rules for accelerators, whose storages have no copy-on-write tripwire."""
-    monkeypatch.setattr("ftcheck._engine.storages.has_tripwire", lambda kind: False)
+    monkeypatch.setattr("ftcheck._tape.storages.has_tripwire", lambda kind: False)

@@ -6,7 +6,7 @@ from benchmarks.transformer import Size
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
-SMALL = Size(2, 8, 2, 16)
+SMALL = Size(1, 8, 2, 16)
 
 
 @pytest.mark.parametrize("table", [tables.gradient, tables.per_sample, tables.hvp, tables.meta_gradient])

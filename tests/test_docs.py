@@ -1,7 +1,8 @@
 """The examples in the docstrings, the README and docs/ run, and the reference lists every public name."""
 
 import doctest
-import importlib
+import importlib.metadata
+import inspect
 import pkgutil
 from pathlib import Path
 
@@ -37,3 +38,16 @@ def test_page(page, tmp_path, monkeypatch):
 def test_the_reference_is_complete():
     reference = (ROOT / "docs/api.md").read_text()
     assert [name for name in ftcheck.__all__ if f"`{name}" not in reference] == []
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in ftcheck.__all__ if inspect.isfunction(getattr(ftcheck, name))]
+)
+def test_a_public_function_has_args_returns_and_an_example(name):
+    fn = getattr(ftcheck, name)
+    expected = ["Args:", "Returns:", ">>>", *(f"{each}: " for each in inspect.signature(fn).parameters)]
+    assert [words for words in expected if words not in fn.__doc__] == []
+
+
+def test_the_version_is_the_installed_one():
+    assert ftcheck.__version__ == importlib.metadata.version("ftcheck")

@@ -4,6 +4,7 @@ import ast
 import graphlib
 import re
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -15,8 +16,7 @@ FILES = {
     ".".join(path.relative_to(ROOT.parent).with_suffix("").parts): path for path in sorted(ROOT.rglob("*.py"))
 }
 # Each may import only from those before it.
-ORDER = """errors _recent _torch _tree policies _planning _engine _ambient _layers _transforms _jit _training
-_report __init__"""
+ORDER = """errors _torch _util policies _plan _tape _rules _transforms _jit _nn _explain _compat __init__"""
 
 
 def imports_of(module):
@@ -52,3 +52,13 @@ def test_private_torch_names_stay_in_one_package(module):
 def test_runtime_imports_are_torch_and_what_comes_with_it():
     third_party = {name.partition(".")[0] for module in FILES for name in imports_of(module)}
     assert third_party - sys.stdlib_module_names <= {"ftcheck", "torch", "optree", "networkx", "matplotlib"}
+
+
+def test_no_folder_is_crowded():
+    assert max(Counter(path.parent for path in FILES.values()).values()) <= 14
+
+
+@pytest.mark.parametrize("module", FILES)
+def test_every_class_says_what_it_is_for(module):
+    classes = [node for node in ast.walk(ast.parse(FILES[module].read_text())) if type(node) is ast.ClassDef]
+    assert [node.name for node in classes if not ast.get_docstring(node)] == []

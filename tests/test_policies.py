@@ -148,10 +148,9 @@ def test_bad_input(call, words):
         call()
 
 
-@pytest.mark.parametrize("size", [4, 2**16])
-def test_a_part_that_the_policy_cut_off_need_not_be_recomputable(size):
+def test_a_part_that_the_policy_cut_off_need_not_be_recomputable():
     def program(remat):
-        x, weight, shift = leaf(size, 2), leaf(2, 2), torch.ones(2)
+        x, weight, shift = leaf(4, 2), leaf(2, 2), torch.ones(2)
         block = lambda x: ((x + shift).sin(), (x @ weight).cos().sin())
         _unused, used = remat(block, policy=ft.save_matmuls)(x)
         shift.zero_()

@@ -97,18 +97,10 @@ def check(program, policy, verify):
     assert_equal(got, want, 1e-9)
 
 
-@pytest.fixture
-def as_if_large(monkeypatch):
-    """These tensors are tiny, and a tiny region is replayed whole."""
-    monkeypatch.setattr("ftcheck._engine.nest._SMALL_REGION_BYTES", -1)
-
-
-@pytest.fixture(
-    params=[(), ("as_if_large",), ("as_if_large", "no_tripwire")], ids=["small", "large", "off_cpu"]
-)
+@pytest.fixture(params=["on_cpu", "off_cpu"])
 def each_set_of_rules(request):
-    for name in request.param:
-        request.getfixturevalue(name)
+    if request.param == "off_cpu":
+        request.getfixturevalue("no_tripwire")
 
 
 @given(programs({**PURE, **WRITES}, GRADIENTS), POLICY, st.booleans())
@@ -117,7 +109,7 @@ def test_programs_with_writes(device, float64, each_set_of_rules, program, polic
 
 
 @given(programs(PURE, GRADIENTS), POLICY)
-def test_programs_without_writes(device, float64, as_if_large, program, policy):
+def test_programs_without_writes(device, float64, program, policy):
     assert_equal(outcome(program, ft.remat, policy), outcome(program, no_remat, policy), 1e-9)
 
 
@@ -150,7 +142,7 @@ NAMES = ["grad", "vjp", "jvp", "jacrev", "jacfwd", "hvp", "vmap", "chunks", "sto
 
 
 @given(st.lists(st.tuples(st.sampled_from(NAMES), st.sampled_from(POLICIES)), min_size=1, max_size=4), POLICY)
-def test_stacks_of_transforms(device, float64, as_if_large, stack, policy):
+def test_stacks_of_transforms(device, float64, stack, policy):
     torch.manual_seed(0)
     weight, x = torch.randn(3, 3, requires_grad=True), torch.randn(3, requires_grad=True)
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from ftcheck._engine.layout import Layout
+from ftcheck._tape.memory.layout import Layout
 from ftcheck._torch import ops, tracing
 from ftcheck._torch.ops import aten
 from ftcheck.errors import RematError
@@ -62,7 +62,7 @@ def _feeds_strides(node: fx.Node) -> bool:
     )
 
 
-def placed_inputs(graph: fx.Graph) -> list[int]:
+def offset_inputs(graph: fx.Graph) -> list[int]:
     """The inputs that the graph reads by absolute offset."""
     inputs = (node for node in graph.nodes if node.op == "placeholder")
     return [i for i, node in enumerate(inputs) if _feeds_strides(node)]

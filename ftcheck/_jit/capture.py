@@ -11,15 +11,16 @@ import torch
 from torch import Generator, Tensor
 from torch.overrides import TorchFunctionMode
 
-from ftcheck._ambient import RandomState
-from ftcheck._engine import rng
-from ftcheck._engine.kept import describe
-from ftcheck._engine.opclass import classify
-from ftcheck._engine.sites import Site, is_library, user_site
-from ftcheck._engine.tape import tick
+from ftcheck._tape.ops import rng
+from ftcheck._tape.ops.opclass import classify
+from ftcheck._tape.tape import tick
 from ftcheck._torch.dispatch import below_user_modes
 from ftcheck._torch.functorch import data_of
+from ftcheck._torch.messages import NO_NUMPY
 from ftcheck._torch.tracing import NEEDS_DATA, FakeTensor, OnRealTensors, trace
+from ftcheck._util.sites import Site, is_library, user_site
+from ftcheck._util.sizes import describe
+from ftcheck._util.state import RandomState, default_generator
 from ftcheck.errors import RematError
 
 _MARK = 0x5EED << 32  # far from any seed that a user would type
@@ -39,13 +40,13 @@ def _refuse_grad() -> NoReturn:
     )
 
 
-class _WatchOps(OnRealTensors):
+class _CheckOps(OnRealTensors):
     """Also notices a generator being set. Fake draws do not move one, so this gives it a new seed for each."""
 
     def __init__(self, state: RandomState, devices: set[torch.device]) -> None:
         super().__init__(_refuse_closure)
         self._state, self._seeds = state, dict[int, tuple[Generator, int]]()
-        self._mark([generator for device in devices if (generator := rng.default_generator(device))])
+        self._mark([generator for device in devices if (generator := default_generator(device))])
 
     def _mark(self, generators: Sequence[Generator]) -> None:
         self._state.add_from(generators)
@@ -56,7 +57,7 @@ class _WatchOps(OnRealTensors):
         if any(generator.initial_seed() != seed for generator, seed in self._seeds.values()):
             raise RematError(
                 f"jit: before {user_site()}, fn seeds or rewinds a generator, and a graph only draws afresh. "
-                'Seed outside the jit. With random ops, use ftcheck.remat and mode="reverse" in place of '
+                'Seed outside the jit. With random ops, use ftcheck.remat and mode="reverse" in source of '
                 'torch.utils.checkpoint and mode="mixed".'
             )
 
@@ -67,7 +68,7 @@ class _WatchOps(OnRealTensors):
         return super().__torch_dispatch__(op, types, args, kwargs)
 
 
-class _WatchReads(TorchFunctionMode):
+class _CheckReads(TorchFunctionMode):
     """For the reads that are no op."""
 
     def __init__(self, arguments: Sequence[Tensor]) -> None:
@@ -102,8 +103,8 @@ def capture(
     devices = {torch.device("cpu"), *(tensor.device for tensor in tensors)}
     state, before = RandomState(devices), _other_random_states(generators)
 
-    def guarded(*fakes: Tensor) -> list[Tensor]:
-        with below_user_modes(ops := _WatchOps(state, devices)), _WatchReads(fakes):
+    def checked(*fakes: Tensor) -> list[Tensor]:
+        with below_user_modes(ops := _CheckOps(state, devices)), _CheckReads(fakes):
             outputs = fn(*fakes)
         ops.check_generators()
         if any(fake.is_leaf and fake.grad is not None for fake in fakes):
@@ -111,9 +112,9 @@ def capture(
         return outputs
 
     try:
-        graph = trace(guarded, tensors)
+        graph = trace(checked, tensors)
     except RuntimeError as error:
-        if not isinstance(error, NEEDS_DATA) and ".numpy() is not supported" not in str(error):
+        if not isinstance(error, NEEDS_DATA) and NO_NUMPY not in str(error):
             raise
         raise RematError(
             f"jit: {_last_user_line(error)} needs the values in a tensor, for a branch, a shape or a Python "

@@ -7,11 +7,11 @@ from contextlib import suppress
 from types import ModuleType
 from typing import Any
 
-from ftcheck._jit import places
-from ftcheck._jit.places import KEY_COUNT, LENGTH, Place, Places, Read
+from ftcheck._jit import sources
+from ftcheck._jit.sources import KEY_COUNT, LENGTH, Read, Source, Sources
 
 _SCALARS = (bool, int, float, complex, str, bytes, type(None), frozenset)
-_MOST_PLACES = 100_000  # nearest first; a data set in a list must not make each call slow
+_MOST_SOURCES = 100_000  # nearest first; a data set in a list must not make each call slow
 
 
 def _is_generator(value: Any) -> bool:
@@ -27,42 +27,42 @@ class Guard:
 
     def __init__(self, roots: list[Any]) -> None:
         self._roots = roots
-        self._checks: dict[Place, tuple[Read, Any]] = {}
+        self._checks: dict[Source, tuple[Read, Any]] = {}
         self.generators: list[object] = []  # of Python and numpy, which a graph cannot draw from
         queue, seen = deque(roots), set()
         names: set[str] = set()
         modules: list[ModuleType] = []
-        while queue and len(self._checks) < _MOST_PLACES:
+        while queue and len(self._checks) < _MOST_SOURCES:
             value = queue.popleft()
             if not isinstance(value, _SCALARS) and id(value) not in seen:
                 seen.add(id(value))
                 if _is_generator(value):
                     self.generators.append(value)
-                elif places.is_users_module(value) and not places.is_installed(vars(value)):
+                elif sources.is_users_module(value) and not sources.is_installed(vars(value)):
                     modules.append(value)
-                names |= places.names_used(value)
-                queue += self._watch(places.places_in(value))
+                names |= sources.names_used(value)
+                queue += self._add(sources.sources_in(value))
             if not queue:  # any of the functions may be handed any of the modules, as with a config
                 for scope in map(vars, modules):
-                    queue += self._watch(places.entries(scope, names & scope.keys()))
+                    queue += self._add(sources.entries(scope, names & scope.keys()))
 
-    def _watch(self, found: Places) -> list[Any]:
-        """Returns what the new ones among these places hold."""
+    def _add(self, found: Sources) -> list[Any]:
+        """Returns what the new ones among these sources hold."""
         held = []
-        for place, read in found:
+        for source, read in found:
             with suppress(ValueError):  # a variable that is not bound yet
-                if place not in self._checks:
-                    self._checks[place] = read, (value := read())
+                if source not in self._checks:
+                    self._checks[source] = read, (value := read())
                     held.append(value)
         return held
 
-    def _changed(self) -> Iterator[Place]:
-        for place, (read, then) in self._checks.items():
+    def _changed(self) -> Iterator[Source]:
+        for source, (read, then) in self._checks.items():
             try:
                 if (now := read()) is not then and not _same(now, then):
-                    yield place
+                    yield source
             except (LookupError, ValueError, AttributeError):
-                yield place
+                yield source
 
     def after_the_call(self) -> "Guard":
         """A guard on what the function has left, with the defaults that it filled in.
@@ -70,16 +70,16 @@ class Guard:
         What it updates, such as a log or a counter, is left out, or it would force a capture at each call.
         """
         updated = {
-            place
-            for place in self._changed()
-            if self._checks[place][1] is not None and place[1] is not KEY_COUNT
+            source
+            for source in self._changed()
+            if self._checks[source][1] is not None and source[1] is not KEY_COUNT
         }
         logs = {owner for owner, key in updated if key is LENGTH}
         guard = Guard(self._roots)
         guard._checks = {
-            place: check
-            for place, check in guard._checks.items()
-            if place not in updated and place[0] not in logs
+            source: check
+            for source, check in guard._checks.items()
+            if source not in updated and source[0] not in logs
         }
         return guard
 

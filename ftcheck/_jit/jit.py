@@ -8,17 +8,17 @@ from typing import Any, Literal, NamedTuple, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
-from ftcheck._ambient import Precision
-from ftcheck._jit.backends import BACKENDS, Run, placed_inputs
+from ftcheck._jit.backends import BACKENDS, Run, offset_inputs
 from ftcheck._jit.capture import capture
 from ftcheck._jit.guards import Guard
-from ftcheck._recent import Recent
 from ftcheck._torch.autograd import in_dual_level
 from ftcheck._torch.compiler import transforms_are_active
 from ftcheck._torch.dispatch import is_tracing, without_transforms
 from ftcheck._torch.tensors import kind_of
 from ftcheck._transforms.common import check_callable, wraps
-from ftcheck._tree import Flat, key_orders
+from ftcheck._util.caches import LRUCache
+from ftcheck._util.state import Precision
+from ftcheck._util.trees import Flat, key_orders
 from ftcheck.errors import RematError
 
 P = ParamSpec("P")
@@ -29,22 +29,24 @@ _WARN_AT = 8  # captures
 
 
 class _Entry(NamedTuple):
+    """One captured graph, and when it may be used."""
+
     run: Run
     output: Flat
     guard: Guard
-    offsets: dict[int, Any]  # of the inputs whose place in their storage the graph depends on
+    offsets: dict[int, Any]  # of the inputs whose index in their storage the graph depends on
 
     def fits(self, tensors: list[Tensor]) -> bool:
         return all(tensors[i].storage_offset() == at for i, at in self.offsets.items()) and self.guard.holds()
 
 
-def _static(flat: Flat, place: int) -> object:
-    leaf = flat.leaves[place]
+def _static(flat: Flat, index: int) -> object:
+    leaf = flat.leaves[index]
     try:
         hash(leaf)
     except TypeError:
         raise TypeError(
-            f"jit: {flat.path(place)} must be a tensor, a pytree or hashable, got {type(leaf).__name__}"
+            f"jit: {flat.path(index)} must be a tensor, a pytree or hashable, got {type(leaf).__name__}"
         ) from None
     return type(leaf), leaf.hex() if type(leaf) is float else leaf  # 0.0 is not -0.0, and NaN is NaN
 
@@ -62,9 +64,9 @@ def _key(args: Flat, kwargs: Flat, tensors: list[Tensor]) -> Hashable:
         for i, t in enumerate(tensors)
     ]
     static = [
-        None if isinstance(leaf, Tensor) else _static(flat, place)
+        None if isinstance(leaf, Tensor) else _static(flat, index)
         for flat in (args, kwargs)
-        for place, leaf in enumerate(flat.leaves)
+        for index, leaf in enumerate(flat.leaves)
     ]
     modes = (
         torch.is_grad_enabled(),
@@ -84,13 +86,13 @@ def _must_run_as_is(tensors: list[Tensor]) -> bool:
 
 
 def _check_plain(output: Flat) -> None:
-    for place, leaf in enumerate(output.leaves):
+    for index, leaf in enumerate(output.leaves):
         if (
             any(isinstance(each, Tensor) for each in getattr(leaf, "__dict__", {}).values())
-            and place not in output.places
+            and index not in output.indices
         ):
             raise TypeError(
-                f"jit: {output.path(place)} holds tensors, so {type(leaf).__name__} must be a pytree node"
+                f"jit: {output.path(index)} holds tensors, so {type(leaf).__name__} must be a pytree node"
             )
 
 
@@ -98,7 +100,7 @@ def _capture(fn: Callable[..., Any], args: Flat, kwargs: Flat, backend: str) -> 
     outputs: list[Flat] = []
 
     def flat_fn(*fakes: Tensor) -> list[Tensor]:
-        given = args.rebuild(fakes[: len(args.places)]), kwargs.rebuild(fakes[len(args.places) :])
+        given = args.rebuild(fakes[: len(args.indices)]), kwargs.rebuild(fakes[len(args.indices) :])
         before = Flat(given, "arguments")
         outputs.append(Flat(fn(*given[0], **given[1]), "output"))
         after = Flat(given, "arguments")
@@ -114,7 +116,7 @@ def _capture(fn: Callable[..., Any], args: Flat, kwargs: Flat, backend: str) -> 
     # The tracer would take one tensor that is passed twice for a single input.
     separate = [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in tensors]
     graph = capture(flat_fn, separate, guard.generators)
-    offsets = {i: tensors[i].storage_offset() for i in placed_inputs(graph.graph)}
+    offsets = {i: tensors[i].storage_offset() for i in offset_inputs(graph.graph)}
     guard = guard.after_the_call()
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
         run = BACKENDS[backend](graph, [tensor.detach() for tensor in tensors])
@@ -132,6 +134,9 @@ def jit(fn: Callable[P, R], *, backend: Literal["eager", "inductor"] = "eager") 
         fn: Typically a whole step, such as a gradient or a Hessian-vector product.
         backend: "eager" runs torch's kernels one by one. "inductor" compiles them, which takes a while.
 
+    Returns:
+        A function with the signature of `fn`.
+
     >>> from ftcheck import grad, remat
     >>> jit(grad(remat(torch.sin)))(torch.tensor(0.0))
     tensor(1.)
@@ -139,7 +144,7 @@ def jit(fn: Callable[P, R], *, backend: Literal["eager", "inductor"] = "eager") 
     check_callable(fn, "jit")
     if not isinstance(backend, str) or backend not in BACKENDS:
         raise ValueError(f"jit: backend must be 'eager' or 'inductor', got {backend!r}")
-    cache, captures = Recent[Hashable, _Entry](_CACHE_SIZE), 0
+    cache, captures = LRUCache[Hashable, _Entry](_CACHE_SIZE), 0
 
     @wraps(fn)
     def jitted(*args: P.args, **kwargs: P.kwargs) -> Any:

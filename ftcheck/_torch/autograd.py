@@ -1,6 +1,5 @@
 """The autograd engine's own state: saved-tensor hooks, saved tensors and the running backward."""
 
-import math
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -9,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ftcheck._torch import optional, private
 from ftcheck._torch.compiler import never_compile
-from ftcheck._torch.dispatch import Guard, WithoutModes, no_modes
-from ftcheck._torch.lookup import optional, private
+from ftcheck._torch.dispatch import Context, WithoutModes, no_modes
+from ftcheck._torch.nodes import sequence_number
 
 Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
 
@@ -30,10 +30,7 @@ private("torch.autograd:forward_ad._current_level")
 next_sequence_number: Callable[[], int] = private("torch._C:_autograd._get_sequence_nr")
 graph_task_id: Callable[[], int] = private("torch._C:_current_graph_task_id")  # -1 outside a backward
 forward_grad_enabled: Callable[[], bool] = private("torch._C:_is_fwd_grad_enabled")
-set_forward_grad_enabled: Callable[[bool], Guard] = private("torch.autograd:forward_ad._set_fwd_grad_enabled")
-
-# How torch.func's refusal to run beside saved-tensor hooks ends.
-HOOKS_REFUSED = "don't yet support saved tensor hooks"
+set_forward_grad_enabled: Callable[[bool], Context] = private("torch.autograd:forward_ad._set_fwd_grad_enabled")
 
 
 def top_hooks() -> Hooks | None:
@@ -58,12 +55,9 @@ def ban_lifted() -> Iterator[None]:
 
 
 def _push_despite_ban(stack: Iterable[Hooks]) -> None:
-    message = _ban_message()
-    _allow()
-    for hooks in stack:
-        _push(*hooks)
-    if message is not None:
-        _ban(message, False)
+    with ban_lifted():
+        for hooks in stack:
+            _push(*hooks)
 
 
 @contextmanager
@@ -88,16 +82,6 @@ def hooks_removed() -> Iterator[list[Hooks]]:
         yield stack
     finally:
         _push_despite_ban(stack)
-
-
-def sequence_number(node: Any) -> int:
-    return int(node._sequence_nr())
-
-
-def cotangent_bytes(node: Any, position: int) -> int:
-    """The size of the cotangent that an autograd node expects at `position`."""
-    expected = node._input_metadata[position]
-    return 0 if expected.is_nested_tensor else int(math.prod(expected.shape) * expected.dtype.itemsize)
 
 
 def running_sequence_number() -> int:
@@ -125,6 +109,8 @@ def _save_directly(tensor: Tensor) -> Callable[[], Tensor]:
 
 
 class _Holder(private("torch.autograd.function:_SingleLevelFunction")):  # type: ignore[misc]
+    """A node that exists only to save one tensor."""
+
     @staticmethod
     def forward(anchor: Tensor, box: list[Tensor]) -> Tensor:
         return anchor.detach()
@@ -153,7 +139,7 @@ _EDGE_ONLY: Hooks = never_compile(lambda _: None), never_compile(lambda _: vars(
 
 
 def save_edge(tensor: Tensor) -> Callable[[Tensor], Tensor]:
-    """Hold the place of `tensor` in its graph, but not its data. The result puts other data in that place."""
+    """Hold the autograd edge of `tensor`, but not its data. The result attaches other data to that edge."""
     _push(*_EDGE_ONLY)
     try:
         unpack = _save_directly(tensor) if _make_saved_tensor else _save_in_a_node(tensor)

@@ -6,10 +6,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ftcheck._torch.lookup import private
+from ftcheck._torch import private
 
 
 class Switch(NamedTuple):
+    """One flag, as a getter and a setter."""
+
     get: Callable[[], Any]
     set: Callable[[Any], object]
 

@@ -6,7 +6,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 
-from ftcheck._torch.lookup import private
+from ftcheck._torch import private
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
-from ftcheck._torch.lookup import private
+from ftcheck._torch import private
 
 if TYPE_CHECKING:
     from torch.utils._python_dispatch import TorchDispatchMode
@@ -15,13 +15,13 @@ else:
     TorchDispatchMode = private("torch.utils._python_dispatch:TorchDispatchMode")
 
 M = TypeVar("M", bound="Mode")
-Guard = AbstractContextManager[object]
+Context = AbstractContextManager[object]
 
 _KeySet = private("torch._C:DispatchKeySet")
 _key = private("torch._C:_parse_dispatch_key")
 _exclude = private("torch._C:_ExcludeDispatchKeyGuard")
 _force = private("torch._C:_ForceDispatchKeyGuard")
-_guard_excluded = private("torch._C:_SetExcludeDispatchKeyGuard")
+_with_excluded = private("torch._C:_SetExcludeDispatchKeyGuard")
 _set_excluded = private("torch._C:_dispatch_tls_set_dispatch_key_excluded")
 _is_excluded = private("torch._C:_dispatch_tls_is_dispatch_key_excluded")
 _included = private("torch._C:_dispatch_tls_local_include_set")
@@ -33,8 +33,8 @@ _mode_at = private("torch._C:_get_dispatch_stack_at")
 _has_kernel = private("torch._C:_dispatch_has_kernel_for_dispatch_key")
 
 mode_count: Callable[[], int] = private("torch._C:_len_torch_dispatch_stack")
-no_modes: Callable[[], Guard] = private("torch._C:_DisableTorchDispatch")
-no_torch_function: Callable[[], Guard] = private("torch._C:DisableTorchFunction")
+no_modes: Callable[[], Context] = private("torch._C:_DisableTorchDispatch")
+no_torch_function: Callable[[], Context] = private("torch._C:DisableTorchFunction")
 
 
 def key_set(*names: str) -> Any:
@@ -106,8 +106,8 @@ def below_user_modes(mode: Mode) -> Iterator[None]:
     This pushes directly: `with mode` also sets process-wide flags, which threads would corrupt.
     """
     modes = _pop_user_modes()
-    place = next((i for i, other in enumerate(modes) if isinstance(other, Mode)), len(modes))
-    _push_back([*modes[:place], mode, *modes[place:]])
+    at = next((i for i, other in enumerate(modes) if isinstance(other, Mode)), len(modes))
+    _push_back([*modes[:at], mode, *modes[at:]])
     try:
         yield
     finally:
@@ -126,9 +126,6 @@ class WithoutModes:
         _push_back(self.modes)
 
 
-_spare_guards: list[tuple[Guard, Guard]] = []  # to make one costs more than to use it
-
-
 class Bare:
     """Run ops on dense tensors as bare kernels: no autograd, torch.func, autocast or user's mode sees them."""
 
@@ -137,48 +134,41 @@ class Bare:
     def __enter__(self) -> None:
         # A tracer must see them. Otherwise it is quicker to shut Python out than to pop the modes.
         if is_tracing():
-            self.modes: list[TorchDispatchMode] | None = _pop_user_modes()
+            self.modes = _pop_user_modes()
             # A torch.func level may have taken off the snapshot key, without which no mode can run.
             self.keys = _force(_included(), (_excluded() | _TRANSFORMS) - _SNAPSHOT)
-            self.functions = no_torch_function()
         else:
-            self.modes = None
-            try:
-                self.keys, self.functions = _spare_guards.pop()
-            except IndexError:
-                self.keys, self.functions = _exclude(_ALL_BUT_KERNELS), no_torch_function()
+            self.modes, self.keys = [], _exclude(_ALL_BUT_KERNELS)
+        self.functions = no_torch_function()
         self.keys.__enter__()
         self.functions.__enter__()
 
     def __exit__(self, *_: object) -> None:
         self.functions.__exit__(None, None, None)
         self.keys.__exit__(None, None, None)
-        if self.modes is None:
-            _spare_guards.append((self.keys, self.functions))
-        else:
-            _push_back(self.modes)
+        _push_back(self.modes)
 
 
-def modes_are_watching() -> bool:
+def modes_are_active() -> bool:
     return not _is_excluded(_PYTHON) and mode_count() > 0
 
 
-def without_transforms() -> Guard:
+def without_transforms() -> Context:
     """As `Bare`, but modes still see the ops."""
-    guard: Guard = _exclude(_TRANSFORMS)
-    return guard
+    context: Context = _exclude(_TRANSFORMS)
+    return context
 
 
-def as_at_top_level() -> Guard:
+def as_at_top_level() -> Context:
     """Dispatch from the top again, although an autograd kernel is running."""
-    guard: Guard = _force(_included(), _AUTOCAST)
-    return guard
+    context: Context = _force(_included(), _AUTOCAST)
+    return context
 
 
-def versioning(enabled: bool) -> Guard:
+def versioning(enabled: bool) -> Context:
     """Whether writes bump version counters, and views share them. A mode's handler has it off."""
-    guard: Guard = _guard_excluded(_VERSIONING, not enabled)
-    return guard
+    context: Context = _with_excluded(_VERSIONING, not enabled)
+    return context
 
 
 def alias(tensor: torch.Tensor) -> torch.Tensor:
@@ -199,12 +189,12 @@ def restore_math_bits() -> None:
     _set_excluded(_ZERO, False)
 
 
-def callers_autocast(op_name: str, device: str) -> Guard:
+def callers_autocast(op_name: str, device: str) -> Context:
     """In a mode's handler, give a custom op's body the autocast that it has without the mode."""
     key = _AUTOCAST_KEYS.get(device)
     if key is None or _has_kernel(op_name, key):
         return nullcontext()
     with _as_on_entry():
         enabled = torch.is_autocast_enabled(device)
-    guard: Guard = _guard_excluded(_key(key), not enabled)
-    return guard
+    context: Context = _with_excluded(_key(key), not enabled)
+    return context

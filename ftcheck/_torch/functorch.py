@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ftcheck._torch import private
 from ftcheck._torch.autograd import forward_grad_enabled
 from ftcheck._torch.dispatch import WithoutModes, as_at_top_level, no_torch_function
-from ftcheck._torch.lookup import private
 
 _current_level = private("torch._C:_functorch.maybe_current_level")
 _interpreters = private("torch._C:_functorch.get_interpreter_stack")

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from ftcheck._torch.lookup import private
+from ftcheck._torch import private
 
 if TYPE_CHECKING:
     from torch._ops import OpOverload, OpOverloadPacket
@@ -22,6 +22,7 @@ _is_registered = private("torch._C:_dispatch_has_kernel")
 _has_kernel = private("torch._C:_dispatch_has_kernel_for_dispatch_key")
 
 aten = torch.ops.aten
+DECOMPOSITIONS: dict[Op, Callable[..., Any]] = private("torch._decomp:decomposition_table")
 softmax_backward: Callable[..., torch.Tensor] = private("torch:_softmax_backward_data")
 
 # These update running statistics, and their schemas do not say so.
@@ -101,6 +102,8 @@ BINDINGS: dict[Op, Callable[..., Any]] = {
 
 
 class Parameter(NamedTuple):
+    """One parameter in an op's schema."""
+
     position: int
     name: str
 

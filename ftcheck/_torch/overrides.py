@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from torch.overrides import TorchFunctionMode
 
-from ftcheck._torch.lookup import private
+from ftcheck._torch import private
 
 M = TypeVar("M", bound=TorchFunctionMode)
 
@@ -15,6 +15,7 @@ _count = private("torch._C:_len_torch_function_stack")
 _mode_at = private("torch._C:_get_function_stack_at")
 _GATES = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
 
+set_grad_enabled: Callable[..., Any] = private("torch._C:_set_grad_enabled")
 weight_norm: Callable[..., Any] = private("torch:_weight_norm")
 # Under torch.func, `Function.apply` arrives as a call of this, with the class as its first argument.
 custom_function_call: Callable[..., Any] = private("torch._functorch.autograd_function:custom_function_call")
@@ -29,6 +30,7 @@ def body_of(fn: Callable[..., Any]) -> Callable[..., Any]:
     """A copy of one of torch's Python functions that does not hand itself to the active mode.
 
     A mode is off while it handles a call, so this is how it gets to see the calls inside.
+    `torch.overrides.redispatch_function` does the same, but torch 2.11 lacks it.
     """
     scope = {**fn.__globals__, **dict.fromkeys(_GATES, lambda *_: False)}
     copy = types.FunctionType(fn.__code__, scope, fn.__name__, fn.__defaults__, fn.__closure__)

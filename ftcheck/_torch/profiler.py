@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from torch.profiler import ProfilerActivity, profile
 
-from ftcheck._torch.lookup import private
+from ftcheck._torch import private
 
 _is_profiling = private("torch._C:_autograd._profiler_enabled")
 
@@ -19,7 +19,7 @@ def allocations() -> Iterator[list[Change]]:
     """The list is filled, in order, on exit."""
     if _is_profiling():
         raise RuntimeError("explain uses torch's profiler, so it cannot run inside another profile")
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler announces each start and stop
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler reports each start and stop
     gc.collect()  # or older garbage, freed meanwhile, would be taken off the peak
     changes: list[Change] = []
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=True) as recorded:

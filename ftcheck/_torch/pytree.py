@@ -3,7 +3,7 @@
 from collections.abc import Container, Iterable
 from typing import Any
 
-from ftcheck._torch.lookup import private
+from ftcheck._torch import private
 
 _NODES = private("torch.utils._pytree:SUPPORTED_NODES")
 

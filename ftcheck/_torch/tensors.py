@@ -5,11 +5,12 @@ from functools import cache
 from operator import attrgetter
 from typing import Any, NamedTuple
 
+import optree
 import torch
 from torch import Tensor, UntypedStorage
 
-from ftcheck._torch.dispatch import alias, mode_count, modes_are_watching, no_modes
-from ftcheck._torch.lookup import private
+from ftcheck._torch import private
+from ftcheck._torch.dispatch import alias, mode_count, modes_are_active, no_modes
 
 _keys = private("torch._C:_dispatch_keys")
 _key = private("torch._C:_parse_dispatch_key")
@@ -23,9 +24,6 @@ private("torch:Tensor._version")
 version: Callable[[Tensor], int] = attrgetter("_version")
 is_zero_tensor: Callable[[Tensor], bool] = private("torch:Tensor._is_zerotensor")
 is_armed: Callable[[Tensor], bool] = private("torch._C:_is_cow_tensor")
-
-# Part of torch's error when a kernel asks for a writable pointer to an armed storage in a parallel loop.
-ARMED_IN_A_LOOP = "at::parallel_for is forbidden"
 
 _NOT_DENSE = (
     "Batched",
@@ -44,6 +42,8 @@ _NOT_DENSE = (
 
 
 class Kind(NamedTuple):
+    """What a tensor's dispatch keys say about it."""
+
     dense: bool  # strided numbers in a storage, with no behaviour of its own
     conj: bool
     neg: bool
@@ -67,6 +67,10 @@ def kind_of(tensor: Tensor) -> Kind:
     return kind
 
 
+def dense_tensors(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in optree.tree_leaves(tree) if isinstance(leaf, Tensor) and kind_of(leaf).dense]
+
+
 def has_own_dispatch(types: tuple[Any, ...]) -> bool:
     """Whether a subclass among a handler's `types` will turn the op into other ops."""
     return any(cls is not _FakeTensor and cls.__torch_dispatch__ is not _NO_DISPATCH for cls in types)
@@ -84,7 +88,7 @@ def _nothing(device: torch.device | None) -> Tensor:
 
 def counter_of(tensor: Tensor) -> Tensor:
     """A tensor that shares the version counter of dense `tensor`, and holds none of its memory."""
-    if modes_are_watching():
+    if modes_are_active():
         with no_modes():
             return counter_of(tensor)
     counter = alias(tensor)
@@ -106,7 +110,7 @@ def arm(tensor: Tensor) -> bool:
     Nothing is ever copied, but the first request for a writable pointer clears `is_armed`.
     """
     try:
-        if mode_count() and modes_are_watching():
+        if mode_count() and modes_are_active():
             with no_modes():
                 _lazy_clone(tensor)
         else:

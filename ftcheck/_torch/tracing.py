@@ -8,8 +8,8 @@ import optree
 import torch
 from torch import Tensor
 
+from ftcheck._torch import private
 from ftcheck._torch.dispatch import Mode, below_user_modes
-from ftcheck._torch.lookup import private
 
 FakeTensor = private("torch._subclasses.fake_tensor:FakeTensor")
 _FakeTensorMode = private("torch._subclasses.fake_tensor:FakeTensorMode")

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ftcheck._torch.compiler import graph_break
-from ftcheck._tree import Flat
+from ftcheck._util.trees import Flat
 
 F = TypeVar("F", bound=Callable[..., Any])
 Argnums = int | tuple[int, ...]
@@ -52,11 +52,11 @@ def is_array(leaf: object) -> bool:
 
 
 def check_inexact(flat: Flat, transform: str, *, real: bool = False, advice: str = "") -> None:
-    for place in flat.places:
-        dtype: torch.dtype = flat.leaves[place].dtype
+    for index in flat.indices:
+        dtype: torch.dtype = flat.leaves[index].dtype
         if not (dtype.is_floating_point or (dtype.is_complex and not real)):
             kinds = "real floating-point" if real else "floating-point or complex"
-            raise TypeError(f"{transform}: {flat.path(place)} must be a {kinds} tensor, got {dtype}.{advice}")
+            raise TypeError(f"{transform}: {flat.path(index)} must be a {kinds} tensor, got {dtype}.{advice}")
 
 
 def derivative_leaves(flat: Flat) -> list[Any]:
@@ -82,7 +82,7 @@ class Differentiated:
         for flat in self.flats:
             advice = " Cast it, or pass it in an argument that is not differentiated."
             check_inexact(flat, transform, real=real, advice=advice)
-            if flat.leaves and not flat.places:
+            if flat.leaves and not flat.indices:
                 kind = type(flat.leaves[0]).__name__
                 hint = (
                     " For a module, see torch.func.functional_call."
@@ -98,14 +98,15 @@ class Differentiated:
         """`args` with these tensors in place of the differentiated ones."""
         result, remaining = list(args), iter(tensors)
         for position, flat in zip(self.positions, self.flats, strict=True):
-            result[position] = flat.rebuild([next(remaining) for _ in flat.places])
+            result[position] = flat.rebuild([next(remaining) for _ in flat.indices])
         return result
 
     def arrange(self, derivatives: Sequence[Any]) -> Any:
         """One derivative for each tensor, in the structure of the arguments."""
         remaining = iter(derivatives)
         trees = [
-            flat.rebuild([next(remaining) for _ in flat.places], derivative_leaves(flat)) for flat in self.flats
+            flat.rebuild([next(remaining) for _ in flat.indices], derivative_leaves(flat))
+            for flat in self.flats
         ]
         return trees[0] if self._single else tuple(trees)
 
@@ -134,15 +135,15 @@ def matching_tensors(
 ) -> list[Tensor]:
     """The tangents or cotangents that `tree` holds for the tensors of `flat`."""
     leaves = flat.match(tree, name)
-    for place, shape in zip(flat.places, shapes, strict=True):
-        leaf = leaves[place]
+    for index, shape in zip(flat.indices, shapes, strict=True):
+        leaf = leaves[index]
         if isinstance(leaf, Tensor) and leaf.shape == shape and (leaf.is_floating_point() or leaf.is_complex()):
             continue
-        path = name + flat.path(place).removeprefix(flat.name)
+        path = name + flat.path(index).removeprefix(flat.name)
         if isinstance(leaf, Tensor) and leaf.shape != shape:
             raise ValueError(
-                f"{transform}: {path} has shape {list(leaf.shape)}, but {flat.path(place)} has {list(shape)}"
+                f"{transform}: {path} has shape {list(leaf.shape)}, but {flat.path(index)} has {list(shape)}"
             )
         got = leaf.dtype if isinstance(leaf, Tensor) else type(leaf).__name__
         raise TypeError(f"{transform}: {path} must be a floating-point or complex tensor, got {got}")
-    return [leaves[place] for place in flat.places]
+    return [leaves[index] for index in flat.indices]

@@ -16,8 +16,8 @@ from ftcheck._transforms.common import (
     wraps,
 )
 from ftcheck._transforms.levels import Call, Reverse, check_has_tensors, reverse_gradient
-from ftcheck._transforms.mixed import mixed_gradient
-from ftcheck._tree import Flat
+from ftcheck._transforms.mixed.gradient import mixed_gradient
+from ftcheck._util.trees import Flat
 
 P = ParamSpec("P")
 Mode = Literal["reverse", "mixed"]
@@ -49,12 +49,18 @@ def _evaluator(
 def grad(
     fn: Callable[P, Any], argnums: Argnums = 0, has_aux: bool = False, *, mode: Mode = "reverse"
 ) -> Callable[P, Any]:
-    """The gradient of a scalar function, in the structure of the arguments that `argnums` picks.
+    """The gradient of a scalar function.
 
-    With `has_aux`, `fn` returns `(loss, aux)` and the result is `(gradients, aux)`.
+    Args:
+        fn: A function of pytrees that returns a real scalar tensor.
+        argnums: Which positional argument to differentiate, or a tuple of them.
+        has_aux: Whether `fn` returns `(loss, aux)`, where `aux` is not differentiated.
+        mode: How an outer level differentiates this gradient. "reverse" records the backward pass. "mixed"
+            saves only the inputs, and later calls `fn` again for one forward-over-reverse pass.
 
-    `mode` says how an outer level differentiates this gradient. "reverse" records the backward pass.
-    "mixed" saves only the inputs, and later calls `fn` again for one forward-over-reverse pass.
+    Returns:
+        A function with the arguments of `fn`. It gives the gradients in the structure of the arguments that
+        `argnums` picks, or `(gradients, aux)`.
 
     >>> grad(lambda p: p["w"].square().sum())({"w": torch.tensor([1.0, 2.0])})
     {'w': tensor([2., 4.])}
@@ -72,7 +78,16 @@ def grad(
 def value_and_grad(
     fn: Callable[P, Any], argnums: Argnums = 0, has_aux: bool = False, *, mode: Mode = "reverse"
 ) -> Callable[P, tuple[Any, Any]]:
-    """As `grad`, but the result is `(value, gradients)`, or `((value, aux), gradients)`.
+    """The value of a scalar function and its gradient, from one forward pass.
+
+    Args:
+        fn: A function of pytrees that returns a real scalar tensor.
+        argnums: Which positional argument to differentiate, or a tuple of them.
+        has_aux: Whether `fn` returns `(loss, aux)`, where `aux` is not differentiated.
+        mode: As for `grad`.
+
+    Returns:
+        A function that gives `(value, gradients)`, or `((value, aux), gradients)`.
 
     >>> value_and_grad(torch.square)(torch.tensor(3.0))
     (tensor(9.), tensor(6.))
@@ -89,10 +104,16 @@ def value_and_grad(
 
 @graph_break
 def vjp(fn: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
-    """Run `fn(*primals)`, and return `(output, pullback)` or `(output, pullback, aux)`.
+    """Run `fn(*primals)`, and get a function that multiplies cotangents by its Jacobian.
 
-    `pullback(cotangents, retain_graph=True, create_graph=None)` takes a pytree like the output and
-    returns a tuple with one for each primal.
+    Args:
+        fn: A function from pytrees to a pytree.
+        *primals: Its arguments, all of which are differentiated.
+        has_aux: Whether `fn` returns `(output, aux)`, where `aux` is not differentiated.
+
+    Returns:
+        `(output, pullback)`, then `aux` if any. `pullback(cotangents, retain_graph=True, create_graph=None)`
+        takes a pytree like the output, and returns a tuple with an entry for each primal.
 
     >>> y, pullback = vjp(torch.square, torch.tensor([1.0, 2.0]))
     >>> pullback(torch.ones(2))

@@ -18,7 +18,7 @@ from ftcheck._transforms.common import (
 from ftcheck._transforms.grad import check_differentiable
 from ftcheck._transforms.levels import Call, Forward, Reverse
 from ftcheck._transforms.vmap import Randomness, check_randomness, vmap
-from ftcheck._tree import Flat
+from ftcheck._util.trees import Flat
 
 P = ParamSpec("P")
 
@@ -48,7 +48,17 @@ def _pull_rows(reverse: Reverse, start: int, stop: int, is_last: bool, batched: 
 def jacrev(
     fn: Callable[P, Any], argnums: Argnums = 0, *, has_aux: bool = False, chunk_size: int | None = None
 ) -> Callable[P, Any]:
-    """The Jacobian by reverse mode, which suits few outputs. `chunk_size` rows are computed at once.
+    """The Jacobian by reverse mode, which suits few outputs.
+
+    Args:
+        fn: A function from pytrees to a pytree of real tensors.
+        argnums: Which positional argument to differentiate, or a tuple of them.
+        has_aux: Whether `fn` returns `(output, aux)`, where `aux` is not differentiated.
+        chunk_size: The most rows to compute at once.
+
+    Returns:
+        A function that gives the Jacobian, or `(jacobian, aux)`. It is a pytree like the output, with a pytree
+        like the differentiated arguments for each tensor. The output's dimensions come first in each block.
 
     >>> jacrev(torch.square)(torch.tensor([1.0, 2.0]))
     tensor([[2., 0.],
@@ -86,7 +96,16 @@ def jacrev(
 def jacfwd(
     fn: Callable[P, Any], argnums: Argnums = 0, has_aux: bool = False, *, randomness: Randomness = "error"
 ) -> Callable[P, Any]:
-    """The Jacobian by forward mode, which suits few inputs. `randomness` is as for `vmap`.
+    """The Jacobian by forward mode, which suits few inputs.
+
+    Args:
+        fn: A function from pytrees to a pytree of real tensors.
+        argnums: Which positional argument to differentiate, or a tuple of them.
+        has_aux: Whether `fn` returns `(output, aux)`, where `aux` is not differentiated.
+        randomness: As for `vmap`, which maps over the columns.
+
+    Returns:
+        A function that gives the Jacobian, laid out as by `jacrev`, or `(jacobian, aux)`.
 
     >>> jacfwd(torch.square)(torch.tensor([1.0, 2.0]))
     tensor([[2., 0.],
@@ -105,9 +124,9 @@ def jacfwd(
 
         def push(tangents: list[Tensor]) -> tuple[list[Tensor], Any, Flat]:
             forward = Forward(Call(fn, args, kwargs, inputs, has_aux, "jacfwd"), tangents)
-            for place, output in zip(forward.output.places, forward.outputs, strict=True):
+            for index, output in zip(forward.output.indices, forward.outputs, strict=True):
                 if output.is_complex():
-                    raise TypeError(f"jacfwd: {forward.output.path(place)} must be real, got {output.dtype}")
+                    raise TypeError(f"jacfwd: {forward.output.path(index)} must be real, got {output.dtype}")
             return forward.tangents, forward.aux, forward.output
 
         columns, aux, output = vmap(push, randomness=randomness)(_basis(inputs.tensors, 0, sum(sizes)))
@@ -126,6 +145,13 @@ def jacfwd(
 
 def hessian(fn: Callable[P, Any], argnums: Argnums = 0) -> Callable[P, Any]:
     """The Hessian, as `jacfwd` over `jacrev`.
+
+    Args:
+        fn: A function of pytrees, usually with a scalar result.
+        argnums: Which positional argument to differentiate, or a tuple of them.
+
+    Returns:
+        A function that gives a block of second derivatives for each pair of differentiated tensors.
 
     >>> hessian(lambda x: x.prod())(torch.tensor([1.0, 2.0]))
     tensor([[0., 1.],

@@ -7,7 +7,7 @@ from ftcheck._torch.compiler import graph_break
 from ftcheck._transforms.common import Differentiated, check_callable, derivative_leaves, matching_tensors
 from ftcheck._transforms.grad import grad
 from ftcheck._transforms.levels import Call, Forward
-from ftcheck._tree import Flat
+from ftcheck._util.trees import Flat
 
 
 @graph_break
@@ -19,9 +19,17 @@ def jvp(
     strict: bool = False,
     has_aux: bool = False,
 ) -> tuple[Any, ...]:
-    """Run `fn(*primals)`, and return `(output, its derivative along tangents)`, then `aux` if any.
+    """Run `fn(*primals)` in forward mode, for its derivative along `tangents`.
 
-    With `strict`, an output that does not depend on the primals is an error.
+    Args:
+        fn: A function from pytrees to a pytree.
+        primals: A tuple of its arguments.
+        tangents: A tuple of the same structure and shapes.
+        strict: Whether an output that does not depend on the primals is an error.
+        has_aux: Whether `fn` returns `(output, aux)`, where `aux` is not differentiated.
+
+    Returns:
+        `(output, tangent of the output)`, then `aux` if any.
 
     >>> import torch
     >>> jvp(torch.square, (torch.tensor(3.0),), (torch.tensor(1.0),))
@@ -44,7 +52,15 @@ def jvp(
 
 @graph_break
 def hvp(fn: Callable[[Any], Any], x: Any, v: Any) -> Any:
-    """The Hessian of scalar `fn` at `x`, times `v`: forward mode over reverse, with no Hessian formed.
+    """A Hessian-vector product, by forward mode over reverse, with no Hessian formed.
+
+    Args:
+        fn: A function of one pytree that returns a real scalar tensor.
+        x: The point.
+        v: The vector, with the structure and shapes of `x`.
+
+    Returns:
+        The Hessian of `fn` at `x` times `v`, in the structure of `x`.
 
     >>> import torch
     >>> hvp(lambda x: x.pow(3).sum(), torch.tensor([1.0, 2.0]), torch.tensor([1.0, 1.0]))

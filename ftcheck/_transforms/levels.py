@@ -7,15 +7,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ftcheck._engine import scopes
-from ftcheck._layers.mode import exact_layers
+from ftcheck._rules.routing import exact_layers
+from ftcheck._tape import scopes
+from ftcheck._tape.tape import tick
 from ftcheck._torch import functorch
 from ftcheck._torch.autograd import hooks_removed, in_dual_level
 from ftcheck._torch.dispatch import no_torch_function
 from ftcheck._transforms.common import Differentiated, check_inexact, split_aux
-from ftcheck._transforms.guides import announce
+from ftcheck._transforms.mixed.calls import show_to_mixed_mode
 from ftcheck._transforms.refusals import explaining_refusals
-from ftcheck._tree import Flat
+from ftcheck._util.trees import Flat
 
 
 class Call(NamedTuple):
@@ -43,8 +44,8 @@ def _adopt(tree: Any, name: str) -> Any:
     """Wrap an argument's tensors for this level, which forbids writes to any that it has not wrapped."""
     flat, level = Flat(tree, name), functorch.current_level()
     return (
-        flat.rebuild(functorch.wrap_tracking(each, level) for each in announce(flat.tensors))
-        if flat.places
+        flat.rebuild(functorch.wrap_tracking(each, level) for each in show_to_mixed_mode(flat.tensors))
+        if flat.indices
         else tree
     )
 
@@ -68,12 +69,12 @@ class Reverse:
             check_output(self.output)
             return self.output.tensors, self._aux.tensors
 
-        watch = scopes.RegionWatch()
+        start = tick()
         with hooks_removed() as hooks:
             self.outputs, self._pullback, aux = torch.func.vjp(
-                body, *announce(call.inputs.tensors), has_aux=True
+                body, *show_to_mixed_mode(call.inputs.tensors), has_aux=True
             )  # type: ignore[misc]
-        self._has_regions = watch.saw_one()
+        self._has_regions = scopes.region_opened_since(start)
         self._is_tracked = _is_tracked(self.outputs)
         self.aux = self._aux.drop_tensors().rebuild(aux)
         self.output.drop_tensors()
@@ -90,7 +91,7 @@ class Reverse:
                 return [gradient.clone() for gradient in gradients]
         recorded = create_graph and self._has_regions and (self._is_tracked or _is_tracked(cotangents))
         with scopes.recorded_backward() if recorded else nullcontext():
-            return list(self._pullback(announce(cotangents), retain_graph, create_graph))
+            return list(self._pullback(show_to_mixed_mode(cotangents), retain_graph, create_graph))
 
 
 def _unexpanded(tensor: Tensor) -> Tensor:
@@ -112,8 +113,8 @@ class Forward:
             raise ValueError(f"{call.transform}: there is no tensor to differentiate")
         self.outputs, self.tangents, aux = torch.func.jvp(  # type: ignore[misc]
             body,
-            tuple(map(_unexpanded, announce(call.inputs.tensors))),
-            tuple(announce(tangents)),
+            tuple(map(_unexpanded, show_to_mixed_mode(call.inputs.tensors))),
+            tuple(show_to_mixed_mode(tangents)),
             strict=strict,
             has_aux=True,
         )
@@ -122,7 +123,7 @@ class Forward:
 
 
 def check_has_tensors(output: Flat, transform: str) -> None:
-    if not output.places:
+    if not output.indices:
         got = type(output.rebuild([])).__name__
         raise TypeError(f"{transform}: fn must return a tensor or a pytree with one in it, got {got}")
 

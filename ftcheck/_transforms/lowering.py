@@ -7,9 +7,8 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
-from ftcheck._planning.policies import MinCut
 from ftcheck._torch.compiler import transforms_are_active
-from ftcheck.policies import Always, Both, Either, Matmuls, Not, OpCall, Ops, Policy
+from ftcheck.policies import Always, Both, Either, Matmuls, MinCut, Not, OpCall, Ops, Policy
 
 
 class NotCompiled(Exception):

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ftcheck._engine.nest import NO_HOOKS_INSIDE
-from ftcheck._torch.autograd import HOOKS_REFUSED
+from ftcheck._tape.stack import NO_HOOKS_INSIDE
+from ftcheck._torch import messages
 from ftcheck.errors import RematError
 
 _PASS_BUFFERS = (
@@ -13,24 +13,24 @@ _PASS_BUFFERS = (
     "model.eval(), or torch.func.replace_all_batch_norm_modules_(model)."
 )
 _ADVICE = {
-    HOOKS_REFUSED: (
+    messages.HOOKS_REFUSED: (
         "torch.func's grad, vjp, jacrev and hessian cannot start inside remat: use ftcheck.grad, "
         f"ftcheck.vjp, ftcheck.jacrev or ftcheck.hessian. Also, {NO_HOOKS_INSIDE}"
     ),
-    "must override the setup_context": (
+    messages.NO_SETUP_CONTEXT: (
         "a custom autograd.Function needs a setup_context method to run under a transform. If it is a "
         "reentrant checkpoint, such as a model's own gradient checkpointing, turn that off and use "
         "ftcheck.remat_modules."
     ),
-    "attempting to call Tensor.requires_grad_": (
+    messages.REQUIRES_GRAD_REFUSED: (
         "requires_grad_() cannot be called under a transform. If a model's own gradient checkpointing does "
         "so, turn that off, with disable_input_require_grads() too, and use ftcheck.remat_modules."
     ),
-    "mutate a captured Tensor": (
+    messages.CAPTURED_TENSOR_WRITTEN: (
         "under a transform, a function may write only to its arguments and to tensors that it made. If this "
         f"is BatchNorm in training mode, {_PASS_BUFFERS}"
     ),
-    "Batch norm got a batched tensor as input": (
+    messages.BATCHED_BATCH_NORM: (
         "BatchNorm in training mode cannot update one set of statistics from many examples at once: "
         + _PASS_BUFFERS
     ),

@@ -7,14 +7,15 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar, overload
 import torch
 from torch import nn
 
-from ftcheck._engine import opclass, scopes
+from ftcheck._tape import scopes
+from ftcheck._tape.ops import opclass
 from ftcheck._torch import ops
 from ftcheck._torch.compiler import graph_break
 from ftcheck._transforms.common import check_callable
 from ftcheck._transforms.lowering import NotCompiled, can_lower, lowered
 from ftcheck._transforms.refusals import explaining_refusals
-from ftcheck._transforms.twins import twin_of
-from ftcheck._tree import Flat
+from ftcheck._util.modules import with_caller
+from ftcheck._util.trees import Flat
 from ftcheck.policies import Policy, Predicate, as_policy, save_nothing
 
 M = TypeVar("M", bound=nn.Module)
@@ -41,8 +42,8 @@ def rematerialize(fn: Callable[..., R], policy: Policy, verify: bool, args: Any,
     return _on_tape(fn, policy, verify, args, kwargs)
 
 
-class _InRegion(NamedTuple):
-    """How a module's twin calls `forward`. Stored models name this class, so it must not move."""
+class InRegion(NamedTuple):
+    """How `remat(module)` calls `forward`. Stored models name this class."""
 
     policy: Policy
     verify: bool
@@ -68,6 +69,9 @@ def remat(fn: Any = ..., *, policy: Predicate = save_nothing, verify: bool = Fal
         fn: A function, method or module. Leave it out to get a decorator.
         policy: Which results to keep after all.
         verify: Checksum what each op reads, and raise at the first difference in the replay. Slow.
+
+    Returns:
+        A function with the signature of `fn`. For a module, a module that shares its state and hooks.
 
     >>> from ftcheck import grad
     >>> f = remat(lambda x: x.sin().exp())
@@ -95,12 +99,19 @@ def remat(fn: Any = ..., *, policy: Predicate = save_nothing, verify: bool = Fal
     if torch.compiler.is_dynamo_compiling():
         return rematerialized
     if isinstance(fn, nn.Module):
-        return twin_of(fn, _InRegion(checked, verify))
+        return with_caller(fn, InRegion(checked, verify))
     return functools.update_wrapper(rematerialized, fn, updated=())
 
 
 def checkpoint_name(tree: T, name: str) -> T:
-    """Name the tensors of `tree`, for `save_names` to find. Returns `tree` itself.
+    """Name some tensors, for `save_names` and `min_cut` to find.
+
+    Args:
+        tree: A tensor or a pytree. A view names its whole storage.
+        name: Any string. Many values may share one.
+
+    Returns:
+        `tree` itself.
 
     >>> from ftcheck import grad, save_names
     >>> f = lambda x: checkpoint_name(x.erf(), "costly").sin()
@@ -118,8 +129,12 @@ def checkpoint_name(tree: T, name: str) -> T:
 def declare_pure(op: T) -> T:
     """Promise that a custom op can be recomputed. Without this, its results are kept.
 
-    Its results must depend on its arguments alone, with no random numbers, and it must have no effect
-    besides the writes that its schema lists. Returns `op`, so it also works as a decorator.
+    Args:
+        op: A `torch.library.custom_op`, or one of `torch.ops`. Its results must depend on its arguments alone,
+            with no random numbers, and it must have no effect besides the writes that its schema lists.
+
+    Returns:
+        `op` itself, so that this also works as a decorator.
 
     >>> @declare_pure
     ... @torch.library.custom_op("example::twice", mutates_args=())

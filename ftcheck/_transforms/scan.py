@@ -1,7 +1,6 @@
 """`scan`: a loop whose backward pass holds a bounded number of carries.
 
-The loop is a nest of regions, laid out by the binomial schedule of Griewank and Walther ("Algorithm
-799: revolve", 2000), which repeats the fewest steps for a given number of checkpoints.
+The loop is a nest of regions, laid out by the binomial schedule.
 """
 
 import math
@@ -12,28 +11,17 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from ftcheck._plan.binomial import first_segment, repeats
 from ftcheck._torch.compiler import graph_break
 from ftcheck._torch.tracing import NEEDS_DATA, fake_tensors
 from ftcheck._transforms.common import check_callable, is_array, is_int
 from ftcheck._transforms.remat import rematerialize
-from ftcheck._tree import Flat
+from ftcheck._util.trees import Flat
 from ftcheck.policies import save_nothing
 
 Carry = TypeVar("Carry")
 
 _MOST_SWEEPS = 100  # each is one more level of nested regions
-
-
-def _sweeps(length: int, slots: int) -> int:
-    """How often the most repeated step runs before its own backward."""
-    return next(sweeps for sweeps in range(length) if math.comb(slots + sweeps, slots) >= length)
-
-
-def _first_segment(length: int, slots: int) -> int:
-    """How many steps to take before the next checkpoint."""
-    sweeps = _sweeps(length, slots)
-    most = math.comb(slots + sweeps - 1, slots)
-    return min(most, length - math.comb(slots + sweeps - 2, slots - 1))
 
 
 class _Loop:
@@ -43,27 +31,25 @@ class _Loop:
         self, step: Callable[[Any, Any], Any], init: Any, xs: Flat, length: int, reverse: bool
     ) -> None:
         self.step, self.carry, self.xs = step, init, xs
-        self.indices = iter(reversed(range(length)) if reverse else range(length))
+        self.order = iter(reversed(range(length)) if reverse else range(length))
         self.slices = [tensor.unbind() for tensor in xs.tensors]  # indexing would make backward quadratic
         self.ys: list[Flat] = []
 
     def advance(self) -> None:
-        index = next(self.indices)
-        self.carry, y = _checked_step(
-            self.step, self.carry, self.xs.rebuild(each[index] for each in self.slices)
-        )
+        at = next(self.order)
+        self.carry, y = _checked_step(self.step, self.carry, self.xs.rebuild(each[at] for each in self.slices))
         flat = Flat(y, "y")
-        for place in flat.places:  # a view of the carry would hold all of it, and see later writes to it
-            flat.leaves[place] = flat.leaves[place].clone()
+        for index in flat.indices:  # a view of the carry would hold all of it, and see later writes to it
+            flat.leaves[index] = flat.leaves[index].clone()
         self.ys.append(flat)
 
-    def sweep(self, length: int, slots: int) -> None:
-        """Take `length` steps as a row of regions, each laid out with the slots left when its turn comes."""
+    def sweep(self, length: int, checkpoints: int) -> None:
+        """Take `length` steps as a row of regions, each laid out with the checkpoints that are left."""
         while length > 0:
-            steps = _first_segment(length, slots) if length > 1 else 1
-            body, args = (self.advance, ()) if steps == 1 else (self.sweep, (steps, slots))
+            steps = first_segment(length, checkpoints) if length > 1 else 1
+            body, args = (self.advance, ()) if steps == 1 else (self.sweep, (steps, checkpoints))
             rematerialize(body, save_nothing, False, args, {})
-            length, slots = length - steps, slots - 1
+            length, checkpoints = length - steps, checkpoints - 1
 
 
 def _summary(leaf: Any) -> str:
@@ -78,10 +64,10 @@ def _check_alike(before: Flat, after: Any, name: str, rule: str) -> None:
         Flat(after, name).match(before.rebuild(before.tensors), before.name)
     except ValueError as error:
         raise TypeError(f"scan: {rule}, but {error}") from None
-    for place, (old, new) in enumerate(zip(before.leaves, leaves, strict=True)):
+    for index, (old, new) in enumerate(zip(before.leaves, leaves, strict=True)):
         is_scalar = isinstance(new, numbers.Number) or (isinstance(new, Tensor) and new.dim() == 0)
         if _summary(old) != _summary(new) and not (isinstance(old, numbers.Number) and is_scalar):
-            path = before.path(place)
+            path = before.path(index)
             raise TypeError(
                 f"scan: {rule}, but {path} is {_summary(old)} and {name}{path.removeprefix(before.name)} "
                 f"is {_summary(new)}"
@@ -108,11 +94,11 @@ def _stack(ys: list[Flat]) -> Any:
     return first.spec.unflatten(_stack_leaf([y.leaves[i] for y in ys], first, i) for i in range(len(summaries)))
 
 
-def _stack_leaf(values: list[Any], first: Flat, place: int) -> Any:
+def _stack_leaf(values: list[Any], first: Flat, index: int) -> Any:
     if isinstance(values[-1], Tensor | numbers.Number):
         return torch.stack([each if isinstance(each, Tensor) else torch.tensor(each) for each in values])
     if is_array(values[0]) or any(each != values[0] for each in values):
-        raise TypeError(f"scan: {first.path(place)} must be a tensor to be stacked, got {_summary(values[0])}")
+        raise TypeError(f"scan: {first.path(index)} must be a tensor to be stacked, got {_summary(values[0])}")
     return values[0]
 
 
@@ -132,13 +118,13 @@ def _no_ys(step: Callable[[Any, Any], Any], init: Any, xs: Flat) -> Any:
 
 def _length(xs: Flat, length: int | None) -> int:
     lengths = {} if length is None else {"length": length}
-    for place, leaf in enumerate(xs.leaves):
+    for index, leaf in enumerate(xs.leaves):
         if is_array(leaf) or isinstance(leaf, numbers.Number):
-            raise TypeError(f"scan: {xs.path(place)} must be a tensor to scan over, got {_summary(leaf)}")
+            raise TypeError(f"scan: {xs.path(index)} must be a tensor to scan over, got {_summary(leaf)}")
         if isinstance(leaf, Tensor):
             if leaf.dim() == 0:
-                raise ValueError(f"scan: {xs.path(place)} is a scalar, which has no dimension to scan over")
-            lengths[f"the length of {xs.path(place)}"] = leaf.shape[0]
+                raise ValueError(f"scan: {xs.path(index)} is a scalar, which has no dimension to scan over")
+            lengths[f"the length of {xs.path(index)}"] = leaf.shape[0]
     if not lengths:
         raise ValueError("scan: pass length, or xs with a tensor in it")
     (first, count), *others = lengths.items()
@@ -165,7 +151,7 @@ def scan(
     reverse: bool = False,
     checkpoints: int | None = None,
 ) -> tuple[Carry, Any]:
-    """Loop `carry, y = step(carry, x)` over the first dimension of `xs`. Returns the carry and the stacked ys.
+    """Loop `carry, y = step(carry, x)` over the first dimension of `xs`.
 
     Args:
         step: Called once for each step. The carry must keep its structure, shapes and dtypes.
@@ -174,6 +160,9 @@ def scan(
         length: The number of steps.
         reverse: Go from the last element to the first. The ys stay in the order of `xs`.
         checkpoints: The most carries to hold for the backward pass. The default is 1.5 log2(length).
+
+    Returns:
+        `(carry, ys)`: the last carry, and the ys stacked along a new first dimension.
 
     >>> scan(lambda total, x: (total + x, total), torch.tensor(0), torch.tensor([1, 2, 3]))
     (tensor(6), tensor([0, 1, 3]))
@@ -185,13 +174,13 @@ def scan(
     length = _length(flat, length)
     if length == 0:
         return init, _no_ys(step, init, flat)
-    slots = checkpoints or max(1, math.ceil(1.5 * math.log2(length)))
-    if _sweeps(length, slots) > _MOST_SWEEPS:
-        least = next(more for more in range(slots, length) if _sweeps(length, more) <= _MOST_SWEEPS)
+    checkpoints = checkpoints or max(1, math.ceil(1.5 * math.log2(length)))
+    if repeats(length, checkpoints) > _MOST_SWEEPS:
+        least = next(more for more in range(checkpoints, length) if repeats(length, more) <= _MOST_SWEEPS)
         raise ValueError(
-            f"scan: checkpoints={slots} would repeat some of {length} steps more than {_MOST_SWEEPS} times. "
-            f"Pass at least {least}."
+            f"scan: checkpoints={checkpoints} would repeat some of {length} steps more than {_MOST_SWEEPS} "
+            f"times. Pass at least {least}."
         )
     loop = _Loop(step, init, flat, length, reverse)
-    loop.sweep(length, slots)
+    loop.sweep(length, checkpoints)
     return loop.carry, _stack(loop.ys[::-1] if reverse else loop.ys)

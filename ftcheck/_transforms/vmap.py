@@ -7,13 +7,13 @@ from typing import Any, Literal, ParamSpec, TypeVar, get_args
 import torch
 from torch import Tensor
 
-from ftcheck._ambient import CollectGenerators, RandomState
-from ftcheck._layers.mode import exact_layers
+from ftcheck._rules.routing import exact_layers
 from ftcheck._torch import functorch
 from ftcheck._transforms.common import check_callable, check_chunk_size, is_array, is_int, wraps
-from ftcheck._transforms.guides import announce
+from ftcheck._transforms.mixed.calls import show_to_mixed_mode
 from ftcheck._transforms.refusals import explaining_refusals
-from ftcheck._tree import Flat
+from ftcheck._util.state import CollectGenerators, RandomState
+from ftcheck._util.trees import Flat
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -27,40 +27,40 @@ def check_randomness(randomness: object, transform: str) -> None:
 
 def _check_dims(dims: Any, name: str) -> None:
     flat = Flat(dims, name)
-    for place, dim in enumerate(flat.leaves):
+    for index, dim in enumerate(flat.leaves):
         if not is_int(dim):
-            raise TypeError(f"vmap: {flat.path(place)} must be an int or None, got {dim!r}")
+            raise TypeError(f"vmap: {flat.path(index)} must be an int or None, got {dim!r}")
 
 
 def _mapped_dims(args: Flat, in_dims: Any) -> dict[int, int]:
-    """The dimension to map over, by the place of each leaf that has one."""
+    """The dimension to map over, by the index of each leaf that has one."""
     mapped: dict[int, int] = {}
     dims = args.match(tuple(in_dims) if isinstance(in_dims, list) else in_dims, "in_dims", prefix=True)
-    for place, (leaf, dim) in enumerate(zip(args.leaves, dims, strict=True)):
+    for index, (leaf, dim) in enumerate(zip(args.leaves, dims, strict=True)):
         if dim is not None and is_array(leaf):
             raise TypeError(
-                f"vmap: {args.path(place)} must be a tensor to be mapped, got {type(leaf).__name__}"
+                f"vmap: {args.path(index)} must be a tensor to be mapped, got {type(leaf).__name__}"
             )
         if dim is None or not isinstance(leaf, Tensor):
             continue
         if not -leaf.dim() <= dim < leaf.dim():
             raise ValueError(
-                f"vmap: in_dims maps {args.path(place)} over dimension {dim}, but its shape is "
+                f"vmap: in_dims maps {args.path(index)} over dimension {dim}, but its shape is "
                 f"{list(leaf.shape)}. Use None for a leaf that all examples share."
             )
-        mapped[place] = int(dim) % leaf.dim()
+        mapped[index] = int(dim) % leaf.dim()
     if not mapped:
         raise ValueError(f"vmap: in_dims={in_dims!r} maps over no tensor among the positional arguments")
     return mapped
 
 
 def _batch_size(args: Flat, mapped: dict[int, int]) -> int:
-    (first, size), *others = ((place, int(args.leaves[place].shape[dim])) for place, dim in mapped.items())
-    for place, other in others:
+    (first, size), *others = ((index, int(args.leaves[index].shape[dim])) for index, dim in mapped.items())
+    for index, other in others:
         if other != size:
             raise ValueError(
                 f"vmap: batch sizes must be equal, but {args.path(first)} has {size} along dimension "
-                f"{mapped[first]} and {args.path(place)} has {other} along dimension {mapped[place]}"
+                f"{mapped[first]} and {args.path(index)} has {other} along dimension {mapped[index]}"
             )
     return size
 
@@ -80,24 +80,24 @@ class _Batch:
             with exact_layers(), explaining_refusals():
                 self.output = Flat(run(*examples), "output")
             self.dims = self.output.match(out_dims, "out_dims", prefix=True)
-            for place in self.output.places:
-                self._check(place)
-            self.mapped = [place for place in self.output.places if self.dims[place] is not None]
-            return [self.output.leaves[place] for place in self.mapped]
+            for index in self.output.indices:
+                self._check(index)
+            self.mapped = [index for index in self.output.indices if self.dims[index] is not None]
+            return [self.output.leaves[index] for index in self.mapped]
 
-        stacked = torch.vmap(body, tuple(dims), 0, randomness)(*announce(tensors))
-        for place, tensor in zip(self.mapped, stacked, strict=True):
-            self.output.leaves[place] = tensor
+        stacked = torch.vmap(body, tuple(dims), 0, randomness)(*show_to_mixed_mode(tensors))
+        for index, tensor in zip(self.mapped, stacked, strict=True):
+            self.output.leaves[index] = tensor
 
-    def _check(self, place: int) -> None:
-        leaf, dim = self.output.leaves[place], self.dims[place]
+    def _check(self, index: int) -> None:
+        leaf, dim = self.output.leaves[index], self.dims[index]
         if dim is None and functorch.level_of(leaf) == functorch.current_level():
             raise ValueError(
-                f"vmap: out_dims is None for {self.output.path(place)}, but it differs between examples"
+                f"vmap: out_dims is None for {self.output.path(index)}, but it differs between examples"
             )
         if dim is not None and not -leaf.dim() - 1 <= dim <= leaf.dim():
             raise ValueError(
-                f"vmap: out_dims puts the batch of {self.output.path(place)} at dimension {dim}, but one "
+                f"vmap: out_dims puts the batch of {self.output.path(index)} at dimension {dim}, but one "
                 f"example's shape is {list(leaf.shape)}"
             )
 
@@ -107,13 +107,13 @@ def _join(batches: list[_Batch]) -> Any:
     if any(batch.output.spec != first.output.spec for batch in batches):
         raise ValueError("vmap: fn must return the same structure for every chunk")
     leaves = list(first.output.leaves)
-    for place in first.mapped:
+    for index in first.mapped:
         if len(batches) > 1:
-            leaves[place] = torch.cat([batch.output.leaves[place] for batch in batches])
+            leaves[index] = torch.cat([batch.output.leaves[index] for batch in batches])
             for batch in batches:
-                batch.output.leaves[place] = None  # so that the output is never held twice over
-        if first.dims[place] != 0:
-            leaves[place] = leaves[place].movedim(0, first.dims[place])
+                batch.output.leaves[index] = None  # so that the output is never held twice over
+        if first.dims[index] != 0:
+            leaves[index] = leaves[index].movedim(0, first.dims[index])
     return first.output.spec.unflatten(leaves)
 
 
@@ -134,6 +134,9 @@ def vmap(
         randomness: Whether random ops are an error, differ between examples, or are the same.
         chunk_size: The most examples to run at once.
 
+    Returns:
+        A function of batches, which stacks the results of `fn`.
+
     >>> vmap(lambda t: t["x"] * t["k"], in_dims=({"x": 0, "k": None},))({"x": torch.ones(3), "k": 2})
     tensor([2., 2., 2.])
     """
@@ -148,11 +151,13 @@ def vmap(
         flat = Flat(args, "args")
         mapped = _mapped_dims(flat, in_dims)
         size, dims = _batch_size(flat, mapped), list(mapped.values())
-        tensors = [flat.leaves[place] for place in mapped]
+        tensors = [flat.leaves[index] for index in mapped]
 
         def run(*examples: Tensor) -> R:
             replaced = dict(zip(mapped, examples, strict=True))
-            return fn(*flat.rebuild(replaced.get(place, flat.leaves[place]) for place in flat.places), **kwargs)
+            return fn(
+                *flat.rebuild(replaced.get(index, flat.leaves[index]) for index in flat.indices), **kwargs
+            )
 
         if chunk_size is None or size <= chunk_size:
             return _join([_Batch(run, tensors, dims, out_dims, randomness)])

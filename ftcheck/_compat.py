@@ -1,0 +1,29 @@
+"""The old paths by which stored pickles name ftcheck's classes and functions. Entries are never removed."""
+
+import sys
+from types import ModuleType
+from typing import Any
+
+from ftcheck._explain.report import Recomputed, Report, Row
+from ftcheck._nn.modules import RematHandle, as_configured
+from ftcheck._nn.sequential import InSegments
+from ftcheck._transforms.remat import InRegion
+from ftcheck._util.modules import subclass, with_caller
+from ftcheck.policies import Budget, MinCut
+
+_OLD_PATHS: dict[str, dict[str, Any]] = {
+    "_planning.policies": {"MinCut": MinCut, "Budget": Budget},
+    "_report.report": {"Report": Report, "Row": Row, "Recomputed": Recomputed},
+    "_training.modules": {
+        "_blank": lambda cls: object.__new__(subclass(cls, as_configured, "forward")),
+        "RematHandle": RematHandle,
+    },
+    "_transforms.remat": {"_InRegion": InRegion},
+    "_transforms.sequential": {"_InSegments": InSegments},
+    "_transforms.twins": {"twin_of": with_caller},
+}
+
+for _path, _names in _OLD_PATHS.items():
+    for _name in (f"ftcheck.{_path.partition('.')[0]}", f"ftcheck.{_path}"):
+        _module = sys.modules.setdefault(_name, ModuleType(_name))
+    vars(_module).update(_names)

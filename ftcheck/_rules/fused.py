@@ -1,0 +1,107 @@
+"""Keep a fused kernel for the value and the first derivative, and still be right beyond them.
+
+Nobody can tell in the forward pass how often plain autograd will differentiate a result. So the
+choice waits for the backward pass, and elementary ops run only if that is differentiated in turn.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ftcheck._torch.autograd import hooks_removed, in_dual_level
+from ftcheck._torch.functorch import is_tracked, unwrap_dead
+from ftcheck._util.state import Precision
+
+Gradients = tuple[Tensor, ...]
+
+
+def _pull(fn: Callable[..., Any], primals: Sequence[Tensor], cotangents: Any) -> Gradients:
+    with hooks_removed():
+        _, pullback = torch.func.vjp(fn, *map(unwrap_dead, primals))  # type: ignore[misc]
+    return tuple(
+        pullback(cotangents, retain_graph=False, create_graph=torch.is_grad_enabled() or in_dual_level())
+    )
+
+
+class LayerCall:
+    """A layer in its two forms, each a function of the call's tensors. It holds none of them."""
+
+    def __init__(
+        self, fused: Callable[..., Tensor], elementary: Callable[..., Tensor], tracked: list[bool]
+    ) -> None:
+        self.fused, self.elementary, self.precision = fused, elementary, Precision()
+        self.tracked = tracked
+
+    def select(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return [tensor for tensor, tracked in zip(tensors, self.tracked, strict=True) if tracked]
+
+    def spread(self, selected: Sequence[Tensor], others: Sequence[Any]) -> list[Any]:
+        remaining = iter(selected)
+        return [
+            next(remaining) if tracked else other for other, tracked in zip(others, self.tracked, strict=True)
+        ]
+
+    def gradients(self, form: Callable[..., Tensor], cotangent: Tensor, tensors: Sequence[Tensor]) -> Gradients:
+        def layer(*selected: Tensor) -> Tensor:
+            with self.precision.restored():
+                return form(*self.spread(selected, tensors))
+
+        return _pull(layer, self.select(tensors), cotangent)
+
+
+class FusedResult(torch.autograd.Function):
+    """The identity on a fused result. Its backward bypasses the fused one if it is being recorded."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(call: LayerCall, result: Tensor, *tensors: Tensor) -> Tensor:
+        return result.detach()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.call = inputs[0]
+        ctx.save_for_backward(*inputs[2:])
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
+        call, nothing = ctx.call, [None] * len(ctx.call.tracked)
+        if in_dual_level():
+            return (
+                None,
+                None,
+                *call.spread(call.gradients(call.elementary, cotangent, ctx.saved_tensors), nothing),
+            )
+        if torch.is_grad_enabled():
+            tensors = ctx.saved_tensors
+            if any(map(is_tracked, (cotangent, *tensors))):
+                return None, None, *call.spread(FusedGradients.apply(call, cotangent, *tensors), nothing)
+        return None, cotangent, *nothing
+
+
+class FusedGradients(torch.autograd.Function):
+    """The fused first derivative, whose own derivatives come from the elementary form."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(call: LayerCall, cotangent: Tensor, *tensors: Tensor) -> Gradients:
+        return call.gradients(call.fused, cotangent, tensors)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Gradients) -> None:
+        ctx.call = inputs[0]
+        ctx.save_for_backward(*inputs[1:])
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
+        call: LayerCall = ctx.call
+        cotangent, *tensors = ctx.saved_tensors
+
+        def gradients(cotangent: Tensor, *selected: Tensor) -> Gradients:
+            return call.gradients(call.elementary, cotangent, call.spread(selected, tensors))
+
+        first, *rest = _pull(gradients, [cotangent, *call.select(tensors)], cotangents)
+        return None, first, *call.spread(rest, [None] * len(tensors))

@@ -1,0 +1,155 @@
+"""The saved-tensor hooks: pack swaps a tensor's data for a claim, and unpack gets the data back."""
+
+import weakref
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ftcheck._tape import names
+from ftcheck._tape.memory.kept import Kept, raise_modified
+from ftcheck._tape.memory.layout import checksum, layout_of
+from ftcheck._tape.record.recorder import Recorder
+from ftcheck._tape.regions import Region, SavedClaim
+from ftcheck._tape.replay import verify
+from ftcheck._tape.schedule import provide
+from ftcheck._tape.stack import RegionStack
+from ftcheck._tape.tape import Ref
+from ftcheck._tape.tasks import Task, current_task
+from ftcheck._tape.wrappers import Load, save_wrapped
+from ftcheck._torch.autograd import Hooks
+from ftcheck._torch.compiler import never_compile
+from ftcheck._torch.dispatch import (
+    Bare,
+    WithoutModes,
+    alias,
+    innermost_mode,
+    no_torch_function,
+    without_transforms,
+)
+from ftcheck._torch.functorch import current_level
+from ftcheck._torch.tensors import Kind, kind_of, version, with_counter
+from ftcheck._util.sites import Site, user_site
+from ftcheck._util.sizes import describe
+
+
+class Packer:
+    """The pack hook. Between backward regions it passes plain data on to the user's hooks."""
+
+    def __init__(self, stack: RegionStack) -> None:
+        self.stack = stack
+
+    @property
+    def hooks(self) -> Hooks:
+        return self, _unpack
+
+    @never_compile
+    def __call__(self, tensor: Tensor) -> Load:
+        return save_wrapped(tensor, self._save_data)
+
+    def _save_data(self, tensor: Tensor) -> Load:
+        region, site, kind = self.stack.current(), user_site(skip=4), kind_of(tensor)
+        if not kind.dense:
+            with WithoutModes(), without_transforms(), no_torch_function():
+                # A node's own output leads back to the node, and holding it would be a cycle.
+                held = alias(tensor) if tensor.requires_grad else tensor
+            return self._keep(held, kind, region, site)
+        with Bare():
+            if region is not None and (slot := self.stack.storages.claim(tensor)) and (value := slot.value):
+                level = current_level()
+                claim = SavedClaim(region.claims_at(level), tensor, layout_of(tensor, kind), slot, site)
+                if level > region.level:
+                    claim.pin = slot.memory()  # rule 5 of stack.py
+                if region.selective:
+                    self.stack.apply_policy(value, tensor, region, site, is_saved=True)
+                if region.verify:
+                    claim.ref = Ref(value, claim.layout, checksum(tensor))
+                return partial(_load_claim, claim)
+            held = alias(tensor)
+        return self._keep(held, kind, region, site)
+
+    def _keep(self, held: Tensor, kind: Kind, region: Region | None, site: Site) -> Load:
+        kept = Kept(held, site, counter=held if kind.versioned else None)
+        if region is not None:
+            self.stack.all_kept.append(weakref.ref(kept))
+            if region.observer is not None:
+                region.observer.saved(region, kept)
+        elif self.stack.hooks is not None:
+            with WithoutModes(), without_transforms():
+                kept.offload(self.stack.hooks, {})
+        return partial(_load_kept, kept, region)
+
+
+@never_compile
+def _unpack(load: Load) -> Tensor:
+    if torch.is_inference_mode_enabled():  # recomputed tensors need version counters
+        with torch.inference_mode(False), torch.no_grad():
+            return load()
+    return load()
+
+
+def active_stack() -> RegionStack | None:
+    """Found through the mode stack, which follows the engine to its threads as `threading.local` cannot."""
+    mode = innermost_mode(Recorder)
+    return None if mode is None else mode.stack
+
+
+def _enter_backward_of(region: Region) -> RegionStack | None:
+    names.warn_if_unseen(region)
+    stack = active_stack()
+    if stack is not None and torch.is_grad_enabled():
+        stack.open_backward(region)
+    return stack
+
+
+def _load_kept(kept: Kept, region: Region | None) -> Tensor:
+    if region is not None:
+        _enter_backward_of(region)
+    loaded = current_task().loaded if kept.is_offloaded else {}
+    kept.bring_back(loaded)
+    return kept.load(loaded)
+
+
+def _load_claim(claim: SavedClaim) -> Tensor:
+    if version(claim.counter) != claim.version:
+        raise_modified(describe(claim.layout), claim.site)
+    stack, task = _enter_backward_of(claim.claim_list.region), current_task()
+    try:
+        return _tensor_for(claim, task, stack)
+    finally:
+        task.release(claim)
+
+
+def _tensor_for(claim: SavedClaim, task: Task, stack: RegionStack | None) -> Tensor:
+    """The saved tensor, by the first of these rules that applies.
+
+    1. Its memory is still alive, and is the very memory that autograd would have held.
+    2. Its slot is LOST, and has kept the memory since.
+    3. Its value is read or recomputed, by the rules of schedule.py. If a recorder is running, the ops that
+       use the copy go on a tape too, and must find it there, or they would keep it as an input.
+    """
+    slot, layout = claim.slot, claim.layout
+    if (memory := claim.live_memory()) is not None:  # rule 1
+        with Bare():
+            return (
+                layout.view(memory)
+                if isinstance(memory, Tensor)
+                else with_counter(layout.on(memory), claim.counter)
+            )
+    if slot.kept is not None:  # rule 2
+        slot.kept.bring_back(task.loaded)
+        with Bare():
+            return layout.view(slot.kept.load_storage(task.loaded))
+    value = slot.value  # rule 3
+    assert value is not None
+    copy = provide(claim, task, stack.storages if stack else None)
+    recording = stack is not None and stack.current() is not None
+    with Bare():
+        tensor = layout.view(copy.use())
+        if claim.ref is not None and claim.ref.value is value:
+            verify(claim.ref, tensor, claim.site)
+        if stack is not None and recording and copy.is_private and value.node is not None:
+            storage = copy.base.untyped_storage()
+            if stack.storages.peek(storage) is None:
+                stack.storages.track(copy.base, storage, kind_of(copy.base), value)
+        return tensor

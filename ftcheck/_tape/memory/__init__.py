@@ -1,0 +1,1 @@
+"""How tensors lie in memory, and how the ones that a region keeps survive later writes."""

@@ -1,0 +1,100 @@
+"""Run a random op so that it can draw the same numbers again, and leave the user's stream alone."""
+
+import threading
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Generator, Tensor
+
+from ftcheck._torch.ops import Op, Parameter, generator_parameter, overload_with_generator, parameter_named
+from ftcheck._util.state import default_generator
+from ftcheck.errors import RematError
+
+_lock = threading.RLock()
+_with_generator = cache(overload_with_generator)
+_generator_parameter = cache(generator_parameter)
+_parameter_named = cache(parameter_named)
+
+
+def _argument(parameter: Parameter | None, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if parameter is None:
+        return None
+    return args[parameter.position] if parameter.position < len(args) else kwargs.get(parameter.name)
+
+
+def _call_with(generator: Generator, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    parameter = _generator_parameter(op)
+    assert parameter is not None
+    if parameter.position < len(args):
+        return op(*args[: parameter.position], generator, *args[parameter.position + 1 :], **kwargs)
+    return op(*args, **{**kwargs, parameter.name: generator})
+
+
+class PrivateDraw(NamedTuple):
+    """For an op that takes a generator: give it a copy."""
+
+    op: Op
+    start: Generator
+
+    def repeat(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        return _call_with(self.start.clone_state(), self.op, args, kwargs)
+
+
+class SharedDraw(NamedTuple):
+    """For an op that takes none, such as fused dropout: rewind the default generator for a moment."""
+
+    op: Op
+    generator: Generator
+    start: Generator
+    end: Generator
+
+    def repeat(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        with _lock:
+            now = self.generator.get_state()
+            self.generator.set_state(self.start.get_state())
+            try:
+                result = self.op(*args, **kwargs)
+                undisturbed = _same_state(self.generator, self.end)
+            finally:
+                self.generator.set_state(now)
+        if not undisturbed:
+            raise RematError(
+                f"another thread drew from the default generator while {self.op} ran, so its random numbers "
+                "cannot be drawn again. Give that thread a torch.Generator of its own, or keep the op's "
+                f"result with policy=save_ops(torch.ops.{self.op})."
+            )
+        return result
+
+
+Draw = PrivateDraw | SharedDraw
+
+
+def _same_state(left: Generator, right: Generator) -> bool:
+    states: tuple[Tensor, Tensor] = left.get_state(), right.get_state()
+    return torch.equal(*states)
+
+
+def draws(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """False for fused attention without dropout, which is tagged as random all the same."""
+    dropout = _parameter_named(op, "dropout_p")
+    return dropout is None or bool(_argument(dropout, args, kwargs))
+
+
+def run(op: Op, args: Sequence[Any], kwargs: dict[str, Any], device: torch.device) -> tuple[Any, Draw | None]:
+    """The result of a random op, and the means to repeat it if there are any."""
+    shared = _argument(_generator_parameter(op), args, kwargs) or default_generator(device)
+    if shared is None or (device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
+        return op(*args, **kwargs), None
+    with _lock:
+        start, seeded = shared.clone_state(), _with_generator(op)
+        if seeded is None:
+            return op(*args, **kwargs), SharedDraw(op, shared, start, shared.clone_state())
+        # Drawing from a copy means that no other thread can get between `start` and the op.
+        private = start.clone_state()
+        result = _call_with(private, seeded, args, kwargs)
+        if _same_state(shared, start):
+            shared.set_state(private.get_state())
+            return result, PrivateDraw(seeded, start)
+    return op(*args, **kwargs), None  # another thread took those numbers meanwhile

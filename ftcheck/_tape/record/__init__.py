@@ -1,0 +1,1 @@
+"""Writing the tape. For each op, the recorder decides, runs and commits."""

@@ -1,0 +1,81 @@
+"""Step two: note what a call reads, rescue what it will overwrite, and run it."""
+
+import weakref
+from typing import Any
+
+from torch import Tensor
+
+from ftcheck._tape.memory import writes
+from ftcheck._tape.memory.kept import Kept
+from ftcheck._tape.memory.layout import checksum, copy_view, layout_of, same_bits
+from ftcheck._tape.ops import rng, settings
+from ftcheck._tape.record.decide import Call
+from ftcheck._tape.regions import Region
+from ftcheck._tape.stack import RegionStack
+from ftcheck._tape.storages import Input, disarm_all
+from ftcheck._tape.tape import Node, Operand, Ref, tick
+from ftcheck._torch.dispatch import alias
+from ftcheck._util.sites import Site
+
+SMALL_BYTES = 2**16  # up to this size, memory that may change unseen is copied at each read
+
+
+def run(call: Call, stack: RegionStack, region: Region) -> tuple[Any, Node | None]:
+    """The op's output, and its node, or None if its random numbers cannot be drawn again."""
+    op_class, arguments, draw = call.op_class, call.arguments, None
+    disarm_all(call.slots)
+    operands = [_operand(call, i, stack, region) for i in range(len(call.tensors))]
+    for i in call.written:
+        writes.before_write(call.tensors[i], op_class.stays_in_view, stack.all_kept)
+    if call.draws:
+        output, draw = rng.run(op_class.op, call.args, call.kwargs, call.device)
+        if draw is None:
+            return output, None
+    else:
+        output = op_class.call(*call.args, **call.kwargs)
+    if ("device" in call.kwargs or op_class.reads_only_shape) and isinstance(output, Tensor):
+        # A factory's "cuda" means the current device, and a bare layout has no device at all.
+        arguments = arguments._replace(kwargs={**arguments.kwargs, "device": output.device})
+    now = settings.capture(call.device, op_class.scope)
+    return output, Node(
+        op_class.op, op_class.call, arguments, operands, call.written, (), tick(), now, draw, call.site
+    )
+
+
+def _operand(call: Call, i: int, stack: RegionStack, region: Region) -> Operand:
+    """How a replay will get the call's tensor `i`: as a bare layout, from the tape, or kept."""
+    tensor, kind, slot, written = call.tensors[i], call.kinds[i], call.slots[i], i in call.written
+    if i == 0 and call.op_class.reads_only_shape:
+        return layout_of(tensor, kind)
+    crc = checksum(tensor) if region.verify and not written else None
+    if slot is not None and slot.value is not None:
+        if region.selective and not (written and writes.is_small_write(tensor)):
+            stack.apply_policy(slot.value, tensor, region, call.site)
+        return Ref(slot.value, layout_of(tensor, kind), crc)
+    storage = call.storages[i]
+    known = entry if type(entry := stack.storages.peek(storage)) is Input else None
+    # Memory that numpy or DLPack can reach is not resizable. Large tensors are spared the copy, as
+    # mapped weights and data sets look the same.
+    shared = kind.cpu and tensor.nbytes <= SMALL_BYTES and not storage.resizable()
+    if shared or (known is not None and known.exposed) or not kind.versioned:
+        kept = _snapshot(tensor, known, call.site)
+    else:
+        kept = Kept(held := alias(tensor), call.site, counter=held)
+        kept.protect(storage)
+        if known is not None and known.rewritten:
+            stack.rewritten.append(weakref.ref(kept))
+    kept.checksum = crc
+    stack.all_kept.append(weakref.ref(kept))
+    return kept
+
+
+def _snapshot(tensor: Tensor, known: Input | None, site: Site) -> Kept:
+    """A copy of memory that may change unseen. Reads share one copy for as long as it does not."""
+    last = known and known.snapshot and known.snapshot()
+    alike = last and (last.tensor.shape, last.tensor.dtype) == (tensor.shape, tensor.dtype)
+    if last and alike and tensor.is_cpu and same_bits(last.tensor, tensor):
+        return last
+    kept = Kept(copy := copy_view(tensor), site, counter=copy)
+    if known is not None:
+        known.snapshot = weakref.ref(kept)
+    return kept

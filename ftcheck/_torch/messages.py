@@ -1,0 +1,10 @@
+"""Words from torch's error messages, for the errors that have no class of their own."""
+
+HOOKS_REFUSED = "don't yet support saved tensor hooks"  # torch.func.grad, beside any hooks
+NO_SETUP_CONTEXT = "must override the setup_context"  # a custom Function under a transform
+REQUIRES_GRAD_REFUSED = "attempting to call Tensor.requires_grad_"
+CAPTURED_TENSOR_WRITTEN = "mutate a captured Tensor"
+BATCHED_BATCH_NORM = "Batch norm got a batched tensor as input"
+RANDOM_UNDER_VMAP = "called random operation"
+NO_FORWARD_DERIVATIVE = "forward AD"
+NO_NUMPY = ".numpy() is not supported"  # of a fake tensor

@@ -1,0 +1,38 @@
+"""The nodes of an autograd graph, and what their names say about them."""
+
+import math
+import re
+from typing import Any
+
+# How many temporaries a backward node needs, each as large as its largest cotangent.
+_KNOWN = {
+    0: "Add Addmm Alias Bmm Cat Clone Expand Gelu LogSoftmax Mm Mul Neg NllLoss Permute Relu ReshapeAlias "
+    "SafeSoftmax Select Sigmoid Slice Softmax Split SplitWithSizes Squeeze Stack Sum T Tanh ToCopy Transpose "
+    "Unbind UnsafeSplit UnsafeView Unsqueeze View",
+    1: "AvgPool2D Convolution Cos CudnnBatchNorm Embedding Exp LeakyRelu MaskedFill MaxPool2DWithIndices Mean "
+    "MseLoss NativeBatchNorm NativeDropout NativeGroupNorm NativeLayerNorm Sin Sub Where FusedResultGenerated "
+    "ScaledDotProductFlashAttentionForCpu ScaledDotProductFlashAttention ScaledDotProductEfficientAttention",
+    2: "Abs Div Erf Log MkldnnRnnLayer Pow Rsqrt Sqrt FusedResult",
+    4: "Silu Mish",
+}
+_TEMPORARIES = {name: count for count, names in _KNOWN.items() for name in names.split()}
+_OTHERWISE = 7  # the most that was seen, for cumprod and sinc
+
+
+def sequence_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def cotangent_bytes(node: Any, position: int) -> int:
+    """The size of the cotangent that an autograd node expects at `position`."""
+    expected = node._input_metadata[position]
+    return 0 if expected.is_nested_tensor else int(math.prod(expected.shape) * expected.dtype.itemsize)
+
+
+def temporaries(node: Any) -> int:
+    return _TEMPORARIES.get(node.name().partition("Backward")[0], _OTHERWISE)
+
+
+def norm_order(node: Any) -> int:
+    """Which derivative of a fused layer or batch norm `node` computes, or 0 if it is some other node."""
+    return node.name().count("Backward") if re.search("(Layer|Batch)NormBackward", node.name()) else 0

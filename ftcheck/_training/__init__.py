@@ -1,1 +1,0 @@
-"""Helpers for ordinary training loops."""

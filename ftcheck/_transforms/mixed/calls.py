@@ -1,0 +1,184 @@
+"""Let mixed mode call a function twice, and have it compute the same thing both times.
+
+The first call notes every torch call, with its constants and the tensors that came from outside.
+The second must make the same calls, and is handed those constants and tensors, whatever the
+function's variables and modules hold by then.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+import optree
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode, handle_torch_function
+
+from ftcheck._torch import functorch
+from ftcheck._torch.autograd import set_forward_grad_enabled
+from ftcheck._torch.overrides import custom_function_call, find_mode, set_grad_enabled
+from ftcheck._util.sites import user_site
+from ftcheck._util.state import RandomState
+from ftcheck._util.trees import Flat
+from ftcheck.errors import RematError
+
+Function = Callable[..., Any]
+
+USE_REVERSE = 'Or use mode="reverse", with remat on the step.'
+_CONSTANTS = (bool, int, float, complex, str, slice, torch.dtype, torch.Size)
+_GRADIENT_TRICKS = {
+    "register_hook": "a tensor hook",
+    "grad_fn": "the use of .grad_fn",
+    "data": "the use of .data",
+}
+
+
+class TorchCall(NamedTuple):
+    """One torch call that the first call made."""
+
+    name: str
+    grad_enabled: bool
+    spec: optree.PyTreeSpec
+    constants: dict[int, Any]  # by index among the arguments' leaves
+    outside: dict[int, int]  # likewise: which outside tensor
+
+
+def refuse_changed(evidence: str) -> NoReturn:
+    raise RematError(
+        f'grad(mode="mixed") called fn again in the backward pass, and {evidence}. So fn depends on state '
+        "that has changed since, such as a cache, a numpy array, or train() and eval(). Pass that state as "
+        f"an argument. {USE_REVERSE}"
+    )
+
+
+def _name(func: Function) -> str:
+    """An attribute is read through its descriptor's `__get__`."""
+    name = getattr(func, "__name__", "")
+    return str(getattr(func.__self__, "__name__", name) if name == "__get__" else name)  # type: ignore[attr-defined]
+
+
+class _CallMode(TorchFunctionMode):
+    """Active inside the gradient's level, where whatever an op makes has that level or a later one."""
+
+    def around(self, fn: Function) -> Function:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            self._level = functorch.current_level()
+            with self:
+                result = Flat(fn(*args, **kwargs), "output")
+                return result.rebuild(show_to_mixed_mode(result.tensors))
+
+        return call
+
+    def _outside(self, leaves: list[Any]) -> list[int]:
+        return [i for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor) and self._is_outside(leaf)]
+
+    def _is_outside(self, tensor: Tensor) -> bool:
+        tensor = functorch.unwrap_dead(tensor)
+        level = functorch.level_of(tensor)
+        if functorch.is_batched(tensor) and level >= self._level:  # or left over from an exited vmap
+            return ("Vmap", level) not in functorch.active_levels()
+        return level < self._level
+
+    def _call(self, func: Function, leaves: list[Any], spec: optree.PyTreeSpec) -> Any:
+        raise NotImplementedError
+
+    def __torch_function__(
+        self, func: Function, types: Sequence[type], args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        if func is set_grad_enabled:  # each `TorchCall` has the grad mode anyway
+            return func(*args)
+        arguments: Any = tuple(args), kwargs or {}
+        return self._call(func, *optree.tree_flatten(arguments))
+
+
+class FirstCall(_CallMode):
+    """Notes the torch calls, and swaps each outside tensor for a stand-in that no outer level follows."""
+
+    def __init__(self, stand_in: Callable[[Tensor], tuple[int, Tensor]], random_state: RandomState) -> None:
+        super().__init__()
+        self._stand_in, self._random_state = stand_in, random_state
+        self.calls: list[TorchCall] = []
+
+    def _call(self, func: Function, leaves: list[Any], spec: optree.PyTreeSpec) -> Any:
+        outside = {}
+        for i in self._outside(leaves):
+            with functorch.down_to(self._level - 1):
+                outside[i], stand_in = self._stand_in(leaves[i])
+            leaves[i] = functorch.wrap_tracking(stand_in, self._level)
+        constants = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, _CONSTANTS)}
+        if func is torch.autograd.grad:
+            constants = {}  # whether an inner gradient builds a graph depends on the levels around it
+        self.calls.append(TorchCall(_name(func), torch.is_grad_enabled(), spec, constants, outside))
+        self._random_state.add_from(leaves)
+        args, kwargs = spec.unflatten(leaves)
+        _check_symmetric(func, args, kwargs)
+        return func(*args, **kwargs)
+
+
+def _check_symmetric(func: Function, args: Any, kwargs: Any) -> None:
+    culprit = _GRADIENT_TRICKS.get(_name(func))
+    if func is custom_function_call:
+        culprit = f"the custom Function {args[0].__name__}"
+    elif kwargs.get("scale_grad_by_freq"):
+        culprit = "scale_grad_by_freq"
+    elif culprit and not functorch.is_tracked(args[0]):
+        return
+    if culprit:
+        raise RematError(
+            f'grad(mode="mixed") needs a symmetric Hessian, and {culprit} at {user_site()} can change the '
+            f"gradient so that it has none. Write it in torch ops, with detach() if need be. {USE_REVERSE}"
+        )
+
+
+class SecondCall(_CallMode):
+    """Checks each torch call against the first call's, and hands it the same constants and tensors."""
+
+    def __init__(self, calls: Sequence[TorchCall], tensors: Sequence[Tensor]) -> None:
+        super().__init__()
+        self._calls, self._tensors = iter(calls), tensors
+
+    def _call(self, func: Function, leaves: list[Any], spec: optree.PyTreeSpec) -> Any:
+        before, seen = next(self._calls, None), (_name(func), torch.is_grad_enabled(), spec)
+        if before is None or before[:3] != seen or [*before.outside] != self._outside(leaves):
+            refuse_changed(f"it took another path, at {user_site()}")
+        for i, value in (
+            *before.constants.items(),
+            *((i, self._tensors[k]) for i, k in before.outside.items()),
+        ):
+            if isinstance(leaves[i], Tensor) != isinstance(value, Tensor):
+                refuse_changed(f"it took another path, at {user_site()}")
+            leaves[i] = value
+        arguments: Any = spec.unflatten(leaves)
+        args, kwargs = arguments
+        inner = functorch.current_level() > self._level
+        if not before.grad_enabled or (inner and functorch.started_under_no_grad(self._level)):
+            return _without_tangents(func, args, kwargs, leaves, detach=not before.grad_enabled)
+        result = func(*args, **kwargs)
+        if func is F.embedding and (padding := kwargs.get("padding_idx")) is not None:
+            # Reverse mode leaves that row out, and forward mode does not.
+            return result.where((args[0] != padding % len(args[1]))[..., None], result.detach())
+        return result
+
+
+def _without_tangents(func: Function, args: Any, kwargs: Any, leaves: list[Any], detach: bool) -> Any:
+    """Forward mode ignores `no_grad`, where reverse mode stops."""
+    with set_forward_grad_enabled(False):
+        result = func(*args, **kwargs)
+    if not detach:
+        return result
+    is_new = lambda each: isinstance(each, Tensor) and not any(each is leaf for leaf in leaves)
+    return optree.tree_map(lambda each: each.detach() if is_new(each) else each, result)  # views get through
+
+
+def is_in_mixed_mode() -> bool:
+    return find_mode(_CallMode) is not None
+
+
+def _identity(tensors: list[Tensor]) -> list[Tensor]:
+    return tensors
+
+
+def show_to_mixed_mode(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Show mixed mode the tensors that a transform is about to wrap, which would hide them."""
+    tensors = [functorch.unwrap_dead(tensor) for tensor in tensors]
+    return list(handle_torch_function(_identity, tensors, tensors)) if is_in_mixed_mode() else tensors

@@ -1,0 +1,278 @@
+"""Mixed mode: differentiate a gradient by forward over reverse (Kemaev et al., arXiv:2505.00793).
+
+Reverse over reverse holds a cotangent for every activation, whatever `remat` does. But a Hessian is
+symmetric, so pulling `c` back through the gradient is the same as pushing `c` forward through it,
+and that needs nothing saved but the inputs.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ftcheck._torch import functorch, messages
+from ftcheck._torch.autograd import graph_is_retained, in_dual_level
+from ftcheck._torch.dispatch import Bare, is_tracing
+from ftcheck._torch.tensors import kind_of, version
+from ftcheck._transforms.common import Differentiated, split_aux
+from ftcheck._transforms.levels import Call, Forward, Reverse, reverse_gradient
+from ftcheck._transforms.mixed.calls import (
+    USE_REVERSE,
+    FirstCall,
+    SecondCall,
+    TorchCall,
+    is_in_mixed_mode,
+    refuse_changed,
+)
+from ftcheck._transforms.mixed.closures import frozen
+from ftcheck._util.sizes import describe
+from ftcheck._util.state import Precision, RandomState
+from ftcheck._util.trees import Flat
+from ftcheck.errors import RematError
+
+_PLACEHOLDER = torch.empty(0, device="meta")
+_STATE_SIZE = 2**16  # constants up to this size are copied, since running statistics change unseen
+
+
+def _is_inexact(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def _version(tensor: Tensor) -> int:
+    data = functorch.data_of(tensor)
+    return version(data) if kind_of(data).versioned else 0
+
+
+class _Inputs:
+    """Every tensor that the function is given or reaches for, each with a stand-in that no level follows."""
+
+    def __init__(self) -> None:
+        self.saved: list[Tensor] = []
+        self.copied: list[bool] = []
+        self._versions: list[int] = []
+        self._known: dict[int, tuple[Tensor, int, Tensor]] = {}
+
+    def add(self, tensor: Tensor, may_be_state: bool = True) -> tuple[int, Tensor]:
+        tracked, stand_in = functorch.is_tracked(tensor), tensor.detach()
+        self.copied.append(may_be_state and not tracked and tensor.numel() <= _STATE_SIZE)
+        self.saved.append(tensor.clone() if self.copied[-1] else tensor)
+        self._versions.append(_version(self.saved[-1]))
+        return len(self.saved) - 1, stand_in
+
+    def add_once(self, tensor: Tensor) -> tuple[int, Tensor]:
+        if id(tensor) not in self._known:
+            self._known[id(tensor)] = tensor, *self.add(tensor)
+        return self._known[id(tensor)][1:]
+
+    def forget(self, leaf: Any) -> Any:
+        """A placeholder for a closed-over input, which the second call is handed anyway."""
+        is_input = isinstance(leaf, Tensor) and id(leaf) in self._known and functorch.is_tracked(leaf)
+        return _PLACEHOLDER if is_input else leaf
+
+    def check_unchanged(self) -> None:
+        for tensor, before in zip(self.saved, self._versions, strict=True):
+            if _version(tensor) != before:
+                raise RematError(
+                    f'fn overwrote a {describe(tensor)} that grad(mode="mixed") needs in order to call it '
+                    f"again. Write to a clone(). {USE_REVERSE}"
+                )
+
+
+class _SavedFunction:
+    """How to call the function again. The inputs are saved apart, so that an outer region can drop them."""
+
+    def __init__(self, call: Call) -> None:
+        self.fn, self.has_aux, self.transform = frozen(call.fn), call.has_aux, call.transform
+        self.args = [Flat(arg, f"args[{i}]") for i, arg in enumerate(call.args)]
+        self.kwargs = Flat(call.kwargs, "kwargs")
+        self.positions = call.inputs.positions
+        self.count = len(call.inputs.tensors)  # the differentiated tensors come first among the inputs
+        self.precision = Precision()
+        self.random_state = RandomState(tensor.device for tensor in call.inputs.tensors)
+        self.torch_calls: list[TorchCall] = []
+        self.copied: list[bool] = []
+
+    def _flats(self) -> list[Flat]:
+        others = [flat for i, flat in enumerate(self.args) if i not in self.positions]
+        return [*(self.args[i] for i in self.positions), *others, self.kwargs]
+
+    def take_tensors(self) -> list[Tensor]:
+        tensors = [tensor for flat in self._flats() for tensor in flat.tensors]
+        for flat in self._flats():
+            flat.drop_tensors()
+        return tensors
+
+    def arguments(self, tensors: Sequence[Tensor]) -> tuple[list[Any], dict[str, Any]]:
+        remaining = iter(tensors)
+        trees = {flat: flat.rebuild([next(remaining) for _ in flat.indices]) for flat in self._flats()}
+        return [trees[flat] for flat in self.args], trees[self.kwargs]
+
+    def again(
+        self, tensors: Sequence[Tensor], wanted: Sequence[int], result: Callable[[Any, Any], Any]
+    ) -> Call:
+        """The call as a function of the `wanted` inputs, with `result` of its value and aux as the output."""
+        tensors = [t.clone() if copied else t for t, copied in zip(tensors, self.copied, strict=True)]
+
+        def fn(selected: list[Tensor], tensors: list[Tensor]) -> Any:
+            for index, tensor in zip(wanted, selected, strict=True):
+                tensors[index] = tensor
+            args, kwargs = self.arguments(tensors)
+            with self.precision.restored(), self.random_state.rewound():
+                returned = SecondCall(self.torch_calls, tensors).around(frozen(self.fn))(*args, **kwargs)
+            return result(*split_aux(returned, self.has_aux, self.transform))
+
+        args = [tensors[index] for index in wanted], tensors
+        return Call(fn, args, {}, Differentiated(args, 0, self.transform), False, self.transform)
+
+
+def _fingerprint(value: Tensor, gradients: Sequence[Tensor]) -> Tensor:
+    """A few numbers that a changed function is unlikely to leave alone."""
+    sizes = [
+        torch.linalg.vector_norm(each.detach()).to(value.device) for each in gradients if not each.is_sparse
+    ]
+    return torch.stack([value.detach(), *sizes])
+
+
+def _check_same(first: Tensor, second: Tensor, saved_fn: _SavedFunction) -> None:
+    if is_tracing():
+        return  # there are no values, and both calls were made within one capture
+    # The second call may use other kernels, so it agrees only up to rounding.
+    eps = max(torch.finfo(dtype).eps for dtype in (first.dtype, *saved_fn.precision.autocast_dtypes))
+    scale = first.abs() + second.abs() + 1e-2 * first.abs().max()
+    differs = functorch.data_of(
+        (first - second).abs() > math.sqrt(eps) * scale + 64 * torch.finfo(first.dtype).eps
+    )
+    with Bare():
+        if not differs.is_meta and differs.any():
+            refuse_changed("its value or its gradient was not what it had been")
+
+
+@contextmanager
+def _explaining_failures() -> Iterator[None]:
+    """The second call runs under transforms that the user never wrote, so torch's errors would puzzle."""
+    try:
+        yield
+    except RuntimeError as error:
+        if messages.NO_FORWARD_DERIVATIVE in str(error):
+            cause = "an op in fn has no forward derivative. Write it in other ops."
+        elif messages.RANDOM_UNDER_VMAP in str(error):
+            cause = "fn draws random numbers, which the vmap of an outer jacrev forbids. Pass chunk_size=1."
+        else:
+            raise
+        raise RematError(f'grad(mode="mixed") cannot call fn again: {cause} {USE_REVERSE}') from error
+
+
+class _MixedGradient(torch.autograd.Function):
+    """Attaches a finished value, its gradients and its aux to the inputs that they came from."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(box: "_Box", *tensors: Tensor) -> tuple[Tensor, ...]:
+        return tuple(tensor.detach() for tensor in tensors[len(box.saved_fn.copied) + 1 :])
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        box, *tensors = inputs
+        ctx.saved_fn, ctx.tracked, ctx.count = box.saved_fn, box.tracked, len(inputs)
+        ctx.save_for_backward(*tensors[: len(box.saved_fn.copied) + 1])
+        ctx.set_materialize_grads(False)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        saved, saved_fn = ctx.saved_tensors, ctx.saved_fn
+        if not graph_is_retained():
+            ctx.saved_fn = None  # the function's closure may lead back to this node
+        fingerprint, *tensors = saved if torch.is_grad_enabled() else [tensor.detach() for tensor in saved]
+        with _explaining_failures():
+            totals = _pull_back(saved_fn, tensors, fingerprint, ctx.tracked, cotangents)
+        return tuple(totals.get(index - 2) for index in range(ctx.count))
+
+
+def _pull_back(
+    saved_fn: _SavedFunction,
+    tensors: list[Tensor],
+    fingerprint: Tensor,
+    tracked: list[int],
+    cotangents: Sequence[Any],
+) -> dict[int, Tensor]:
+    """The cotangent of each tracked input, given those of the value, the gradients and the aux."""
+    of_value, of_gradients, of_aux = (
+        cotangents[0],
+        cotangents[1 : saved_fn.count + 1],
+        cotangents[saved_fn.count + 1 :],
+    )
+    wanted = sorted({*range(saved_fn.count), *tracked})
+    moved = [i for i, cotangent in enumerate(of_gradients) if cotangent is not None]
+
+    def gradients(selected: list[Tensor]) -> tuple[list[Tensor], Tensor]:
+        current = [dict(zip(moved, selected, strict=True)).get(i, tensor) for i, tensor in enumerate(tensors)]
+        value, _, result = reverse_gradient(saved_fn.again(current, wanted, lambda value, _: value))
+        return result, _fingerprint(value, result[: saved_fn.count])
+
+    terms: list[Sequence[Tensor]] = []
+    if moved:
+        args = ([tensors[i] for i in moved],)
+        call = Call(gradients, args, {}, Differentiated(args, 0, saved_fn.transform), True, saved_fn.transform)
+        forward = Forward(call, [of_gradients[i] for i in moved])
+        slopes, second = forward.outputs, forward.aux
+        terms.append(forward.tangents)
+    else:
+        slopes, second = gradients([])
+    _check_same(fingerprint, second, saved_fn)
+    if of_value is not None:
+        terms.append([of_value * slope for slope in slopes])
+    if used := [i for i, cotangent in enumerate(of_aux) if cotangent is not None]:
+        pick = lambda _, aux: [list(filter(_is_inexact, Flat(aux, "aux").tensors))[i] for i in used]
+        reverse = Reverse(saved_fn.again(tensors, wanted, pick), lambda _: None)
+        terms.append(reverse.pull([of_aux[i] for i in used], retain_graph=False))
+    totals = (sum(rest, first) for first, *rest in zip(*terms, strict=True))
+    return {index: total for index, total in zip(wanted, totals, strict=False) if index in tracked}
+
+
+class _Box:
+    """Carries Python objects through `Function.apply`, which would take a container apart."""
+
+    def __init__(self, saved_fn: _SavedFunction, tracked: list[int]) -> None:
+        self.saved_fn, self.tracked = saved_fn, tracked
+
+
+def mixed_gradient(call: Call) -> tuple[Tensor, Any, list[Tensor]]:
+    """As `reverse_gradient`, but outer levels record one node in place of the forward and backward passes."""
+    # Under jvp, or inside another mixed gradient, plain reverse mode already is forward over reverse.
+    if not torch.is_grad_enabled() or in_dual_level() or is_in_mixed_mode():
+        return reverse_gradient(call)
+    saved_fn, inputs = _SavedFunction(call), _Inputs()
+    given = saved_fn.take_tensors()
+    stand_ins = [inputs.add(tensor, may_be_state=i >= saved_fn.count)[1] for i, tensor in enumerate(given)]
+    args, kwargs = saved_fn.arguments(stand_ins)
+    first_call = FirstCall(inputs.add_once, saved_fn.random_state)
+    differentiated = Differentiated(args, tuple(saved_fn.positions), call.transform)
+    value, aux, gradients = reverse_gradient(
+        Call(first_call.around(call.fn), args, kwargs, differentiated, call.has_aux, call.transform)
+    )
+    flat_aux = Flat(aux, "aux")
+    results = [value, *gradients, *filter(_is_inexact, flat_aux.tensors)]
+    if any(map(functorch.is_tracked, results)):
+        raise RematError(
+            'fn depends on a tensor that needs a gradient, by a route that grad(mode="mixed") cannot follow, '
+            f"such as torch.vmap over a closed-over tensor. Pass it to fn as an argument. {USE_REVERSE}"
+        )
+    tracked = [i for i, tensor in enumerate(inputs.saved) if functorch.is_tracked(tensor)]
+    if not tracked:
+        return value, aux, gradients
+    inputs.check_unchanged()
+    saved_fn.torch_calls, saved_fn.copied, saved_fn.fn = (
+        first_call.calls,
+        inputs.copied,
+        frozen(saved_fn.fn, inputs.forget),
+    )
+    attached = _MixedGradient.apply(
+        _Box(saved_fn, tracked), _fingerprint(value, gradients), *inputs.saved, *results
+    )
+    rest = iter(attached[saved_fn.count + 1 :])
+    aux = flat_aux.rebuild(next(rest) if _is_inexact(tensor) else tensor for tensor in flat_aux.tensors)
+    return attached[0], aux, list(attached[1 : saved_fn.count + 1])

@@ -1,0 +1,51 @@
+"""Find the line of the user's code on whose behalf an op runs."""
+
+import linecache
+import sys
+from functools import cache, lru_cache
+from types import FrameType
+from typing import NamedTuple
+
+from ftcheck._torch.compiler import INDUCTOR_MODULES
+
+
+class Site(NamedTuple):
+    """A line of source, which prints with its text."""
+
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        source = linecache.getline(self.file, self.line).strip()
+        return f"{self.file}:{self.line}" + (f" ({source})" if source else "")
+
+
+COMPILED = Site("<compiled code>", 0)
+UNKNOWN = Site("<the autograd engine>", 0)
+
+
+_shared = lru_cache(maxsize=4096)(Site)
+
+
+@cache
+def is_library(module: str) -> bool:
+    return module.partition(".")[0] in ("torch", "ftcheck", "optree", "contextlib")
+
+
+def user_site(skip: int = 2) -> Site:
+    """The innermost frame outside torch and ftcheck, or `COMPILED` if Inductor's code comes first.
+
+    The first `skip` frames, this one included, are known to be ftcheck's.
+    """
+    try:
+        frame: FrameType | None = sys._getframe(skip)  # noqa: SLF001
+    except ValueError:  # on one of the engine's own threads
+        return UNKNOWN
+    while frame is not None:
+        module = frame.f_globals.get("__name__") or ""
+        if not is_library(module):
+            return _shared(frame.f_code.co_filename, frame.f_lineno)
+        if module.startswith(INDUCTOR_MODULES):
+            return COMPILED
+        frame = frame.f_back
+    return UNKNOWN

@@ -1,0 +1,99 @@
+"""The state around a call that must be put back for the call to be made again."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Generator, Tensor
+from torch.overrides import TorchFunctionMode
+
+
+def default_generator(device: torch.device) -> Generator | None:
+    if device.type == "cpu":
+        return torch.default_generator
+    module: Any = getattr(torch, device.type, None)
+    if not hasattr(module, "default_generators"):
+        return None
+    index = module.current_device() if device.index is None else device.index
+    module.init()
+    generator: Generator = module.default_generators[index]
+    return generator
+
+
+def is_under_autocast(tensor: Tensor) -> bool:
+    device = tensor.device.type
+    return torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+
+
+class Precision:
+    """Autocast and the default dtype, as they are now."""
+
+    def __init__(self) -> None:
+        accelerator = torch.accelerator.current_accelerator()
+        devices = ["cpu", *([accelerator.type] if accelerator and torch.accelerator.is_available() else [])]
+        self._autocast = {
+            device: torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+            for device in devices
+        }
+        self._default_dtype = torch.get_default_dtype()
+
+    def key(self) -> tuple[object, ...]:
+        return self._default_dtype, *self._autocast.values()
+
+    @property
+    def autocast_dtypes(self) -> list[torch.dtype]:
+        return [dtype for dtype in self._autocast.values() if dtype is not None]
+
+    @contextmanager
+    def restored(self) -> Iterator[None]:
+        with ExitStack() as exits:
+            for device, dtype in self._autocast.items():
+                if dtype is not None or torch.is_autocast_enabled(device):
+                    exits.enter_context(torch.autocast(device, dtype, enabled=dtype is not None))
+            if (now := torch.get_default_dtype()) != self._default_dtype:
+                exits.callback(torch.set_default_dtype, now)
+                torch.set_default_dtype(self._default_dtype)
+            yield
+
+
+class RandomState:
+    """The default generators of the CPU and of `devices`, as they are now."""
+
+    def __init__(self, devices: Iterable[torch.device]) -> None:
+        self._states: dict[int, tuple[Generator, Generator]] = {}
+        for device in {torch.device("cpu"), *devices}:
+            self.add_from([default_generator(device)])
+
+    def add_from(self, arguments: Iterable[object]) -> None:
+        """Take in the generators among the arguments of a call that is about to be made."""
+        for each in arguments:
+            if isinstance(each, Generator) and id(each) not in self._states:
+                self._states[id(each)] = each, each.clone_state()
+
+    def rewind(self) -> None:
+        for generator, then in self._states.values():
+            generator.set_state(then.get_state())
+
+    @contextmanager
+    def rewound(self) -> Iterator[None]:
+        """Rewind, and afterwards go on as if nothing had been drawn."""
+        now = [(generator, generator.get_state()) for generator, _ in self._states.values()]
+        self.rewind()
+        try:
+            yield
+        finally:
+            for generator, state in now:
+                generator.set_state(state)
+
+
+class CollectGenerators(TorchFunctionMode):
+    """Adds the generators that ops are given to a `RandomState`, before they draw."""
+
+    def __init__(self, state: RandomState) -> None:
+        super().__init__()
+        self._state = state
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self._state.add_from((*args, *(kwargs or {}).values()))
+        return func(*args, **(kwargs or {}))

@@ -1,0 +1,156 @@
+"""Pytrees, as optree defines them plus torch's registered classes, with key paths for errors."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import optree
+from optree import PyTreeSpec
+from torch import Tensor
+
+from ftcheck._torch import pytree
+
+NAMESPACE = "ftcheck"
+
+
+@dataclass
+class _TorchNode:
+    """Presents an instance of a class from torch's registry to optree, whose own is left alone."""
+
+    instance: object
+
+
+def _flatten_torch_node(node: _TorchNode) -> tuple[list[Any], Any, list[Any]]:
+    children, context, keys = pytree.flatten_one(node.instance)
+    return children, (type(node.instance), context), keys
+
+
+optree.register_pytree_node(
+    _TorchNode,  # type: ignore[arg-type]
+    _flatten_torch_node,  # type: ignore[arg-type]
+    lambda metadata, children: pytree.unflatten_one(metadata[0], metadata[1], children),  # type: ignore[index]
+    path_entry_type=optree.GetItemEntry,
+    namespace=NAMESPACE,
+)
+
+
+def _is_none(node: object) -> bool:
+    return node is None
+
+
+def _flatten(tree: Any, keep_none: bool) -> tuple[list[Any], PyTreeSpec]:
+    leaves, spec = optree.tree_flatten(tree, _is_none if keep_none else None, namespace=NAMESPACE)
+    is_node = lambda leaf: type(leaf) in pytree.REGISTERED
+    if not any(map(is_node, leaves)):
+        return leaves, spec
+    parts = [
+        _flatten(_TorchNode(leaf), keep_none) if is_node(leaf) else ([leaf], optree.treespec_leaf())
+        for leaf in leaves
+    ]
+    specs = (spec for _, spec in parts)
+    return [leaf for leaves, _ in parts for leaf in leaves], spec.transform(None, lambda _: next(specs))
+
+
+def _find_cycle(tree: Any, name: str) -> str | None:
+    """The path at which `tree` first contains one of its own ancestors."""
+    stack: list[tuple[Any, str, tuple[Any, ...]]] = [(tree, name, ())]
+    while stack:
+        node, path, ancestors = stack.pop()
+        if any(node is ancestor for ancestor in ancestors):
+            return path
+        if len(ancestors) > 200:
+            break
+        if not optree.tree_is_leaf(node, namespace=NAMESPACE):
+            children, _, keys, _ = optree.tree_flatten_one_level(node, namespace=NAMESPACE)
+        elif type(node) in pytree.REGISTERED:
+            children, _, keys = pytree.flatten_one(node)  # type: ignore[assignment]
+        else:
+            continue
+        stack += [(c, f"{path}[{key!r}]", (*ancestors, node)) for c, key in zip(children, keys, strict=True)]
+    return None
+
+
+def key_orders(tree: Any) -> tuple[tuple[Any, ...], ...]:
+    """The order of each dict's keys, which the equality of tree structures ignores."""
+    orders = []
+
+    def note(node: object) -> bool:
+        if isinstance(node, dict):
+            orders.append(tuple(node))
+        return False
+
+    optree.tree_leaves(tree, note, namespace=NAMESPACE)
+    return tuple(orders)
+
+
+class Flat:
+    """A flattened pytree that knows which of its leaves are tensors, and what to call each."""
+
+    def __init__(self, tree: Any, name: str, *, keep_none: bool = False) -> None:
+        self.name = name
+        try:
+            self.leaves, self.spec = _flatten(tree, keep_none)
+        except RecursionError:
+            path = _find_cycle(tree, name)
+            problem = f"{path} contains itself" if path else f"{name} is nested too deeply"
+            raise ValueError(f"{problem}; a pytree must be finite and have no cycle") from None
+        self.indices = [i for i, leaf in enumerate(self.leaves) if isinstance(leaf, Tensor)]
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [self.leaves[i] for i in self.indices]
+
+    def path(self, index: int) -> str:
+        """The key path of a leaf, such as `args[0]['w']`."""
+        return self.spec.accessors()[index].codify(self.name)
+
+    def rebuild(self, tensors: Iterable[Any], leaves: Sequence[Any] | None = None) -> Any:
+        """The tree with other values in place of its tensors, and of its other leaves if given."""
+        leaves = list(self.leaves if leaves is None else leaves)
+        for index, tensor in zip(self.indices, tensors, strict=True):
+            leaves[index] = tensor
+        return self.spec.unflatten(leaves)
+
+    def drop_tensors(self) -> "Flat":
+        """Let go of the tensors, where only the structure is needed later."""
+        for index in self.indices:
+            self.leaves[index] = None
+        return self
+
+    def match(self, tree: Any, name: str, *, prefix: bool = False) -> list[Any]:
+        """For each leaf, its counterpart in `tree`. A None, or any leaf of a prefix, covers a subtree."""
+        other = Flat(tree, name, keep_none=True)
+        if other.spec == self.spec and other.spec.paths() == self.spec.paths():
+            return other.leaves
+        return list(self._match(self.spec, other.spec, other.leaves, name, "", prefix))
+
+    def _match(
+        self, ours: PyTreeSpec, theirs: PyTreeSpec, leaves: list[Any], name: str, path: str, prefix: bool
+    ) -> Iterator[Any]:
+        if theirs.is_leaf() and (prefix or ours.is_leaf() or leaves[0] is None):
+            yield from leaves * ours.num_leaves
+            return
+        if _family(ours) is not _family(theirs) or set(ours.entries()) != set(theirs.entries()):
+            raise ValueError(
+                f"{name}{path} is {_describe(theirs)}, which does not fit {self.name}{path}, {_describe(ours)}"
+            )
+        children, start = {}, 0
+        for key, child in zip(theirs.entries(), theirs.children(), strict=True):
+            children[key] = child, leaves[start : start + child.num_leaves]
+            start += child.num_leaves
+        for key, child in zip(ours.entries(), ours.children(), strict=True):
+            yield from self._match(child, *children[key], name, f"{path}[{key!r}]", prefix)
+
+
+def _family(spec: PyTreeSpec) -> type | None:
+    return dict if spec.type and issubclass(spec.type, dict) else spec.type
+
+
+def _describe(spec: PyTreeSpec) -> str:
+    if spec.type is None:
+        return "a leaf"
+    if spec.type is type(None):
+        return "None"
+    if spec.type in (list, tuple):
+        return f"a {spec.type.__name__} of {spec.num_children}"
+    return f"a {'node' if spec.type is _TorchNode else spec.type.__name__} with keys {spec.entries()}"

@@ -1,0 +1,342 @@
+"""What ftcheck assumes of torch's private names. A failure here means that torch has changed.
+
+A name that is gone fails the import. These tests are for names that stay and come to mean something else.
+"""
+
+import subprocess
+import sys
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.autograd.graph import disable_saved_tensors_hooks, saved_tensors_hooks
+from torch.overrides import TorchFunctionMode
+
+from ftcheck._torch import (
+    autograd,
+    backends,
+    compiler,
+    dispatch,
+    functorch,
+    messages,
+    nodes,
+    ops,
+    overrides,
+    profiler,
+    pytree,
+    tensors,
+    tracing,
+)
+
+aten = torch.ops.aten
+
+
+def test_a_missing_name_is_a_clear_import_error():
+    code = "import torch; del torch._C._functorch.maybe_get_bdim; import ftcheck"
+    error = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
+    assert "ImportError: ftcheck needs torch._C._functorch.maybe_get_bdim" in error
+
+
+class Spy(dispatch.Mode):
+    def __init__(self, probe=lambda op, args: op):
+        super().__init__()
+        self.probe, self.seen = probe, []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.seen.append(self.probe(op, args))
+        return op(*args, **(kwargs or {}))
+
+
+def test_a_mode_sits_below_the_transforms():
+    x = torch.ones(2, 3)
+    with dispatch.below_user_modes(Spy(lambda op, args: tensors.kind_of(args[0]).dense)):
+        spy = dispatch.innermost_mode(Spy)
+        torch.vmap(torch.func.grad(lambda x: x.sin().sum()))(x)
+    assert spy.seen and all(spy.seen) and dispatch.mode_count() == 0
+
+
+def test_bare_ops_are_hidden_from_autograd_autocast_and_modes():
+    x = torch.ones(2, 2, requires_grad=True)
+    with Spy() as spy, torch.autocast("cpu"), dispatch.Bare():
+        y = x @ x
+    assert (spy.seen, y.requires_grad, y.dtype) == ([], False, torch.float32)
+
+
+def test_a_handler_ignores_lazy_conjugates_until_they_are_restored():
+    z = torch.tensor(1j)
+    excluded = lambda: torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.Conjugate)
+    with Spy(lambda op, args: (excluded(), dispatch.restore_math_bits(), excluded())) as spy:
+        z.sin()
+    assert spy.seen == [(True, None, False)] and not excluded()
+
+
+def test_tracing_is_noticed():
+    seen = []
+    torch.fx.experimental.proxy_tensor.make_fx(lambda x: seen.append(dispatch.is_tracing()) or x)(torch.ones(1))
+    assert seen == [True] and not dispatch.is_tracing()
+
+
+def test_kinds_of_tensor():
+    x = torch.ones(2, dtype=torch.complex64)
+    with torch.inference_mode():
+        assert not tensors.kind_of(torch.ones(1)).versioned
+    assert tensors.kind_of(x.conj()) == (True, True, False, True, True)
+    assert tensors.kind_of(x.conj().imag).neg
+    zero = torch._efficientzerotensor(2)
+    assert tensors.is_zero_tensor(zero)
+    assert not any(
+        tensors.kind_of(each).dense for each in (x.to_sparse(), x.real.contiguous().to_mkldnn(), zero)
+    )
+
+
+def test_a_counter_follows_writes_and_holds_no_memory():
+    x = torch.ones(3)
+    counter, storage = tensors.counter_of(x), weakref.ref(x.untyped_storage())
+    x[0] = 2
+    tensors.with_counter(torch.ones(2), counter).add_(1)
+    assert tensors.version(counter) == tensors.version(x) == 2
+    del x
+    assert storage() is None
+
+
+@pytest.mark.parametrize(
+    "touch", [torch.Tensor.data_ptr, torch.Tensor.numpy, torch.Tensor.zero_, torch.Tensor.__dlpack__]
+)
+def test_the_tripwire_springs_without_moving_the_data(touch):
+    x = torch.ones(3)
+    address = x.data_ptr()
+    assert tensors.arm(x) and x.sum() == 3 and tensors.is_armed(x)
+    touch(x)
+    assert not tensors.is_armed(x) and x.data_ptr() == address
+
+
+def test_hooks_are_silent_under_a_ban_until_it_is_lifted():
+    seen, x = [], torch.ones(1, requires_grad=True)
+    hooks = (lambda t: seen.append(1), lambda _: x)
+    with disable_saved_tensors_hooks("banned"), autograd.hooks_pushed(hooks):
+        x.sin()
+        with autograd.ban_lifted():
+            x.sin()
+        assert autograd.hooks_are_banned() and autograd.top_hooks() == hooks
+    assert seen == [1] and autograd.top_hooks() is None
+
+
+class OldStyle(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.clone())
+
+
+def beside_hooks(x):
+    with saved_tensors_hooks(id, id):
+        torch.func.grad(torch.sum)(x)
+
+
+def fake_numpy(x):
+    with tracing.fake_tensors():
+        x.sin().numpy()
+
+
+FAILURES = {
+    "HOOKS_REFUSED": beside_hooks,
+    "NO_SETUP_CONTEXT": torch.func.grad(OldStyle.apply),
+    "REQUIRES_GRAD_REFUSED": torch.func.grad(lambda x: x.detach().requires_grad_()),
+    "CAPTURED_TENSOR_WRITTEN": lambda x: torch.func.grad(lambda _: x.add_(1))(x),
+    "BATCHED_BATCH_NORM": lambda x: torch.vmap(nn.BatchNorm1d(2))(x),
+    "RANDOM_UNDER_VMAP": torch.vmap(F.dropout),
+    "NO_FORWARD_DERIVATIVE": lambda x: torch.func.jvp(lambda x: x.igamma(x), (x,), (x,)),
+    "NO_NUMPY": fake_numpy,
+}
+
+
+@pytest.mark.parametrize("name", [name for name in vars(messages) if name.isupper()])
+def test_torch_fails_in_the_words_that_we_look_for(name):
+    with pytest.raises(RuntimeError) as caught:
+        FAILURES[name](torch.ones(2, 2, 2))
+    assert getattr(messages, name) in str(caught.value)
+
+
+def test_nodes_say_what_they_are():
+    x = torch.randn(2, 3, dtype=torch.float64, requires_grad=True)
+    for y in (F.layer_norm(x, (3,)), F.batch_norm(x, None, None, training=True)):
+        (slope,) = torch.autograd.grad(y, x, x, create_graph=True)
+        assert [nodes.norm_order(each.grad_fn) for each in (x.sin(), y, slope)] == [0, 1, 2]
+    assert [nodes.temporaries(each.grad_fn) for each in (x + 1, x.sin(), x.erf(), x.sinc())] == [0, 1, 2, 7]
+    assert nodes.cotangent_bytes(x.sin().grad_fn, 0) == x.nbytes
+
+
+def test_the_profiler_reports_each_allocation_in_order():
+    with profiler.allocations() as changes:
+        torch.empty(256), torch.empty(512)
+    assert [(device, size) for device, _, size in changes][:2] == [("cpu", 1024), ("cpu", 2048)]
+    assert sum(size for _, _, size in changes) == 0
+
+
+@pytest.mark.parametrize("read", [torch.Tensor.item, torch.nonzero])
+def test_a_fake_tensor_says_when_its_data_is_needed(read):
+    x = torch.ones(1)
+    with tracing.fake_tensors(), pytest.raises(tracing.NEEDS_DATA):
+        read(x.sin())
+
+
+def test_an_edge_outlives_its_data():
+    x = torch.ones(3, requires_grad=True)
+    y = x * 2
+    attach, storage = autograd.save_edge(y), weakref.ref(y.untyped_storage())
+    del y
+    assert storage() is None
+    assert torch.autograd.grad(attach(torch.zeros(3)).sum(), x)[0].tolist() == [2, 2, 2]
+
+
+def test_a_running_backward_can_be_inspected():
+    seen, number = [], autograd.next_sequence_number()
+    y = torch.ones((), requires_grad=True).sin()
+
+    def inspect(_):
+        seen.extend(
+            (autograd.running_sequence_number(), autograd.graph_task_id() >= 0, autograd.graph_is_retained())
+        )
+        autograd.after_backward(lambda: seen.append("after"))
+
+    y.grad_fn.register_prehook(inspect)
+    y.backward()
+    assert seen == [number, True, False, "after"]
+    assert (autograd.running_sequence_number(), autograd.graph_task_id()) == (-1, -1)
+
+
+def test_forward_grad_is_off_inside_a_custom_function():
+    class Probe(torch.autograd.Function):
+        forward = staticmethod(lambda ctx: torch.tensor(autograd.forward_grad_enabled()))
+
+    assert autograd.forward_grad_enabled() and not Probe.apply()
+
+
+def test_levels_and_wrappers():
+    escaped = []
+
+    def inner(x):
+        escaped.append(x)
+        assert functorch.active_levels() == [("Vmap", 1), ("Jvp", 2), ("Grad", 3)]
+        assert (functorch.batch_size(), functorch.jvp_levels(), autograd.in_dual_level()) == (4, [2], True)
+        _, dual, batched, plain = functorch.layers(x)
+        assert functorch.data_of(functorch.tangent_of(dual)).tolist() == [2] * 4
+        assert (functorch.level_of(dual), functorch.batch_dim(batched), plain.shape) == (2, 0, (4,))
+        assert functorch.is_tracked(x) and not functorch.started_under_no_grad(0)
+        return x
+
+    torch.vmap(lambda x: torch.func.jvp(torch.func.grad(inner), (x,), (2 * x,)))(torch.ones(4))
+    assert functorch.is_dead(escaped[0]) and not functorch.is_tracked(escaped[0])
+    assert functorch.unwrap_dead(functorch.wrap_dead(plain := torch.ones(1))) is plain
+
+
+def all_aten_ops():
+    names = (
+        name[6:].partition(".") for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::")
+    )
+    return [getattr(getattr(aten, packet), overload or "default") for packet, _, overload in names]
+
+
+def test_every_listed_op_exists():
+    listed = ops._QUERIES | ops._HIDDEN_WRITES | ops._HIDDEN_VIEWS | ops._IMPURE | ops._MATMULS
+    assert listed | ops._FLAGLESS <= {op.overloadpacket.__name__ for op in all_aten_ops()}
+
+
+ARGUMENTS = {
+    "view": ([],),
+    "expand": ([2, 1],),
+    "transpose": (0, 1),
+    "permute": ([1, 0],),
+    "unsqueeze": (0,),
+    "select": (0, 0),
+    "native_layer_norm": ([1], None, None, 0.1),
+    "_softmax": (0, False),
+    **dict.fromkeys(("add", "sub", "mul", "div"), (2.5,)),
+}
+
+
+@pytest.mark.parametrize("op", ops.BINDINGS, ids=str)
+def test_a_binding_runs_exactly_its_op(op):
+    name = op.overloadpacket.__name__
+    x = torch.ones((1, 1, 1) if name == "bmm" else (1, 1))
+    rest = ARGUMENTS.get(name, (x,) * {"mm": 1, "bmm": 1, "addmm": 2}.get(name, 0))
+    options = {each.name: each.default_value for each in op._schema.arguments if each.kwarg_only}
+    with Spy(lambda op, args: (op, args[1:])) as spy:
+        ops.direct_call(op)(x, *rest, **options)
+    assert spy.seen == [(op, rest)]
+
+
+def test_bare_can_be_nested():
+    x = torch.ones(2, requires_grad=True)
+    for _ in range(2):
+        with dispatch.Bare():
+            with dispatch.Bare():
+                assert not x.sin().requires_grad
+            assert not x.sin().requires_grad
+        assert x.sin().requires_grad
+
+
+def test_no_op_hides_a_write_that_torch_knows_of():
+    for op in filter(ops.reaches_modes, all_aten_ops()):
+        info = torch._C._SchemaInfo(op._schema)
+        known = {each.name for each in op._schema.arguments if info.is_mutable(each.name)}
+        assert known <= {each.name for each in ops.written_parameters(op)}, op
+
+
+def test_every_op_with_a_generator_is_tagged_random():
+    with_generator = [op for op in all_aten_ops() if ops.generator_parameter(op) and ops.reaches_modes(op)]
+    assert with_generator and all(torch.Tag.nondeterministic_seeded in op.tags for op in with_generator)
+    assert ops.overload_with_generator(aten.randn.default) is aten.randn.generator
+
+
+def public_flags():
+    cudnn, mkldnn, matmul = torch.backends.cudnn, torch.backends.mkldnn, torch.backends.cuda.matmul
+    return [
+        *(torch.are_deterministic_algorithms_enabled(), mkldnn.enabled, torch._C._get_nnpack_enabled()),
+        *(cudnn.enabled, cudnn.benchmark, cudnn.deterministic, matmul.allow_fp16_accumulation),
+        *(matmul.allow_fp16_reduced_precision_reduction, matmul.allow_bf16_reduced_precision_reduction),
+        *(
+            each.fp32_precision
+            for each in (matmul, cudnn.conv, cudnn.rnn, mkldnn.matmul, mkldnn.conv, mkldnn.rnn)
+        ),
+    ]
+
+
+@pytest.mark.parametrize("switch", dict.fromkeys([*backends.CPU_SWITCHES, *backends.ACCELERATOR_SWITCHES]))
+def test_a_switch_moves_one_of_torchs_flags_and_back(switch):
+    value, before = switch.get(), public_flags()
+    other = {str: "ieee", bool: not value, tuple: (False, False)}[type(value)]
+    switch.set(other)
+    try:
+        assert switch.get() == other != value
+        assert sum(now != then for now, then in zip(public_flags(), before)) == 1
+    finally:
+        switch.set(value)
+    assert public_flags() == before
+
+
+def test_dynamo_stays_out():
+    probe = lambda: torch.compiler.is_compiling()
+    hidden = compiler.graph_break(probe)
+    assert torch.compile(lambda x: (x + 1, probe(), hidden()), backend="eager")(torch.ones(1))[1:] == (
+        True,
+        False,
+    )
+
+
+def test_a_function_mode_sees_inside_a_copied_function():
+    class Names(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args, **(kwargs or {}))
+
+    seen, x = [], torch.ones(2)
+    with Names() as mode:
+        overrides.body_of(F.layer_norm)(x, (2,))
+        assert overrides.find_mode(Names) is mode
+    assert seen == [torch.layer_norm]
+
+
+def test_torchs_pytree_registry():
+    children, context, keys = pytree.flatten_one({"a": 1})
+    assert dict in pytree.REGISTERED and keys == ["a"]
+    assert pytree.unflatten_one(dict, context, children) == {"a": 1}

@@ -40,6 +40,10 @@ class Policy(ABC):
     def __call__(self, call: OpCall) -> bool:
         """Whether to keep the result of `call`."""
 
+    def _by_op(self, op: ops.Op) -> bool | None:
+        """The answer for every call of `op`, if there is one. It spares building an `OpCall`."""
+        return None
+
     def __or__(self, other: Predicate) -> "Policy":
         return Either(_part(self), _part(other))
 
@@ -88,6 +92,8 @@ class Matmuls(Policy):
 
     def __call__(self, call: OpCall) -> bool:
         return ops.is_matmul(call.op)
+
+    _by_op = staticmethod(ops.is_matmul)
 
     def __repr__(self) -> str:
         return "save_matmuls"
@@ -209,18 +215,12 @@ class MinCut(Planner):
         return ops.is_matmul(call.op) if tag is None else tag
 
     def __repr__(self) -> str:
-        groups = {
-            "save": (self.save_ops, self.save_names),
-            "recompute": (self.recompute_ops, self.recompute_names),
-        }
-        tags = {
-            key: [
-                *sorted({str(op.overloadpacket) for op in by_op.overloads}),
-                *map(repr, sorted(by_name.names)),
-            ]
-            for key, (by_op, by_name) in groups.items()
-        }
-        arguments = (f"{key}=[{', '.join(each)}]" for key, each in tags.items() if each)
+        def tags(by_op: Ops, by_name: Names) -> str:
+            packets = {str(op.overloadpacket) for op in by_op.overloads}
+            return ", ".join([*sorted(packets), *map(repr, sorted(by_name.names))])
+
+        groups = tags(self.save_ops, self.save_names), tags(self.recompute_ops, self.recompute_names)
+        arguments = (f"{key}=[{each}]" for key, each in zip(("save", "recompute"), groups, strict=True) if each)
         return f"min_cut({', '.join(arguments)})"
 
 
@@ -259,7 +259,7 @@ def save_ops(*operators: object) -> Policy:
     >>> save_ops(torch.ops.aten.erf.default) | save_matmuls
     (save_ops(aten.erf.default) | save_matmuls)
     """
-    return Ops(frozenset(each for op in operators for each in _matchable_overloads(op, "save_ops")))
+    return Ops(frozenset(each for op in operators for each in _matchable(op, "save_ops")))
 
 
 def save_names(*names: str) -> Policy:
@@ -297,14 +297,9 @@ def min_cut(*, save: Iterable[object] = (), recompute: Iterable[object] = ()) ->
     """
     parts: list[tuple[frozenset[ops.Op], frozenset[str]]] = []
     for tags in (save, recompute):
-        each = (
-            [tags]
-            if isinstance(tags, str) or not isinstance(tags, Iterable) or ops.overloads(tags)
-            else list(tags)
-        )
-        overloads = (
-            one for tag in each if not isinstance(tag, str) for one in _matchable_overloads(tag, "min_cut")
-        )
+        is_one = isinstance(tags, str) or not isinstance(tags, Iterable) or ops.overloads(tags)
+        each = [tags] if is_one else list(tags)
+        overloads = (op for tag in each if not isinstance(tag, str) for op in _matchable(tag, "min_cut"))
         parts.append((frozenset(overloads), frozenset(tag for tag in each if isinstance(tag, str))))
     (save_ops, save_names), (recompute_ops, recompute_names) = parts
     if both := sorted(map(str, (save_ops & recompute_ops) | (save_names & recompute_names))):
@@ -328,7 +323,7 @@ def memory_budget(limit: float | str) -> Policy:
     return Budget(parse_size(limit))
 
 
-def _matchable_overloads(op: object, caller: str) -> list[ops.Op]:
+def _matchable(op: object, caller: str) -> list[ops.Op]:
     """The overloads of `op`, with a warning if a region can never record one."""
     overloads = ops.overloads(op)
     if not overloads:

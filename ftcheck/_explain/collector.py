@@ -120,30 +120,23 @@ class Collector(Observer):
         return _row(_label(region), why, value.layout, value.nbytes, _op_name(node.op), name, node.site)
 
     def _kept_rows(self, region: Region, constants: list[Kept]) -> Iterator[tuple[object, Row]]:
+        label = _label(region)
         for kept in constants:
             if not isinstance(tensor := kept.data, Tensor):
                 continue
             if not (kind := kind_of(tensor)).dense:
                 layout = Layout(tensor.dtype, tensor.shape if not tensor.is_nested else (), (), 0)  # type: ignore[arg-type]
-                yield (
-                    id(kept),
-                    _row(_label(region), "cannot be replayed", layout, layout.nbytes, "", "", kept.site),
-                )
+                yield id(kept), _row(label, "cannot be replayed", layout, layout.nbytes, "", "", kept.site)
                 continue
             storage, layout = tensor.untyped_storage(), layout_of(tensor, kind)
             origin, name = self._origins.get(storage), self._names.get(storage, "")
             self._listed.add(storage)
             if origin is None:
-                yield (
-                    (id(storage), layout.offset),
-                    _row(_label(region), "input", layout, layout.nbytes, "", name, kept.site),
-                )
+                row = _row(label, "input", layout, layout.nbytes, "", name, kept.site)
+                yield (id(storage), layout.offset), row
             else:
                 why = "cannot be replayed" if origin.order > region.start else "input"
-                yield (
-                    id(storage),
-                    _row(_label(region), why, origin.layout, origin.nbytes, origin.op, name, origin.site),
-                )
+                yield id(storage), _row(label, why, origin.layout, origin.nbytes, origin.op, name, origin.site)
 
     def replayed(self, region: Region, nodes: Sequence[Node]) -> None:
         for node in nodes:

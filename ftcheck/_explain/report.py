@@ -122,10 +122,8 @@ class Report:
             except ImportError as error:
                 raise ImportError("Report.plot needs matplotlib: pip install matplotlib") from error
             _, ax = plt.subplots(figsize=(8, 3), layout="constrained")
-        times, sizes = (
-            [1000 * time for time, _ in self._timeline],
-            [size / 2**20 for _, size in self._timeline],
-        )
+        times = [1000 * time for time, _ in self._timeline]
+        sizes = [size / 2**20 for _, size in self._timeline]
         (line,) = ax.step(
             times, sizes, where="post", linewidth=0.8, label=f"peak {format_size(self.peak_bytes)}"
         )

@@ -57,7 +57,7 @@ class _CheckOps(OnRealTensors):
         if any(generator.initial_seed() != seed for generator, seed in self._seeds.values()):
             raise RematError(
                 f"jit: before {user_site()}, fn seeds or rewinds a generator, and a graph only draws afresh. "
-                'Seed outside the jit. With random ops, use ftcheck.remat and mode="reverse" in source of '
+                'Seed outside the jit. With random ops, use ftcheck.remat and mode="reverse" in place of '
                 'torch.utils.checkpoint and mode="mixed".'
             )
 

@@ -112,10 +112,8 @@ class _Model:
             for at in range(start, stop):
                 cached += cached_at[at]
                 in_forward = kept[at] - kept_at[at] + self.forward[at]
-                in_replay, in_backward = (
-                    waiting + cached + temporary[at],
-                    kept[at] + cached + self.backward[at],
-                )
+                in_replay = waiting + cached + temporary[at]
+                in_backward = kept[at] + cached + self.backward[at]
                 peak = max(peak, in_forward, in_replay, in_backward)
         return Schedule(frozenset(keep & needed.keys()), starts, peak)
 

@@ -69,11 +69,8 @@ class FusedResult(torch.autograd.Function):
     def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
         call, nothing = ctx.call, [None] * len(ctx.call.tracked)
         if in_dual_level():
-            return (
-                None,
-                None,
-                *call.spread(call.gradients(call.elementary, cotangent, ctx.saved_tensors), nothing),
-            )
+            gradients = call.gradients(call.elementary, cotangent, ctx.saved_tensors)
+            return None, None, *call.spread(gradients, nothing)
         if torch.is_grad_enabled():
             tensors = ctx.saved_tensors
             if any(map(is_tracked, (cotangent, *tensors))):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
+from operator import attrgetter
 
 from ftcheck._tape.memory.kept import Kept
 from ftcheck._tape.tape import Node, Ref, Value
@@ -17,7 +18,7 @@ class Dependencies:
         self._is_source = is_source
         self._seen: set[Value] = set()
         self.nodes: dict[Node, list[Value]] = {}  # with the results that are needed of each
-        self.sources: list[Value] = []
+        self.sources: dict[Value, None] = {}  # an ordered set
         self.constants: list[Kept] = []  # operands that no node produced
         self.uses: dict[Value, int] = {}  # how many operands of `nodes` each value is
         self.oldest: float = math.inf  # the order of the first node
@@ -33,7 +34,7 @@ class Dependencies:
             self._seen.add(value)
             node = value.node
             if self._is_source(value) or node is None:
-                self.sources.append(value)
+                self.sources[value] = None
             elif node in self.nodes:
                 self.nodes[node].append(value)
             else:
@@ -47,4 +48,4 @@ class Dependencies:
                         self.constants.append(operand)
 
     def in_order(self) -> list[Node]:
-        return sorted(self.nodes, key=lambda node: node.order)
+        return sorted(self.nodes, key=attrgetter("order"))

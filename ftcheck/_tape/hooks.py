@@ -95,7 +95,8 @@ def active_stack() -> RegionStack | None:
 
 
 def _enter_backward_of(region: Region) -> RegionStack | None:
-    names.warn_if_unseen(region)
+    if region.selective and not region.names_checked:
+        names.warn_if_unseen(region)
     stack = active_stack()
     if stack is not None and torch.is_grad_enabled():
         stack.open_backward(region)
@@ -124,24 +125,23 @@ def _tensor_for(claim: SavedClaim, task: Task, stack: RegionStack | None) -> Ten
     """The saved tensor, by the first of these rules that applies.
 
     1. Its memory is still alive, and is the very memory that autograd would have held.
-    2. Its slot is LOST, and has kept the memory since.
+    2. Its slot is LOST, or its value is kept for good and has no checksum to verify.
     3. Its value is read or recomputed, by the rules of schedule.py. If a recorder is running, the ops that
        use the copy go on a tape too, and must find it there, or they would keep it as an input.
     """
     slot, layout = claim.slot, claim.layout
     if (memory := claim.live_memory()) is not None:  # rule 1
         with Bare():
-            return (
-                layout.view(memory)
-                if isinstance(memory, Tensor)
-                else with_counter(layout.on(memory), claim.counter)
-            )
-    if slot.kept is not None:  # rule 2
-        slot.kept.bring_back(task.loaded)
+            if isinstance(memory, Tensor):
+                return layout.view(memory)
+            return with_counter(layout.on(memory), claim.counter)
+    value = slot.value
+    kept = slot.kept if value is None else value.kept if value.node is None and claim.ref is None else None
+    if kept is not None:  # rule 2
+        kept.bring_back(task.loaded)
         with Bare():
-            return layout.view(slot.kept.load_storage(task.loaded))
-    value = slot.value  # rule 3
-    assert value is not None
+            return layout.view(kept.load_storage(task.loaded))
+    assert value is not None  # rule 3
     copy = provide(claim, task, stack.storages if stack else None)
     recording = stack is not None and stack.current() is not None
     with Bare():

@@ -73,7 +73,8 @@ class Region:
     def chooses(self, value: Value) -> bool:
         """Ask the policy."""
         assert value.node is not None
-        return self.policy(describe_call(value.node, value.names, self.batch_size))
+        keep = self.policy._by_op(value.node.op)  # noqa: SLF001
+        return self.policy(describe_call(value.node, value.names, self.batch_size)) if keep is None else keep
 
     def claims_at(self, level: int) -> "ClaimList":
         if level not in self.claim_lists:

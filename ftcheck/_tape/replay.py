@@ -1,7 +1,6 @@
 """Run part of the tape again, without autograd, freeing each value after its last use."""
 
 from collections.abc import Callable, Collection
-from contextlib import nullcontext
 
 import torch
 from torch import Tensor
@@ -52,10 +51,9 @@ class Replay(Dependencies):
                 self.values[value] = value.kept.load_storage(loaded)
 
     def run(self, wanted: Collection[Value], loaded: Loaded) -> None:
-        values, uses, sources = self.values, self.uses, set(self.sources)
-        for stream in {node.settings.stream for node in self.nodes}:
-            if stream is not None:
-                settings.wait_for(stream)
+        values, uses = self.values, self.uses
+        for stream in {node.settings.stream for node in self.nodes if node.settings.stream is not None}:
+            settings.wait_for(stream)
         disarm_all(self.borrowed.values())
         try:
             with versioning(False):
@@ -68,12 +66,16 @@ class Replay(Dependencies):
                             uses[value] -= 1
                             if not uses[value] and value not in wanted:
                                 del values[value]
-                    for value in {each.value for i in node.written if type(each := node.operands[i]) is Ref}:
-                        if value in values or value in sources:  # someone still needs the old contents
+                    for value in _overwritten(node) if node.written else ():
+                        if value in values or value in self.sources:  # someone still needs the old contents
                             bases[value] = copy_storage(bases[value])
                     _run_node(node, self.nodes[node], bases, values, loaded)
         finally:
             rearm_all(self.borrowed.values())
+
+
+def _overwritten(node: Node) -> set[Value]:
+    return {each.value for i in node.written if type(each := node.operands[i]) is Ref}
 
 
 def _run_node(
@@ -81,9 +83,10 @@ def _run_node(
 ) -> None:
     tensors = [_tensor_for(node, i, bases, loaded) for i in range(len(node.operands))]
     args, kwargs = node.arguments.fill(tensors)
-    differences = node.settings.differences()
-    with settings.restored(differences) if differences else nullcontext():
-        output = node.call(*args, **kwargs) if node.draw is None else node.draw.repeat(args, kwargs)
+    call = node.call if node.draw is None else node.draw.repeat
+    if differences := node.settings.differences():
+        call = settings.restored(differences)(call)
+    output = call(*args, **kwargs)
     results = results_of(output)
     for value in needed:
         index = value.index

@@ -49,7 +49,8 @@ class _Request:
             newest, is_last = self._choose(replay)
         self.task.release_after(newest)
         replay.bring_back(self.task.loaded)
-        self._get_inputs(replay)
+        if self.claims.inputs:
+            self._get_inputs(replay)
         if is_last:  # rule 6
             for claim in self.claims.inputs.values():
                 self.task.release(claim)

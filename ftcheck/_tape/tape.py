@@ -44,26 +44,22 @@ class Value:
     names: frozenset[str] = frozenset()
     asked: object = None  # the region whose policy was asked about it last
     chosen_by: tuple[object, ...] = ()  # the regions whose policies said yes
-    _kept: Kept | None = None
-
-    @property
-    def kept(self) -> Kept | None:
-        return self._kept
+    kept: Kept | None = None
 
     def keep(self, region: object, kept: Kept) -> None:
         """The policy of `region` has chosen it."""
-        self._kept = kept
+        self.kept = kept
         if region not in self.chosen_by:
             self.chosen_by += (region,)
 
     def drop(self, region: object = None) -> None:
         """Recompute it after all. If `region` is given, its policy has taken its choice back."""
         if self.node is not None:
-            self._kept, self.chosen_by = None, tuple(each for each in self.chosen_by if each is not region)
+            self.kept, self.chosen_by = None, tuple(each for each in self.chosen_by if each is not region)
 
     def keep_for_good(self) -> None:
         """Free the tape behind it."""
-        assert self._kept is not None
+        assert self.kept is not None
         self.node = None
 
 
@@ -94,7 +90,8 @@ class Arguments(NamedTuple):
 
     def fill(self, tensors: Iterable[Any]) -> tuple[list[Any], dict[str, Any]]:
         take = iter(tensors).__next__
-        return [_fill(arg, take) for arg in self.args], {k: _fill(arg, take) for k, arg in self.kwargs.items()}
+        args = [_fill(arg, take) for arg in self.args]
+        return args, self.kwargs and {name: _fill(arg, take) for name, arg in self.kwargs.items()}
 
 
 class _Holes(list[Any]):
@@ -123,9 +120,9 @@ def split(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Arguments, list[
 
 def results_of(output: Any) -> list[Tensor | None]:
     """The tensors that an op returned, with None in the place of anything else."""
-    if isinstance(output, (list, tuple)):
-        return [result for each in output for result in results_of(each)]
-    return [output if isinstance(output, Tensor) else None]
+    if isinstance(output, Tensor):
+        return [output]
+    return [one for each in output for one in results_of(each)] if isinstance(output, list | tuple) else [None]
 
 
 @dataclass(slots=True, eq=False, repr=False)

@@ -26,10 +26,8 @@ class Replayed:
 
     def __init__(self, base: Tensor, task: int, is_private: bool) -> None:
         self.base, self.task, self.is_private = base, task, is_private
-        self.version, self.stream = (
-            version(base),
-            None if base.is_cpu else settings.current_stream(base.device),
-        )
+        self.version = version(base)
+        self.stream = None if base.is_cpu else settings.current_stream(base.device)
 
     def is_intact(self) -> bool:
         """False once a backward formula has written to it."""

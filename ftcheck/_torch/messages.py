@@ -8,3 +8,4 @@ BATCHED_BATCH_NORM = "Batch norm got a batched tensor as input"
 RANDOM_UNDER_VMAP = "called random operation"
 NO_FORWARD_DERIVATIVE = "forward AD"
 NO_NUMPY = ".numpy() is not supported"  # of a fake tensor
+ARMED_IN_A_LOOP = "at::parallel_for is forbidden"  # a kernel asked to write to a copy-on-write storage

@@ -83,12 +83,8 @@ class Differentiated:
             advice = " Cast it, or pass it in an argument that is not differentiated."
             check_inexact(flat, transform, real=real, advice=advice)
             if flat.leaves and not flat.indices:
-                kind = type(flat.leaves[0]).__name__
-                hint = (
-                    " For a module, see torch.func.functional_call."
-                    if isinstance(flat.leaves[0], nn.Module)
-                    else ""
-                )
+                kind, is_module = type(flat.leaves[0]).__name__, isinstance(flat.leaves[0], nn.Module)
+                hint = " For a module, see torch.func.functional_call." if is_module else ""
                 raise TypeError(
                     f"{transform}: {flat.path(0)} must be a tensor to differentiate, got {kind}.{hint}"
                 )

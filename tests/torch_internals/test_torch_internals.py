@@ -137,7 +137,14 @@ def fake_numpy(x):
         x.sin().numpy()
 
 
+def armed_in_a_loop(_):
+    loss = F.ctc_loss(torch.zeros(3, 1, 2, requires_grad=True), torch.tensor([[1]]), [3], [1])
+    with Spy(lambda op, args: [tensors.arm(arg) for arg in args if isinstance(arg, torch.Tensor)]):
+        loss.backward()
+
+
 FAILURES = {
+    "ARMED_IN_A_LOOP": armed_in_a_loop,
     "HOOKS_REFUSED": beside_hooks,
     "NO_SETUP_CONTEXT": torch.func.grad(OldStyle.apply),
     "REQUIRES_GRAD_REFUSED": torch.func.grad(lambda x: x.detach().requires_grad_()),

@@ -7,6 +7,7 @@ sees coming costs a copy. One that it does not see is an error when the tensor i
 import threading
 import weakref
 from collections.abc import Iterable, MutableMapping
+from contextlib import suppress
 from typing import Any, NoReturn
 
 from torch import Tensor, UntypedStorage
@@ -53,9 +54,9 @@ class Kept:
         self.data: Tensor | Offloaded = tensor
         self.site = site
         # Tensors that share a version counter with it, each with the version to expect, once that is known.
-        self.counters: list[tuple[Tensor, int | None]] = (
-            [] if counter is None else [(counter, version(counter))]
-        )
+        self.counters: list[tuple[Tensor, int | None]] = []
+        if counter is not None:
+            self.counters.append((counter, version(counter)))
         self.patches: tuple[Patch, ...] = ()
         self.address = 0  # the id of its storage, while it is protected
         self.layout: Layout | None = None  # set once `data` is out of reach
@@ -89,10 +90,7 @@ class Kept:
     def protect(self, storage: UntypedStorage) -> None:
         """Have every recorder preserve the present contents before it lets an op write to `storage`."""
         self.address, self.size = id(storage), storage.nbytes()
-        reader = _Reader(self, _forget)
-        reader.address = self.address
-        with _lock:
-            _readers.setdefault(self.address, set()).add(reader)
+        _unsorted.add(weakref.ref(self, _unsorted.discard))
 
     def _unprotect(self) -> None:
         self.address = self.size = 0
@@ -178,28 +176,18 @@ class Kept:
         return tensor if self.layout is None else self.layout.conform(tensor)
 
 
-class _Reader(weakref.ref[Kept]):
-    """An entry in the index of protected tensors, which removes itself when the tensor dies."""
-
-    __slots__ = ("address",)
-    address: int
-
-
 # All that is protected. Shared by all recorders, since one region may write to what an earlier one keeps.
-_readers: dict[int, set[_Reader]] = {}  # by the id of a storage
+_readers: weakref.WeakKeyDictionary[UntypedStorage, weakref.WeakSet[Kept]] = weakref.WeakKeyDictionary()
+_unsorted: set[weakref.ref[Kept]] = set()  # since the last write, as most programs make none
 _lock = threading.RLock()
-
-
-def _forget(reader: _Reader) -> None:
-    with _lock:
-        if (readers := _readers.get(reader.address)) is not None:
-            readers.discard(reader)
-            if not readers:
-                _readers.pop(reader.address, None)
 
 
 def readers_of(storage: UntypedStorage) -> list[Kept]:
     """The protected tensors that a write to `storage` would spoil."""
     with _lock:
-        readers = [reader() for reader in list(_readers.get(id(storage), ()))]
-    return [kept for kept in readers if kept and kept.is_protected and not (kept.is_stale() or kept.is_freed())]
+        with suppress(KeyError):  # a finalizer on another thread may take the last one
+            while _unsorted:
+                if (new := _unsorted.pop()()) is not None and new.is_protected:
+                    _readers.setdefault(new.tensor.untyped_storage(), weakref.WeakSet()).add(new)
+        readers = list(_readers.get(storage, ()))
+    return [kept for kept in readers if kept.is_protected and not (kept.is_stale() or kept.is_freed())]

@@ -25,6 +25,7 @@ class OpClass:
     allocates: bool = True  # has a result that is not one of its arguments
     stays_in_view: bool = False  # writes only to the elements that its targets have on entry
     random: bool = False
+    only_reads: bool = False  # one of torch's own, and running it changes nothing
     scope: Scope = "any"
     reads_only_shape: bool = False
     plain_view: bool = False  # a view that the recorder need not even look at
@@ -56,6 +57,7 @@ def _classify(op: Op) -> OpClass:
         allocates=ops.returns_new_tensor(op),
         stays_in_view=pure and not ops.is_out_variant(op),
         random=random,
+        only_reads=ops.is_pure_aten(op) and not written and not random,
         scope="dtype" if ops.reads_no_flag(op) else "matmul" if ops.is_plain_matmul(op) else "any",
         reads_only_shape=ops.reads_only_shape(op),
         plain_view=view

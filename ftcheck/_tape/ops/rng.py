@@ -38,7 +38,7 @@ class PrivateDraw(NamedTuple):
     op: Op
     start: Generator
 
-    def repeat(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def repeat(self, /, *args: Any, **kwargs: Any) -> Any:
         return _call_with(self.start.clone_state(), self.op, args, kwargs)
 
 
@@ -50,7 +50,7 @@ class SharedDraw(NamedTuple):
     start: Generator
     end: Generator
 
-    def repeat(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def repeat(self, /, *args: Any, **kwargs: Any) -> Any:
         with _lock:
             now = self.generator.get_state()
             self.generator.set_state(self.start.get_state())

@@ -136,9 +136,7 @@ class BudgetPlanner:
         last = len(graph.steps) - 1
         with no_torch_function():
             profile = backward_profile(outputs, region.first_node)
-            returned = sum(tensor.numel() * tensor.element_size() for tensor in outputs) * (
-                region.batch_size or 1
-            )
+            returned = sum(each.numel() * each.element_size() for each in outputs) * (region.batch_size or 1)
         backward = [0] * len(graph.steps)
         for number, size in profile:
             at = min(bisect_right(self._numbers, number), last)

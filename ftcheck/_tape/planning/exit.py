@@ -21,10 +21,8 @@ from ftcheck._torch.dispatch import Bare
 def recompute_missing(region: Region, chosen: Sequence[Value], storages: Storages) -> dict[Value, Tensor]:
     """Drop what was kept and not chosen. Returns tensors for what was chosen and not kept."""
     replay = Replay(storages, {}, lambda value: value.kept is not None)
-    missing, loaded = (
-        [value for value in chosen if value.kept is None],
-        weakref.WeakKeyDictionary[Any, Tensor](),
-    )
+    missing = [value for value in chosen if value.kept is None]
+    loaded = weakref.WeakKeyDictionary[Any, Tensor]()
     with Bare():
         for value in missing:
             replay.add(value)

@@ -39,9 +39,7 @@ class NumberedTape:
             return False
         if value.kept is not None or not self._forwards.isdisjoint(value.chosen_by):
             return False
-        self._born[value] = min(
-            at, self._born.get(value, at)
-        )  # a backward region gets it from its forward's tape
+        self._born[value] = min(at, self._born.get(value, at))  # from the tape of the forward region
         return True
 
     def is_own(self, index: int) -> bool:

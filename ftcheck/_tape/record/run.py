@@ -15,6 +15,7 @@ from ftcheck._tape.stack import RegionStack
 from ftcheck._tape.storages import Input, disarm_all
 from ftcheck._tape.tape import Node, Operand, Ref, tick
 from ftcheck._torch.dispatch import alias
+from ftcheck._torch.messages import ARMED_IN_A_LOOP
 from ftcheck._util.sites import Site
 
 SMALL_BYTES = 2**16  # up to this size, memory that may change unseen is copied at each read
@@ -23,7 +24,8 @@ SMALL_BYTES = 2**16  # up to this size, memory that may change unseen is copied 
 def run(call: Call, stack: RegionStack, region: Region) -> tuple[Any, Node | None]:
     """The op's output, and its node, or None if its random numbers cannot be drawn again."""
     op_class, arguments, draw = call.op_class, call.arguments, None
-    disarm_all(call.slots)
+    if not op_class.only_reads:
+        disarm_all(call.slots)
     operands = [_operand(call, i, stack, region) for i in range(len(call.tensors))]
     for i in call.written:
         writes.before_write(call.tensors[i], op_class.stays_in_view, stack.all_kept)
@@ -32,7 +34,7 @@ def run(call: Call, stack: RegionStack, region: Region) -> tuple[Any, Node | Non
         if draw is None:
             return output, None
     else:
-        output = op_class.call(*call.args, **call.kwargs)
+        output = _call_kernel(call)
     if ("device" in call.kwargs or op_class.reads_only_shape) and isinstance(output, Tensor):
         # A factory's "cuda" means the current device, and a bare layout has no device at all.
         arguments = arguments._replace(kwargs={**arguments.kwargs, "device": output.device})
@@ -42,6 +44,17 @@ def run(call: Call, stack: RegionStack, region: Region) -> tuple[Any, Node | Non
     )
 
 
+def _call_kernel(call: Call) -> Any:
+    """Few kernels ask to write what they only read. torch refuses one that asks in a parallel loop."""
+    try:
+        return call.op_class.call(*call.args, **call.kwargs)
+    except RuntimeError as error:
+        if not (call.op_class.only_reads and ARMED_IN_A_LOOP in str(error)):
+            raise
+    disarm_all(call.slots)
+    return call.op_class.call(*call.args, **call.kwargs)
+
+
 def _operand(call: Call, i: int, stack: RegionStack, region: Region) -> Operand:
     """How a replay will get the call's tensor `i`: as a bare layout, from the tape, or kept."""
     tensor, kind, slot, written = call.tensors[i], call.kinds[i], call.slots[i], i in call.written
@@ -49,7 +62,8 @@ def _operand(call: Call, i: int, stack: RegionStack, region: Region) -> Operand:
         return layout_of(tensor, kind)
     crc = checksum(tensor) if region.verify and not written else None
     if slot is not None and slot.value is not None:
-        if region.selective and not (written and writes.is_small_write(tensor)):
+        is_undecided = region.selective and slot.value.asked is not region
+        if is_undecided and not (written and writes.is_small_write(tensor)):
             stack.apply_policy(slot.value, tensor, region, call.site)
         return Ref(slot.value, layout_of(tensor, kind), crc)
     storage = call.storages[i]

@@ -36,16 +36,17 @@ def run_view(op_class: OpClass, args: Sequence[Any], kwargs: dict[str, Any], sta
 
 def _add_counters(base: Tensor, views: list[Tensor], stack: RegionStack, region: Region) -> None:
     """If the memory of `base` is or may come to be kept, writes through any of these must be noticed."""
-    if known := stack.storages.input_for(base):
-        known.counters += tuple(map(counter_of, (base, *views)))
-    elif region.selective and (kind := kind_of(base)).dense and kind.versioned:
-        slot = stack.storages.find(base, base.untyped_storage())
-        if slot is not None and (value := slot.value) is not None:
-            was_kept = value.kept is not None
-            stack.apply_policy(value, base, region, value.node.site if value.node else UNKNOWN)
-            if value.kept is not None:
-                for each in (*views, base) if was_kept else views:
-                    value.kept.add_counter(alias(each))
+    if not ((kind := kind_of(base)).dense and kind.versioned):
+        return
+    if (slot := stack.storages.find(base, base.untyped_storage())) is None:
+        if known := stack.storages.input_for(base):
+            known.counters += tuple(map(counter_of, (base, *views)))
+    elif region.selective and (value := slot.value) is not None:
+        was_kept = value.kept is not None
+        stack.apply_policy(value, base, region, value.node.site if value.node else UNKNOWN)
+        if value.kept is not None:
+            for each in (*views, base) if was_kept else views:
+                value.kept.add_counter(alias(each))
 
 
 def run_once(op_class: OpClass, args: Sequence[Any], kwargs: dict[str, Any], stack: RegionStack) -> Any:

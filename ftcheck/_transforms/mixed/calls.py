@@ -141,10 +141,7 @@ class SecondCall(_CallMode):
         before, seen = next(self._calls, None), (_name(func), torch.is_grad_enabled(), spec)
         if before is None or before[:3] != seen or [*before.outside] != self._outside(leaves):
             refuse_changed(f"it took another path, at {user_site()}")
-        for i, value in (
-            *before.constants.items(),
-            *((i, self._tensors[k]) for i, k in before.outside.items()),
-        ):
+        for i, value in (before.constants | {i: self._tensors[k] for i, k in before.outside.items()}).items():
             if isinstance(leaves[i], Tensor) != isinstance(value, Tensor):
                 refuse_changed(f"it took another path, at {user_site()}")
             leaves[i] = value

@@ -200,11 +200,8 @@ def _pull_back(
     cotangents: Sequence[Any],
 ) -> dict[int, Tensor]:
     """The cotangent of each tracked input, given those of the value, the gradients and the aux."""
-    of_value, of_gradients, of_aux = (
-        cotangents[0],
-        cotangents[1 : saved_fn.count + 1],
-        cotangents[saved_fn.count + 1 :],
-    )
+    of_value, *rest = cotangents
+    of_gradients, of_aux = rest[: saved_fn.count], rest[saved_fn.count :]
     wanted = sorted({*range(saved_fn.count), *tracked})
     moved = [i for i, cotangent in enumerate(of_gradients) if cotangent is not None]
 
@@ -229,7 +226,7 @@ def _pull_back(
         pick = lambda _, aux: [list(filter(_is_inexact, Flat(aux, "aux").tensors))[i] for i in used]
         reverse = Reverse(saved_fn.again(tensors, wanted, pick), lambda _: None)
         terms.append(reverse.pull([of_aux[i] for i in used], retain_graph=False))
-    totals = (sum(rest, first) for first, *rest in zip(*terms, strict=True))
+    totals = (sum(others, first) for first, *others in zip(*terms, strict=True))
     return {index: total for index, total in zip(wanted, totals, strict=False) if index in tracked}
 
 
@@ -265,14 +262,9 @@ def mixed_gradient(call: Call) -> tuple[Tensor, Any, list[Tensor]]:
     if not tracked:
         return value, aux, gradients
     inputs.check_unchanged()
-    saved_fn.torch_calls, saved_fn.copied, saved_fn.fn = (
-        first_call.calls,
-        inputs.copied,
-        frozen(saved_fn.fn, inputs.forget),
-    )
-    attached = _MixedGradient.apply(
-        _Box(saved_fn, tracked), _fingerprint(value, gradients), *inputs.saved, *results
-    )
+    saved_fn.torch_calls, saved_fn.copied = first_call.calls, inputs.copied
+    saved_fn.fn, fingerprint = frozen(saved_fn.fn, inputs.forget), _fingerprint(value, gradients)
+    attached = _MixedGradient.apply(_Box(saved_fn, tracked), fingerprint, *inputs.saved, *results)
     rest = iter(attached[saved_fn.count + 1 :])
     aux = flat_aux.rebuild(next(rest) if _is_inexact(tensor) else tensor for tensor in flat_aux.tensors)
     return attached[0], aux, list(attached[1 : saved_fn.count + 1])

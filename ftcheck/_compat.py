@@ -8,14 +8,14 @@ from ftcheck._explain.report import Recomputed, Report, Row
 from ftcheck._nn.modules import RematHandle, as_configured
 from ftcheck._nn.sequential import InSegments
 from ftcheck._transforms.remat import InRegion
-from ftcheck._util.modules import subclass, with_caller
+from ftcheck._util.modules import blank, with_caller
 from ftcheck.policies import Budget, MinCut
 
 _OLD_PATHS: dict[str, dict[str, Any]] = {
     "_planning.policies": {"MinCut": MinCut, "Budget": Budget},
     "_report.report": {"Report": Report, "Row": Row, "Recomputed": Recomputed},
     "_training.modules": {
-        "_blank": lambda cls: object.__new__(subclass(cls, as_configured, "forward")),
+        "_blank": lambda cls: blank(cls, (as_configured, "forward", True)),
         "RematHandle": RematHandle,
     },
     "_transforms.remat": {"_InRegion": InRegion},

@@ -34,7 +34,7 @@ def _set_policy(module: nn.Module, policy: Policy | None) -> None:
     else:
         vars(module)[_POLICY] = policy
         if as_configured not in map(caller_of, cls.__mro__):
-            module.__class__ = subclass(cls, as_configured, "forward")
+            module.__class__ = subclass(cls, as_configured, "forward", True)
 
 
 class RematHandle:

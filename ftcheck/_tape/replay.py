@@ -81,7 +81,7 @@ def _overwritten(node: Node) -> set[Value]:
 def _run_node(
     node: Node, needed: list[Value], bases: dict[Value, Tensor], values: dict[Value, Tensor], loaded: Loaded
 ) -> None:
-    tensors = [_tensor_for(node, i, bases, loaded) for i in range(len(node.operands))]
+    tensors = [_load_operand(node, i, bases, loaded) for i in range(len(node.operands))]
     args, kwargs = node.arguments.fill(tensors)
     call = node.call if node.draw is None else node.draw.repeat
     if differences := node.settings.differences():
@@ -93,7 +93,7 @@ def _run_node(
         values[value] = tensors[~index] if index < 0 else _as_recorded(results[index], value, node)
 
 
-def _tensor_for(node: Node, position: int, bases: dict[Value, Tensor], loaded: Loaded) -> Tensor:
+def _load_operand(node: Node, position: int, bases: dict[Value, Tensor], loaded: Loaded) -> Tensor:
     operand = node.operands[position]
     if isinstance(operand, Ref):
         tensor = operand.layout.view(bases[operand.value])

@@ -5,10 +5,8 @@ So the module gets a subclass of its own class. Hooks, FSDP's among them, stay o
 class holds no module, so copies are independent.
 """
 
-import copy
 import functools
 import inspect
-from collections.abc import Callable
 from typing import Any
 
 from torch import nn
@@ -16,7 +14,7 @@ from torch import nn
 # Stands in for `forward(*args, **kwargs)`, where `args` starts with the module. It must hash and pickle.
 Caller = Any
 
-_CALLER = "_ftcheck_caller"
+_OVERRIDE = "_ftcheck_override"  # of a subclass: the arguments that made it from its base
 
 
 def _as_class(cls: Any, module: nn.Module) -> nn.Module:
@@ -27,8 +25,12 @@ def _as_class(cls: Any, module: nn.Module) -> nn.Module:
 
 
 @functools.lru_cache(maxsize=256)
-def subclass(cls: Any, caller: Caller, method: str) -> Any:
-    """`cls`, with `method` called through `caller`. Its instances copy and pickle as those of `cls` do."""
+def subclass(cls: Any, caller: Caller, method: str, in_place: bool) -> Any:
+    """`cls`, with `method` called through `caller`.
+
+    A module that takes this class `in_place` copies and pickles as itself. One from `with_caller` does so
+    as the original module, wrapped again.
+    """
     original = getattr(cls, method)
 
     @functools.wraps(original)
@@ -36,33 +38,33 @@ def subclass(cls: Any, caller: Caller, method: str) -> Any:
         return caller(original, (self, *args), kwargs)
 
     def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
-        make, args, *state = cls.__reduce_ex__(_as_class(cls, self), protocol)
-        return _rebuild, (make, args, caller, method), *state
+        if not in_place:
+            return with_caller, (_as_class(cls, self), caller)
+        base, overrides = cls, [(caller, method, in_place)]
+        while _OVERRIDE in vars(base):  # pickle cannot find these classes by name
+            base, overrides = base.__base__, [vars(base)[_OVERRIDE], *overrides]
+        return blank, (base, *overrides), self.__getstate__()
 
-    members = {method: replacement, "__reduce_ex__": reduce, _CALLER: caller}
-    if getattr(cls, "__deepcopy__", None):
-        members["__deepcopy__"] = lambda self, memo: _rebuild(
-            copy.deepcopy, (_as_class(cls, self), memo), caller, method
-        )
+    members = {method: replacement, "__reduce_ex__": reduce, _OVERRIDE: (caller, method, in_place)}
+    members |= {"__module__": cls.__module__} if in_place else {"__deepcopy__": None}
     if becomes := getattr(cls, "cls_to_become", None):  # a lazy module changes class at its first call
-        members["cls_to_become"] = subclass(becomes, caller, method)
-    return type(cls)(cls.__name__, (cls,), {**members, "__module__": cls.__module__, "__doc__": cls.__doc__})
+        members["cls_to_become"] = subclass(becomes, caller, method, in_place)
+    return type(cls)(cls.__name__, (cls,), {**members, "__doc__": cls.__doc__})
 
 
-def _rebuild(make: Callable[..., Any], args: Any, caller: Caller, method: str) -> Any:
-    """Stored models name this function."""
-    module = make(*args)
-    return _as_class(subclass(module.__class__, caller, method), module)
+def blank(cls: Any, *overrides: tuple[Caller, str, bool]) -> Any:
+    """Where unpickling starts. Stored models name this function."""
+    return object.__new__(functools.reduce(lambda base, each: subclass(base, *each), overrides, cls))
 
 
 def caller_of(cls: type) -> Caller | None:
     """None unless `subclass` made this very class."""
-    return vars(cls).get(_CALLER)
+    return vars(cls).get(_OVERRIDE, [None])[0]
 
 
 def with_caller(module: nn.Module, caller: Caller) -> nn.Module:
-    """A module that shares all state with `module`, which stays as it is."""
+    """A module that shares all state with `module`, which stays as it is. Stored models name this function."""
     cls: Any = type(module)
     # Compiled and scripted modules have no `forward` to override.
     is_ordinary = inspect.isfunction(inspect.getattr_static(cls, "forward")) and "forward" not in vars(module)
-    return _as_class(subclass(cls, caller, "forward" if is_ordinary else "__call__"), module)
+    return _as_class(subclass(cls, caller, "forward" if is_ordinary else "__call__", False), module)

@@ -246,3 +246,36 @@ def test_remat_around_a_torchopt_step_is_exact_and_saves_memory():
 
     assert_equal(meta_gradient(ft.remat), meta_gradient(no_remat), 1e-6)
     assert peak_bytes(lambda: meta_gradient(ft.remat)) < 0.5 * peak_bytes(lambda: meta_gradient(no_remat))
+
+
+class CopiesItself(nn.Linear):
+    def __init__(self):
+        super().__init__(2, 2)
+        self.register_forward_hook(self.check)
+
+    def check(self, module, args, output):
+        assert module is self
+
+    def forward(self, x):
+        return super().forward(x).sin().sin()
+
+    def __deepcopy__(self, memo):
+        copied = memo[id(self)] = object.__new__(type(self))
+        vars(copied).update(copy.deepcopy(vars(self), memo))
+        return copied
+
+    def __reduce__(self):
+        return CopiesItself, ()
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, pickled])
+def test_a_class_with_its_own_way_to_copy_keeps_remat(duplicate):
+    ft.remat_modules(model := CopiesItself(), CopiesItself)
+    copied, x = duplicate(model), leaf(MIB // 8, 2)
+    assert held_bytes(lambda: copied(x).sum()) < 0.1 * MIB
+
+
+def test_a_shallow_copy_of_a_wrapped_module_shares_its_state():
+    copied = copy.copy(ft.remat(model := nn.Dropout()))
+    model.eval()
+    assert not copied.training

@@ -189,5 +189,5 @@ def readers_of(storage: UntypedStorage) -> list[Kept]:
             while _unsorted:
                 if (new := _unsorted.pop()()) is not None and new.is_protected:
                     _readers.setdefault(new.tensor.untyped_storage(), weakref.WeakSet()).add(new)
-        readers = list(_readers.get(storage, ()))
+        readers = list(_readers.get(storage, ()))  # a weak set puts off removals while it is read
     return [kept for kept in readers if kept.is_protected and not (kept.is_stale() or kept.is_freed())]

@@ -6,13 +6,17 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from torch import Tensor, UntypedStorage
+from torch import Tensor, UntypedStorage, fx
 
+from ftcheck._explain import graphs
 from ftcheck._explain.report import Recomputed, Row
+from ftcheck._jit.graph import Graph
+from ftcheck._jit.observer import GraphObserver, GraphRun
+from ftcheck._jit.passes import nodes
 from ftcheck._tape.hooks import Packer
 from ftcheck._tape.memory.kept import Kept
 from ftcheck._tape.memory.layout import Layout, copy_view, layout_of
-from ftcheck._tape.regions import Observer, Region
+from ftcheck._tape.regions import Region
 from ftcheck._tape.tape import Node, Value, describe_call, results_of, tick
 from ftcheck._torch.autograd import graph_task_id, top_hooks
 from ftcheck._torch.compiler import never_compile
@@ -43,7 +47,13 @@ def _row(region: str, why: str, layout: Layout, nbytes: int, op: str, name: str,
     return Row(region, why, tuple(layout.shape), dtype, nbytes, op, name, site.file, site.line, count=1)
 
 
-class Collector(Observer):
+def _origin_of(node: fx.Node) -> _Origin:
+    value, op = node.meta["val"], nodes.op_of(node)
+    site = node.meta.get(nodes.SITE) or user_site()
+    return _Origin(_op_name(op or ""), site, layout_of(value, kind_of(value)), value.untyped_storage().nbytes(), 0)
+
+
+class Collector(GraphObserver):
     """Sees every op of a run, to learn where each storage came from, and hears from each region."""
 
     def __init__(self) -> None:
@@ -52,6 +62,7 @@ class Collector(Observer):
         self._names = weakref.WeakKeyDictionary[UntypedStorage, str]()
         self._listed = weakref.WeakSet[UntypedStorage]()
         self._saved: defaultdict[int, list[weakref.ref[Kept]]] = defaultdict(list)
+        self._graphs: dict[Graph, str] = {}
         self._last_task = -1
         self._rows: Counter[Row] = Counter()
         self._calls: Counter[str] = Counter()
@@ -86,10 +97,7 @@ class Collector(Observer):
         for storage, origin in list(self._origins.items()):
             if storage not in self._listed and origin.layout.shape:
                 self._listed.add(storage)
-                name = self._names.get(storage, "")
-                self._rows[
-                    _row(OUTSIDE, "autograd", origin.layout, origin.nbytes, origin.op, name, origin.site)
-                ] += 1
+                self._add_row(OUTSIDE, "autograd", origin, self._names.get(storage, ""))
 
     def finish(self) -> None:
         """If no backward pass ran, what the result keeps alive is waiting for one."""
@@ -144,6 +152,37 @@ class Collector(Observer):
             self._replays[key] += 1
             self._flops[key] += describe_call(node, frozenset(), None).flops
 
+    def graph_ran(self, run: GraphRun) -> None:
+        label, graph = f"jit of {run.name}", run.graph.module.graph
+        self._graphs.setdefault(run.graph, run.name)
+        self._calls[label] += not run.is_backward or bool(run.inputs_kept)
+        results = [each for each in run.results if each is not None]
+        for node, result in zip(nodes.outputs_of(graph), results, strict=True):
+            maker = nodes.maker_of(node)
+            if maker.op == "call_function" and result.untyped_storage() not in self._listed:
+                self._origins[result.untyped_storage()] = _origin_of(maker)._replace(order=tick())
+        for why, tensors in (("input", run.inputs_kept), ("policy", run.residuals)):
+            for tensor in tensors:
+                storage, layout = tensor.untyped_storage(), layout_of(tensor, kind_of(tensor))
+                origin = self._origins.get(storage) or _Origin("", user_site(), layout, layout.nbytes, 0)
+                self._listed.add(storage)
+                self._add_row(label, why, origin)
+        for node in () if run.is_backward else graphs.kept_within(graph):
+            why = "input" if node.op != "call_function" else "policy" if nodes.IN_REGION in node.meta else "autograd"
+            self._add_row(label, why, _origin_of(node))
+        for call in graphs.recomputed(graph, run.is_backward):
+            self._replays[label, _op_name(call.op)] += 1
+            self._flops[label, _op_name(call.op)] += call.flops
+
+    def _add_row(self, region: str, why: str, origin: _Origin, name: str = "") -> None:
+        self._rows[_row(region, why, origin.layout, origin.nbytes, origin.op, name, origin.site)] += 1
+
+    def graphs(self) -> list[str]:
+        named = list(self._graphs.items())
+        for graph, _ in named:  # the list grows
+            named += [(each, f"ftcheck.call({each.digest!r})") for each in graph.callees if each not in dict(named)]
+        return [graphs.as_text(name, graph.module) for graph, name in named]
+
     def rows(self) -> list[Row]:
         """By region, in order of appearance, and largest first within each."""
         rank = {region: i for i, region in enumerate(dict.fromkeys(row.region for row in self._rows))}
@@ -154,7 +193,7 @@ class Collector(Observer):
         return [Recomputed(*key, self._replays[key], flops) for key, flops in self._flops.most_common()]
 
     def calls(self) -> dict[str, int]:
-        return dict(self._calls)
+        return dict(+self._calls)
 
 
 def _is_inside_a_region() -> bool:

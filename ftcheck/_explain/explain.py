@@ -45,6 +45,5 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     collector.finish()
     timeline = _busiest_timeline(changes)
     peak = max(size for _, size in timeline)
-    return Report(
-        peak, collector.rows(), collector.recomputed(), result, _calls=collector.calls(), _timeline=timeline
-    )
+    details: Any = {"graphs": collector.graphs(), "_calls": collector.calls(), "_timeline": timeline}
+    return Report(peak, collector.rows(), collector.recomputed(), result, **details)

@@ -67,6 +67,8 @@ class Report:
     """The ops that ran again, by region."""
     result: Any
     """What the function returned."""
+    graphs: Sequence[str] = field(default=(), kw_only=True)
+    """The code of each captured graph that ran."""
     _calls: dict[str, int] = field(kw_only=True)
     _timeline: Sequence[tuple[float, int]] = field(kw_only=True)
 

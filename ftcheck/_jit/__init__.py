@@ -1,1 +1,1 @@
-"""`jit`: capture a transformed step once, as a flat graph, and run that from then on."""
+"""`jit`: a function as a program whose every derivative is captured once, as a graph."""

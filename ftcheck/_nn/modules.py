@@ -6,18 +6,21 @@ from typing import Any
 
 from torch import nn
 
-from ftcheck._transforms.remat import rematerialize
+from ftcheck._jit.jit import Backend, Jit, check_backend
+from ftcheck._transforms.remat import InRegion, rematerialize
 from ftcheck._util.modules import caller_of, subclass
 from ftcheck.policies import Policy, Predicate, as_policy, save_nothing
 
 Where = type | tuple[type, ...] | list[type] | set[type] | Callable[[str, nn.Module], bool]
 
-_POLICY = "_ftcheck_policy"  # in the module's `__dict__`, and so in its pickles
+_POLICY = "_ftcheck_policy"  # a policy or a `Jit`, in the module's `__dict__` and so in its pickles
 
 
 def as_configured(forward: Any, args: Any, kwargs: Any) -> Any:
     """How a chosen module calls `forward`. Stored models name this function."""
     policy = getattr(args[0], _POLICY, None)
+    if isinstance(policy, Jit):
+        return policy(forward, args, kwargs)
     return forward(*args, **kwargs) if policy is None else rematerialize(forward, policy, False, args, kwargs)
 
 
@@ -26,7 +29,7 @@ def _own_class(cls: Any) -> Any:
     return cls.__base__ if caller_of(cls) is as_configured else cls
 
 
-def _set_policy(module: nn.Module, policy: Policy | None) -> None:
+def _set_policy(module: nn.Module, policy: Policy | Jit | None) -> None:
     cls: Any = type(module)
     if policy is None:
         vars(module).pop(_POLICY, None)
@@ -40,7 +43,7 @@ def _set_policy(module: nn.Module, policy: Policy | None) -> None:
 class RematHandle:
     """What `remat_modules` returns."""
 
-    def __init__(self, before: dict[nn.Module, Policy | None]) -> None:
+    def __init__(self, before: dict[nn.Module, Policy | Jit | None]) -> None:
         self._before = before
 
     def remove(self) -> None:
@@ -62,16 +65,19 @@ def _as_predicate(where: Where) -> Callable[[str, nn.Module], bool]:
     return where
 
 
-def remat_modules(model: nn.Module, where: Where, *, policy: Predicate = save_nothing) -> RematHandle:
+def remat_modules(
+    model: nn.Module, where: Where, *, policy: Predicate = save_nothing, jit: Backend | None = None
+) -> RematHandle:
     """Apply `remat` in place to the modules of `model` that `where` picks.
 
     State-dict keys, hooks and `isinstance` are unchanged, and the model still copies and pickles.
-    Applying it to a module again replaces its policy.
+    Applying it to a module again replaces its policy and back end.
 
     Args:
         model: Searched as by `named_modules`, itself included.
         where: A class, several classes, or a function from a name and a module to a bool.
         policy: The policy of each region.
+        jit: A back end for `jit`, to capture each module too. Modules that are alike share their graphs.
 
     Returns:
         A handle, whose `remove()` undoes the call.
@@ -82,6 +88,8 @@ def remat_modules(model: nn.Module, where: Where, *, policy: Predicate = save_no
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"remat_modules: model must be an nn.Module, got {type(model).__name__}")
+    if jit is not None:
+        check_backend(jit, "remat_modules", "jit")
     checked, picks = as_policy(policy), _as_predicate(where)
     chosen = {name: module for name, module in model.named_modules() if picks(name, module)}
     if not chosen:
@@ -96,6 +104,7 @@ def remat_modules(model: nn.Module, where: Where, *, policy: Predicate = save_no
                 "have no effect. Pick the modules inside it or around it."
             )
     handle = RematHandle({module: vars(module).get(_POLICY) for module in chosen.values()})
+    setting = checked if jit is None else Jit(jit, InRegion(checked, False))
     for module in chosen.values():
-        _set_policy(module, checked)
+        _set_policy(module, setting)
     return handle

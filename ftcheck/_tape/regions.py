@@ -52,10 +52,18 @@ class Region:
         self.claim_lists: dict[int, ClaimList] = {}  # by level, while the region is open
         self.chosen: list[Value] = []  # by the policy, while the region is open
         self.names_checked = False
+        self._held: set[object] = set()
 
     @property
     def is_open(self) -> bool:
         return self.end == math.inf
+
+    def hold(self, needed: object) -> None:
+        """Keep something alive for as long as this region's ops may be replayed."""
+        region: Region | None = self
+        while region is not None:
+            region._held.add(needed)  # noqa: SLF001
+            region = region.parent
 
     def with_forwards(self) -> Iterator["Region"]:
         """This region, the one whose backward pass it is, and so on."""

@@ -10,18 +10,26 @@ from torch import Tensor
 from ftcheck._tape import names
 from ftcheck._tape.hooks import Packer, active_stack
 from ftcheck._tape.record.recorder import Recorder
-from ftcheck._tape.regions import Observer
+from ftcheck._tape.regions import Observer, Region
 from ftcheck._tape.stack import RegionStack
 from ftcheck._torch.autograd import Hooks, ban_lifted, hooks_are_banned, hooks_pushed, top_hooks
-from ftcheck._torch.dispatch import Bare, below_user_modes, innermost_mode, no_torch_function
+from ftcheck._torch.dispatch import Bare, below_user_modes, innermost_mode, is_tracing, no_torch_function
 from ftcheck._torch.functorch import data_of
 from ftcheck._torch.tensors import kind_of
 from ftcheck._util.sites import user_site
+from ftcheck.errors import RematError
 from ftcheck.policies import Policy
 
 R = TypeVar("R")
 
 _last_opened = -1
+
+
+class CannotVerify(RematError):
+    """A tracer's tensors have no values to check."""
+
+    def __init__(self) -> None:
+        super().__init__(f"verify=True at {user_site()} checks a replay's values, and a trace has none")
 
 
 @contextmanager
@@ -58,7 +66,7 @@ def _recording() -> Iterator[RegionStack]:
         yield stack
 
 
-def _name_of(fn: object) -> str:
+def name_of(fn: object) -> str:
     name = getattr(fn, "__qualname__", None) or getattr(fn, "__name__", type(fn).__name__)
     return str(name).rpartition("<locals>.")[2]
 
@@ -66,8 +74,10 @@ def _name_of(fn: object) -> str:
 def run(fn: Callable[..., R], policy: Policy, verify: bool, args: Any, kwargs: Any) -> R:
     """Call `fn` in a new region."""
     global _last_opened
+    if verify and is_tracing():
+        raise CannotVerify
     with _recording() as stack:
-        region = stack.open(_name_of(fn), policy, verify)
+        region = stack.open(name_of(fn), policy, verify)
         _last_opened = region.start
         try:
             result = fn(*args, **kwargs)
@@ -77,6 +87,12 @@ def run(fn: Callable[..., R], policy: Policy, verify: bool, args: Any, kwargs: A
             return result
         finally:
             stack.close_to(region.parent)
+
+
+def current_region() -> Region | None:
+    """Found through the hooks, so also from below the recorder."""
+    top = top_hooks()
+    return top[0].stack.current() if top and isinstance(top[0], Packer) else None
 
 
 def region_opened_since(start: int) -> bool:

@@ -149,6 +149,12 @@ class Bare:
         _push_back(self.modes)
 
 
+def as_in_a_new_thread() -> Context:
+    """The default dispatch keys. Those from before come back on exit, whatever has failed meanwhile."""
+    context: Context = _force(key_set("BackendSelect", "ADInplaceOrView"), _AUTOCAST)
+    return context
+
+
 def modes_are_active() -> bool:
     return not _is_excluded(_PYTHON) and mode_count() > 0
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ftcheck._torch import private
 from ftcheck._torch.autograd import forward_grad_enabled
-from ftcheck._torch.dispatch import WithoutModes, as_at_top_level, no_torch_function
+from ftcheck._torch.dispatch import Context, WithoutModes, as_at_top_level, no_torch_function
 
 _current_level = private("torch._C:_functorch.maybe_current_level")
 _interpreters = private("torch._C:_functorch.get_interpreter_stack")
@@ -24,6 +24,9 @@ _GRAD = private("torch._C:_functorch.TransformType.Grad")
 _VMAP = private("torch._C:_functorch.TransformType.Vmap")
 _JVP = private("torch._C:_functorch.TransformType.Jvp")
 _KINDS = {_GRAD: "Grad", _JVP: "Jvp", _VMAP: "Vmap"}
+_interpreter = private("torch._functorch.pyfunctorch:retrieve_current_functorch_interpreter")
+_unwrap_batched = private("torch._C:_functorch._unwrap_batched")
+_unwrap_tracking = private("torch._C:_functorch._unwrap_for_grad")
 _set_grad = private("torch._C:_set_grad_enabled")
 _set_forward_grad = private("torch._C:_set_fwd_grad_enabled")
 _unpack_dual = private("torch:_unpack_dual")
@@ -37,6 +40,45 @@ wrap_batched: Callable[[Tensor, int, int], Tensor] = private("torch._C:_functorc
 is_tracking: Callable[[Tensor], bool] = private("torch._C:_functorch.is_gradtrackingtensor")
 wrap_tracking: Callable[[Tensor, int], Tensor] = private("torch._C:_functorch._wrap_for_grad")
 is_dead: Callable[[Tensor], bool] = private("torch._C:_functorch.is_dead_tensor_wrapper")
+
+
+SingleLevelFunction: Any = private("torch.autograd.function:_SingleLevelFunction")  # torch.func leaves it alone
+single_level_functions: Callable[[], Context] = private(
+    "torch._functorch.utils:enable_single_level_autograd_function"
+)
+
+
+class Level:
+    """The innermost transform, for a rule that handles it by hand."""
+
+    def __init__(self) -> None:
+        self._interpreter = _interpreter()
+        self.kind, self.number = _KINDS[self._interpreter.key()], int(self._interpreter.level())
+
+    def lower(self) -> Context:
+        """Run on the level below."""
+        context: Context = self._interpreter.lower()
+        return context
+
+    def lift(self, tensor: Tensor) -> Tensor:
+        """Wrap for this grad or jvp level, unless it is wrapped already."""
+        return tensor if level_of(tensor) == self.number else wrap_tracking(tensor, self.number)
+
+    def unwrap(self, tensor: Tensor) -> Tensor:
+        unwrapped: Tensor = _unwrap_tracking(tensor, self.number)
+        return unwrapped
+
+    def unwrap_batched(self, tensor: Tensor) -> tuple[Tensor, int | None]:
+        pair: tuple[Tensor, int | None] = _unwrap_batched(tensor, self.number)
+        return pair
+
+    def batch(self) -> tuple[int, str]:
+        """The size and the randomness of this vmap level."""
+        return self._interpreter.batch_size(), self._interpreter.randomness()
+
+
+def innermost_level() -> Level | None:
+    return Level() if _current_level() else None
 
 
 def current_level() -> int:

@@ -25,6 +25,9 @@ aten = torch.ops.aten
 DECOMPOSITIONS: dict[Op, Callable[..., Any]] = private("torch._decomp:decomposition_table")
 softmax_backward: Callable[..., torch.Tensor] = private("torch:_softmax_backward_data")
 
+CAST = private("torch:ops.aten._to_copy")
+RESHAPES = aten.view.default, private("torch:ops.aten._unsafe_view.default")
+
 # These update running statistics, and their schemas do not say so.
 _HIDDEN_WRITES = {
     "native_batch_norm",
@@ -191,6 +194,12 @@ def is_plain_matmul(op: Op) -> bool:
 
 def reads_no_flag(op: Op) -> bool:
     return torch.Tag.pointwise in op.tags or _name(op) in _FLAGLESS
+
+
+def is_cheap(op: Op) -> bool:
+    """Whether `op` does little more than pass over its arguments once."""
+    fills = _name(op).removeprefix("new_").removesuffix("_like") in ("zeros", "ones", "full", "arange", "empty_strided")
+    return fills or reads_no_flag(op) or _name(op) in ("_to_copy", "scalar_tensor", "lift_fresh_copy")
 
 
 def is_uninitialized(op: Op) -> bool:

@@ -1,7 +1,8 @@
 """The stack of torch function modes, and the private functions that such a mode is shown."""
 
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, TypeVar
 
@@ -13,6 +14,12 @@ M = TypeVar("M", bound=TorchFunctionMode)
 
 _count = private("torch._C:_len_torch_function_stack")
 _mode_at = private("torch._C:_get_function_stack_at")
+_pop = private("torch._C:_pop_torch_function_stack")
+_push = private("torch._C:_push_on_torch_function_stack")
+_get_state = private("torch._C:_get_torch_function_state")
+_set_state = private("torch._C:_set_torch_function_state")
+_ENABLED = private("torch._C:_TorchFunctionState.ENABLED")
+_DeviceContext = private("torch.utils._device:DeviceContext")
 _GATES = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
 
 set_grad_enabled: Callable[..., Any] = private("torch._C:_set_grad_enabled")
@@ -36,3 +43,22 @@ def body_of(fn: Callable[..., Any]) -> Callable[..., Any]:
     copy = types.FunctionType(fn.__code__, scope, fn.__name__, fn.__defaults__, fn.__closure__)
     copy.__kwdefaults__ = fn.__kwdefaults__
     return copy
+
+
+def function_modes() -> list[TorchFunctionMode]:
+    """The active modes, less the one behind a default device."""
+    return [mode for i in range(_count()) if not isinstance(mode := _mode_at(i), _DeviceContext)]
+
+
+@contextmanager
+def no_function_modes() -> Iterator[None]:
+    """Take every mode off the stack, and let new ones run although `no_torch_function` is in force."""
+    popped = [_pop() for _ in range(_count())]
+    state = _get_state()
+    _set_state(_ENABLED)
+    try:
+        yield
+    finally:
+        _set_state(state)
+        for mode in reversed(popped):
+            _push(mode)

@@ -15,9 +15,10 @@ from ftcheck._torch.dispatch import alias, mode_count, modes_are_active, no_mode
 _keys = private("torch._C:_dispatch_keys")
 _key = private("torch._C:_parse_dispatch_key")
 _lazy_clone = private("torch:_lazy_clone")
+_neg_view: Callable[[Tensor], Tensor] = private("torch:_neg_view")
 _set_conj = private("torch._C:_set_conj")
 _set_neg = private("torch._C:_set_neg")
-_FakeTensor = private("torch._subclasses.fake_tensor:FakeTensor")
+FakeTensor: Any = private("torch._subclasses.fake_tensor:FakeTensor")
 _NO_DISPATCH = private("torch._C:_disabled_torch_dispatch_impl")
 private("torch:Tensor._version")
 
@@ -60,7 +61,7 @@ def kind_of(tensor: Tensor) -> Kind:
     kind = _kinds.get(signature)
     if kind is None:
         has = lambda name: bool(keys.has(_key(name)))
-        fake = type(tensor) is _FakeTensor
+        fake = type(tensor) is FakeTensor
         dense = not any(map(has, _NOT_DENSE)) and (fake or not has("Python"))
         cpu = has("CPU") and not fake
         kind = _kinds[signature] = Kind(dense, has("Conjugate"), has("Negative"), has("ADInplaceOrView"), cpu)
@@ -73,12 +74,18 @@ def dense_tensors(tree: Any) -> list[Tensor]:
 
 def has_own_dispatch(types: tuple[Any, ...]) -> bool:
     """Whether a subclass among a handler's `types` will turn the op into other ops."""
-    return any(cls is not _FakeTensor and cls.__torch_dispatch__ is not _NO_DISPATCH for cls in types)
+    return any(cls is not FakeTensor and cls.__torch_dispatch__ is not _NO_DISPATCH for cls in types)
 
 
 def set_bits(tensor: Tensor, *, conj: bool, neg: bool) -> None:
     _set_conj(tensor, conj)
     _set_neg(tensor, neg)
+
+
+def flip_bits(tensor: Tensor, *, conj: bool, neg: bool) -> Tensor:
+    """A view with these bits the other way round."""
+    tensor = tensor.conj() if conj else tensor
+    return _neg_view(tensor) if neg else tensor
 
 
 @cache
@@ -92,7 +99,7 @@ def counter_of(tensor: Tensor) -> Tensor:
         with no_modes():
             return counter_of(tensor)
     counter = alias(tensor)
-    if type(tensor) is not _FakeTensor:
+    if type(tensor) is not FakeTensor:
         counter.data = _nothing(None if counter.is_cpu else counter.device)
     return counter
 

@@ -6,13 +6,22 @@ from typing import Any
 
 import optree
 import torch
-from torch import Tensor
+from torch import Tensor, fx, nn
 
 from ftcheck._torch import private
-from ftcheck._torch.dispatch import Mode, below_user_modes
+from ftcheck._torch.autograd import ban_lifted, hooks_removed
+from ftcheck._torch.dispatch import Mode, as_in_a_new_thread, below_user_modes
+from ftcheck._torch.functorch import down_to
+from ftcheck._torch.overrides import no_function_modes
+from ftcheck._torch.tensors import FakeTensor
 
-FakeTensor = private("torch._subclasses.fake_tensor:FakeTensor")
 _FakeTensorMode = private("torch._subclasses.fake_tensor:FakeTensorMode")
+_no_dispatch_modes = private("torch.utils._python_dispatch:_disable_current_modes")
+_PROXIES = "torch.fx.experimental.proxy_tensor"  # slow to import
+
+EFFICIENT_ZEROS = private("torch:ops.aten._efficientzerotensor.default")
+TRACER_MODULES = ("torch._dynamo", "torch._subclasses", "torch._higher_order_ops", "torch.fx")
+OPERATOR_MODULES = "torch._higher_order_ops"
 
 # What an op raises when its result's value or shape cannot be known without the data.
 NEEDS_DATA: tuple[type[Exception], ...] = (
@@ -31,11 +40,37 @@ class OnRealTensors(Mode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         arguments: Any = args, kwargs or {}
         if op is not torch.ops.aten.lift_fresh.default or not args[0].untyped_storage().resizable():
-            is_real = lambda each: (
-                type(each) is not FakeTensor and isinstance(each, Tensor) and not each.is_meta
-            )
             arguments = optree.tree_map(lambda each: self._replace(each) if is_real(each) else each, arguments)
         return op(*arguments[0], **arguments[1])
+
+
+def is_real(value: object) -> bool:
+    return type(value) is not FakeTensor and isinstance(value, Tensor) and not value.is_meta
+
+
+def is_constant(fake: Any) -> bool:
+    """Whether its values are known, as after `torch.tensor(2.0)`."""
+    return getattr(fake, "constant", None) is not None
+
+
+def is_parameter(tensor: Tensor) -> bool:
+    return type(tensor) is nn.Parameter or "_is_param" in vars(tensor)
+
+
+def pose_as_parameter(tensor: Tensor) -> None:
+    """Make `isinstance(tensor, nn.Parameter)` true."""
+    if not is_parameter(tensor):
+        vars(tensor)["_is_param"] = True
+
+
+def attributes_of(tensor: Tensor) -> tuple[str, ...]:
+    """The names of the attributes that were set on it."""
+    return () if type(tensor) is FakeTensor else tuple([name for name in vars(tensor) if name != "_is_param"])
+
+
+def generator_id(generator: Any) -> int:
+    """The same for every Python object that the dispatcher makes for one generator."""
+    return int(generator._cdata)
 
 
 @contextmanager
@@ -48,22 +83,39 @@ def fake_tensors() -> Iterator[None]:
         yield
 
 
-def trace(fn: Callable[..., Any], tensors: Sequence[Tensor]) -> torch.fx.GraphModule:
-    """The aten ops that `fn` runs on fake tensors like these."""
-    make_fx = private("torch.fx.experimental.proxy_tensor:make_fx")  # slow to import
-    mode = _FakeTensorMode()
-    traced: torch.fx.GraphModule = make_fx(fn, tracing_mode="fake")(*map(mode.from_tensor, tensors))
+@contextmanager
+def outside_everything() -> Iterator[None]:
+    """No transform, mode, hook or autocast from around reaches inside, and nothing inside can spoil them."""
+    with (
+        down_to(0),
+        no_function_modes(),
+        _no_dispatch_modes(),
+        hooks_removed(),
+        ban_lifted(),
+        as_in_a_new_thread(),
+        torch.inference_mode(False),  # this turns both modes of autograd on
+        torch.autograd.set_multithreading_enabled(False),
+    ):
+        yield
+
+
+def trace(fn: Callable[[], Any]) -> fx.GraphModule:
+    """The aten ops that `fn` runs, on fake tensors that it makes."""
+    with _FakeTensorMode():
+        traced: fx.GraphModule = private(f"{_PROXIES}:make_fx")(fn)()
     return traced
 
 
-def inductor(graph: torch.fx.GraphModule, tensors: Sequence[Tensor]) -> Callable[..., Any]:
+def graph_being_traced() -> fx.Graph:
+    graph: fx.Graph = private(f"{_PROXIES}:get_proxy_mode")().tracer.graph
+    return graph
+
+
+def inductor(graph: fx.GraphModule, tensors: Sequence[Tensor]) -> Callable[..., Any]:
     """Raises FileNotFoundError if there is no C++ compiler."""
-    compile_graph, no_compiler = (
-        private("torch._inductor:compile"),
-        private("torch._inductor.exc:InvalidCxxCompiler"),
-    )
+    no_compiler = private("torch._inductor.exc:InvalidCxxCompiler")
     try:
-        compiled: Callable[..., Any] = compile_graph(graph, list(tensors))
+        compiled: Callable[..., Any] = private("torch._inductor:compile")(graph, list(tensors))
     except Exception as error:
         if no_compiler.__name__ in f"{type(error).__name__} {error}":
             raise FileNotFoundError from error

@@ -1,6 +1,7 @@
 """`remat`, and the two ways to tell it about a function's insides."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple, ParamSpec, TypeVar, overload
 
@@ -14,7 +15,7 @@ from ftcheck._torch.compiler import graph_break
 from ftcheck._transforms.common import check_callable
 from ftcheck._transforms.lowering import NotCompiled, can_lower, lowered
 from ftcheck._transforms.refusals import explaining_refusals
-from ftcheck._util.modules import with_caller
+from ftcheck._util.modules import caller_of, with_caller, without_caller
 from ftcheck._util.trees import Flat
 from ftcheck.policies import Policy, Predicate, as_policy, save_nothing
 
@@ -22,6 +23,8 @@ M = TypeVar("M", bound=nn.Module)
 P = ParamSpec("P")
 R = TypeVar("R")
 T = TypeVar("T")
+
+_REGION = "_ftcheck_region"
 
 
 @graph_break
@@ -100,7 +103,16 @@ def remat(fn: Any = ..., *, policy: Predicate = save_nothing, verify: bool = Fal
         return rematerialized
     if isinstance(fn, nn.Module):
         return with_caller(fn, InRegion(checked, verify))
+    vars(rematerialized)[_REGION] = fn, InRegion(checked, verify)
     return functools.update_wrapper(rematerialized, fn, updated=())
+
+
+def split_region(fn: Any) -> tuple[Any, InRegion | None]:
+    """What `remat` was given and how it calls that, if `fn` is its result."""
+    if isinstance(caller := caller_of(type(fn)), InRegion):
+        return without_caller(fn), caller
+    inner, region = vars(fn).get(_REGION, (None, None)) if inspect.isfunction(fn) else (None, None)
+    return (inner, region) if region and fn.__wrapped__ is inner else (fn, None)  # `functools.wraps` copies it
 
 
 def checkpoint_name(tree: T, name: str) -> T:

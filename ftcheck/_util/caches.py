@@ -2,6 +2,7 @@
 
 import threading
 from collections import OrderedDict
+from collections.abc import Callable
 from typing import Generic, TypeVar
 
 K = TypeVar("K")
@@ -19,6 +20,12 @@ class LRUCache(Generic[K, V]):
         with self._lock:
             if (value := self._entries.pop(key, None)) is not None:
                 self._entries[key] = value
+            return value
+
+    def get_or_make(self, key: K, make: Callable[[], V]) -> V:
+        with self._lock:
+            if (value := self.get(key)) is None:
+                value = self[key] = make()
             return value
 
     def __setitem__(self, key: K, value: V) -> None:

@@ -24,8 +24,7 @@ def _as_class(cls: Any, module: nn.Module) -> nn.Module:
     return alias
 
 
-@functools.lru_cache(maxsize=256)
-def subclass(cls: Any, caller: Caller, method: str, in_place: bool) -> Any:
+def _new_subclass(cls: Any, caller: Caller, method: str, in_place: bool) -> Any:
     """`cls`, with `method` called through `caller`.
 
     A module that takes this class `in_place` copies and pickles as itself. One from `with_caller` does so
@@ -52,6 +51,15 @@ def subclass(cls: Any, caller: Caller, method: str, in_place: bool) -> Any:
     return type(cls)(cls.__name__, (cls,), {**members, "__doc__": cls.__doc__})
 
 
+_shared_subclass = functools.lru_cache(maxsize=256)(_new_subclass)
+
+
+def subclass(cls: Any, caller: Caller, method: str, in_place: bool) -> Any:
+    """As `_new_subclass`. A caller with state of its own may hold modules, so no cache may hold it."""
+    is_stateless = isinstance(caller, tuple) or inspect.isfunction(caller)
+    return (_shared_subclass if is_stateless else _new_subclass)(cls, caller, method, in_place)
+
+
 def blank(cls: Any, *overrides: tuple[Caller, str, bool]) -> Any:
     """Where unpickling starts. Stored models name this function."""
     return object.__new__(functools.reduce(lambda base, each: subclass(base, *each), overrides, cls))
@@ -60,6 +68,11 @@ def blank(cls: Any, *overrides: tuple[Caller, str, bool]) -> Any:
 def caller_of(cls: type) -> Caller | None:
     """None unless `subclass` made this very class."""
     return vars(cls).get(_OVERRIDE, [None])[0]
+
+
+def without_caller(module: nn.Module) -> nn.Module:
+    """The reverse of `with_caller`."""
+    return _as_class(type(module).__base__, module)
 
 
 def with_caller(module: nn.Module, caller: Caller) -> nn.Module:

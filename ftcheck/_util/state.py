@@ -1,5 +1,6 @@
 """The state around a call that must be put back for the call to be made again."""
 
+import copy
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -38,8 +39,19 @@ class Precision:
         }
         self._default_dtype = torch.get_default_dtype()
 
-    def key(self) -> tuple[object, ...]:
+    def _key(self) -> tuple[object, ...]:
         return self._default_dtype, *self._autocast.values()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Precision) and self._key() == other._key()
+
+    def __hash__(self) -> int:
+        return hash(self._key())
+
+    def without_autocast(self) -> "Precision":
+        other = copy.copy(self)
+        other._autocast = dict.fromkeys(self._autocast)  # noqa: SLF001
+        return other
 
     @property
     def autocast_dtypes(self) -> list[torch.dtype]:
@@ -70,6 +82,11 @@ class RandomState:
         for each in arguments:
             if isinstance(each, Generator) and id(each) not in self._states:
                 self._states[id(each)] = each, each.clone_state()
+
+    def __eq__(self, other: object) -> bool:
+        assert isinstance(other, RandomState)
+        pairs = zip(self._states.values(), other._states.values(), strict=True)
+        return all(torch.equal(ours.get_state(), theirs.get_state()) for (_, ours), (_, theirs) in pairs)
 
     def rewind(self) -> None:
         for generator, then in self._states.values():

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, UntypedStorage
 
-from ftcheck._torch.tensors import Kind, set_bits
+from ftcheck._torch.tensors import FakeTensor, Kind, flip_bits, set_bits
 
 
 class Layout(NamedTuple):
@@ -35,6 +35,8 @@ class Layout(NamedTuple):
 
     def view(self, base: Tensor) -> Tensor:
         """This layout on the storage of `base`, sharing its version counter where the dtype allows."""
+        if type(base) is FakeTensor:
+            return self._traced_view(base)
         if base.dtype is not self.dtype:
             return self.on(base.untyped_storage())
         bits = (base.is_conj(), base.is_neg()) if self.dtype.is_complex else (False, base.is_neg())
@@ -45,6 +47,17 @@ class Layout(NamedTuple):
         if base.shape == self.shape and base.stride() == self.stride and base.storage_offset() == self.offset:
             return base
         return base.as_strided(self.shape, self.stride, self.offset)
+
+    def _traced_view(self, base: Tensor) -> Tensor:
+        """A tracer sees only ops, and not storages or bits."""
+        base = flip_bits(base, conj=base.is_conj(), neg=base.is_neg())
+        if base.dtype is not self.dtype:
+            base = base.as_strided((base.untyped_storage().nbytes() // base.itemsize,), (1,), 0).view(
+                self.dtype
+            )
+        if (base.shape, base.stride(), base.storage_offset()) != (self.shape, self.stride, self.offset):
+            base = base.as_strided(self.shape, self.stride, self.offset)
+        return flip_bits(base, conj=self.conj, neg=self.neg)
 
     def on(self, storage: UntypedStorage) -> Tensor:
         tensor = torch.empty(0, dtype=self.dtype, device=storage.device)
@@ -101,6 +114,9 @@ def _bytes_of(tensor: Tensor) -> Tensor:
 
 
 def same_bits(left: Tensor, right: Tensor) -> bool:
+    """False if that cannot be known."""
+    if left.is_meta or type(left) is FakeTensor:
+        return False
     return torch.equal(_bytes_of(left), _bytes_of(right))
 
 

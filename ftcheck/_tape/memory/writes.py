@@ -44,5 +44,5 @@ def possibly_written(suspects: Sequence[Tensor]) -> Iterator[None]:
         yield
     finally:
         for kept, copy in copies:
-            if copy.is_meta or kept.is_stale() or not same_bits(kept.contents(), copy):
+            if kept.is_stale() or not same_bits(kept.contents(), copy):
                 kept.replace(copy)

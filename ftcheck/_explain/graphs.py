@@ -1,0 +1,51 @@
+"""What a captured graph keeps and recomputes within itself, from the notes on its nodes."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor, fx
+
+from ftcheck._jit.passes import nodes
+from ftcheck._torch import ops
+from ftcheck._util.opcall import OpCall
+
+
+def _is_replay(node: fx.Node) -> bool:
+    return node.op == "call_function" and nodes.SITE not in node.meta
+
+
+def kept_within(graph: fx.Graph) -> list[fx.Node]:
+    """The nodes that made the memory which a backward pass inside the graph reads from its forward pass."""
+    makers: dict[object, fx.Node] = {}
+    kept: dict[fx.Node, None] = {}
+    for node in graph.nodes:
+        if node.op == "call_function" and (_is_replay(node) or nodes.IN_BACKWARD in node.meta):
+            read = (makers.get(nodes.storage_of(each)) for each in node.all_input_nodes)
+            kept |= dict.fromkeys(each for each in read if each is not None and each.meta["val"].dim())
+        elif nodes.storage_of(node) is not None and not nodes.is_view(node):
+            makers.setdefault(nodes.storage_of(node), node)
+    return list(kept)
+
+
+def recomputed(graph: fx.Graph, is_backward: bool) -> Iterator[OpCall]:
+    """The replays, and in the graph of a backward pass, whatever it repeats of the forward pass."""
+    for node in graph.nodes:
+        if not isinstance(node.target, ops.Op) or nodes.is_view(node) or ops.is_uninitialized(node.target):
+            continue
+        if _is_replay(node) or (is_backward and nodes.IN_BACKWARD not in node.meta):
+            value = node.meta.get("val")
+            results = [each for each in (value if isinstance(value, tuple | list) else [value]) if each is not None]
+            shapes, size = tuple(each.shape for each in results), sum(each.nbytes for each in results)
+            yield OpCall(node.target, shapes, size, frozenset(), lambda node=node: _arguments(node), None)  # type: ignore[misc]
+
+
+def _arguments(node: fx.Node) -> tuple[list[Any], dict[str, Any]]:
+    shape_of = lambda each: value.shape if isinstance(value := each.meta.get("val"), Tensor) else None
+    args, kwargs = fx.map_arg((node.args, node.kwargs), shape_of)
+    return [list(each) if isinstance(each, list) else each for each in args], dict(kwargs)
+
+
+def as_text(name: str, module: fx.GraphModule) -> str:
+    """Python code, with each tensor's dtype and shape."""
+    code = module.graph.python_code("self", verbose=True).src.strip()
+    return f"# {name}\n" + "\n".join(line for line in code.splitlines() if line.strip() and "# " not in line[:8])

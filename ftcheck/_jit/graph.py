@@ -1,0 +1,166 @@
+"""A captured graph as something to call: op by op, compiled, or as one op of an outer graph or tape."""
+
+import hashlib
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from ftcheck._jit.passes import nodes
+from ftcheck._jit.passes.draws import isolate_draws
+from ftcheck._jit.passes.layouts import inputs_read_by_offset, laid_out, pin_layouts
+from ftcheck._jit.signature import Meta, meta_of
+from ftcheck._jit.state.watch import traced_by
+from ftcheck._program.program import Results
+from ftcheck._tape import scopes
+from ftcheck._tape.ops.opclass import declare_pure
+from ftcheck._torch import tracing
+from ftcheck._torch.dispatch import is_tracing, without_transforms
+from ftcheck._torch.tensors import with_counter
+from ftcheck.errors import RematError
+
+BACKENDS = ("eager", "inductor")
+
+LOCK = threading.RLock()  # neither torch's tracer nor its compiler is thread-safe, and a capture swaps state
+
+Run = Callable[..., Sequence[Tensor]]
+
+_by_digest: "weakref.WeakValueDictionary[str, Graph]" = weakref.WeakValueDictionary()
+
+
+class Graph:
+    """Equal graphs are one object, so that they compile once. Make one with `graph_of`."""
+
+    def __init__(self, module: fx.GraphModule, backend: str, present: list[bool], digest: str) -> None:
+        graph = module.graph
+        self.module, self.backend, self.digest, self._present = module, backend, digest, present
+        inputs, outputs = nodes.inputs_of(graph), nodes.outputs_of(graph)
+        self.inputs = [meta_of(node.meta["val"]) for node in inputs]
+        self._outputs = [meta_of(node.meta["val"]) for node in outputs]
+        self.offsets = {i: self.inputs[i].offset for i in inputs_read_by_offset(graph)}
+        self.draws = tuple([_describe_draw(node) for node in graph.nodes if nodes.draws(node)])
+        self.callees = [_by_digest[node.args[0]] for node in graph.nodes if node.target is CALL]
+        self._aliased = nodes.aliased(outputs, inputs)
+        storages = [nodes.storage_of(node) for node in outputs]
+        self._same_storage = [(i, storages.index(storages[i])) for i in self._aliased]
+        has_effects = nodes.written_inputs(graph) or any(map(nodes.has_effect, graph.nodes))
+        self._can_be_an_op = bool(inputs and outputs) and not (has_effects or self.offsets)
+
+    @property
+    def results(self) -> list[Meta | None]:
+        outputs = iter(self._outputs)
+        return [next(outputs) if present else None for present in self._present]
+
+    def fits(self, inputs: Sequence[Tensor]) -> bool:
+        return all(inputs[i].storage_offset() == offset for i, offset in self.offsets.items())
+
+    def __call__(self, inputs: Sequence[Tensor], keep_aliases: bool = False) -> Results:
+        region, in_capture = scopes.current_region(), is_tracing()
+        with without_transforms():
+            if region is None and not in_capture:
+                outputs = self.compiled(*inputs)
+            elif not self._can_be_an_op or keep_aliases or (region is not None and region.selective):
+                with traced_by(None):
+                    outputs = self.op_by_op(*inputs)  # so that policies see its ops
+            else:
+                if region is not None:
+                    region.hold(self)
+                outputs = CALL(self.digest, inputs)
+        # The graph has no `detach` left, so an output may be an input itself.
+        detached = iter([each.detach() if each.requires_grad else each for each in outputs])
+        return [next(detached) if present else None for present in self._present]
+
+    @cached_property
+    def op_by_op(self) -> Run:
+        forward: Any = fx.GraphModule(self.module, pin_layouts(self.module.graph)).forward
+        forward.__globals__["__name__"] = __name__  # so that its lines are not taken for the user's
+        return forward  # type: ignore[no-any-return]
+
+    @cached_property
+    def compiled(self) -> Run:
+        if self.backend == "eager" or all(node.op != "call_function" for node in self.module.graph.nodes):
+            return self.op_by_op
+        with LOCK, tracing.outside_everything(), torch.no_grad():
+            graph = (
+                isolate_draws(self.module.graph, self._outline)
+                if self.draws
+                else nodes.copied(self.module.graph)
+            )
+            try:
+                run = tracing.inductor(
+                    fx.GraphModule(self.module, graph), [each.empty() for each in self.inputs]
+                )
+            except FileNotFoundError as error:
+                raise RematError(
+                    'jit: backend="inductor" needs a C++ compiler, and found none that works. Install g++, '
+                    'point the CXX environment variable at one, or use backend="eager".'
+                ) from error
+        count, pairs = len(self._outputs), [(i, first) for i, first in self._same_storage if i != first]
+
+        def with_shared_counters(*inputs: Tensor) -> list[Tensor]:
+            outputs = list(run(*inputs)[:count])
+            for i, first in pairs:  # or autograd would miss a write to a result that is also a residual
+                outputs[i] = with_counter(outputs[i], outputs[first])
+            return outputs
+
+        return with_shared_counters if pairs or self.draws else run
+
+    def _outline(self, graph: fx.Graph, part: fx.Graph, inputs: list[fx.Node]) -> fx.Node:
+        self.callees.append(callee := graph_of(self.module, part, "eager"))
+        return graph.call_function(CALL, (callee.digest, inputs))
+
+    def as_an_op(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """An op's results must each have memory of their own, laid out as promised."""
+        outputs = list(self.compiled(*inputs))
+        for i in self._aliased:
+            outputs[i] = outputs[i].clone()
+        return [laid_out(each, stride) for each, stride in zip(outputs, self._op_strides, strict=True)]
+
+    @cached_property
+    def _op_strides(self) -> list[tuple[int, ...]]:
+        return [each.dense_stride() for each in self._outputs]
+
+    def fake_results(self) -> list[Tensor]:
+        pairs = zip(self._outputs, self._op_strides, strict=True)
+        return [meta._replace(stride=stride, offset=0).empty() for meta, stride in pairs]
+
+
+def _describe_draw(node: Any) -> tuple[object, ...]:
+    value = node.meta.get("val")
+    tensors = value if isinstance(value, tuple | list) else [value]
+    layouts = [(each.dtype, each.shape, each.stride()) for each in tensors if isinstance(each, Tensor)]
+    return str(node.target.overloadpacket).rstrip("_"), *layouts
+
+
+def _constant(value: Any) -> object:
+    if isinstance(value, Tensor):
+        with tracing.outside_everything():
+            return value.dtype, value.device, value.shape, value.tolist()
+    return id(value)  # its graph keeps it alive
+
+
+def graph_of(root: fx.GraphModule, graph: fx.Graph, backend: str) -> Graph:
+    """`root` has the constants that `graph` names. None may stand among its outputs."""
+    graph, outputs = nodes.copied(graph), nodes.outputs_of(graph)
+    graph.output_node().args = ([node for node in nodes.outputs_of(graph) if node is not None],)
+    module, present = fx.GraphModule(root, graph), [node is not None for node in outputs]
+    constants = [_constant(getattr(module, node.target)) for node in graph.nodes if node.op == "get_attr"]
+    inputs = [meta_of(node.meta["val"])._replace(requires_grad=False) for node in nodes.inputs_of(graph)]
+    offsets = inputs_read_by_offset(graph)
+    inputs = [each if i in offsets else each._replace(offset=0) for i, each in enumerate(inputs)]
+    # The digest goes into outer graphs, and so into the keys of Inductor's cache, which outlives the process.
+    contents = module.code, constants, inputs, present, backend, torch.get_default_dtype()
+    digest = hashlib.sha256(repr(contents).encode()).hexdigest()[:24]
+    return _by_digest.get(digest) or _by_digest.setdefault(digest, Graph(module, backend, present, digest))
+
+
+_library = torch.library.Library("ftcheck", "DEF")
+_library.define("call(str graph, Tensor[] inputs) -> Tensor[]", tags=[torch.Tag.needs_exact_strides])
+_library.impl("call", lambda graph, inputs: _by_digest[graph].as_an_op(inputs), "CompositeExplicitAutograd")
+torch.library.register_fake("ftcheck::call", lambda graph, _: _by_digest[graph].fake_results(), lib=_library)
+CALL = torch.ops.ftcheck.call.default
+declare_pure(CALL)

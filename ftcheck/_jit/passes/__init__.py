@@ -1,0 +1,1 @@
+"""Pure functions from graph to graph, and the facts about nodes that they share."""

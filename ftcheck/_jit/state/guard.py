@@ -1,0 +1,111 @@
+"""A snapshot of the state that a capture read, for later calls to compare with and for derivatives to see."""
+
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from ftcheck._jit.state.boxes import MISSING, Box, Contents
+from ftcheck._jit.state.walk import Reads, Source, Visit, Walk, parts_of, with_parts
+
+
+@dataclass
+class _Hidden:
+    """Stands for a tensor, which the guard must not keep alive."""
+
+    index: int
+
+
+def _filled(template: Any, tensors: Sequence[Tensor]) -> Any:
+    if type(template) is _Hidden:
+        return tensors[template.index]
+    if (parts := parts_of(template)) is None:
+        return template
+    new = [_filled(part, tensors) for part in parts]
+    return template if all(map(operator.is_, new, parts)) else with_parts(template, new)
+
+
+class Guard:
+    """The state behind some roots, as far as `reads` follows it. The tensors in it are hidden inputs.
+
+    With `beyond`, it checks only what that other guard does not.
+    """
+
+    def __init__(self, reads: Reads, roots: Sequence[Any], beyond: "Guard | None" = None) -> None:
+        self.roots, self._reads = roots, reads
+        self.sources: list[Source] = []
+        generators: list[Any] = []
+        walk = Walk(reads, self._hide, generators.append)
+        walk.start(roots)
+        self.fingerprint, self.by_identity, self.generators = walk.fingerprint, walk.by_identity, generators
+        self._visits = walk.visits
+        self._values: defaultdict[Callable[..., Any], list[tuple[Any, ...]]] = defaultdict(list)
+        self._outlines: defaultdict[Callable[..., Any], list[tuple[Any, ...]]] = defaultdict(list)
+        known = {} if beyond is None else {_identity(each.box): each.found for each in beyond._visits}
+        for visit in walk.visits:
+            self._add_checks(visit, known.get(_identity(visit.box)))
+        self.is_empty = not (self._values or self._outlines)
+        # By column, so that `holds` runs in C.
+        self._values, self._outlines = (
+            defaultdict(list, {function: list(zip(*rows, strict=True)) for function, rows in checks.items()})
+            for checks in (self._values, self._outlines)
+        )
+
+    def _hide(self, tensor: Tensor, source: Source) -> _Hidden:
+        self.sources.append(source)
+        return _Hidden(len(self.sources) - 1)
+
+    def _add_checks(self, visit: Visit, known: Contents | None) -> None:
+        box = visit.box
+        if box.outline is not None and known is None:
+            self._outlines[box.outline].append((box.owner, box.outline(box.owner)))
+        for key, value in visit.found.items():
+            if type(visit.replaced.get(key)) is _Hidden:
+                visit.found[key] = None
+            elif box.get is not None and key not in (known or ()):
+                self._values[box.get].append((box.owner, key, None if value is MISSING else value))
+
+    def holds(self, roots: Sequence[Any]) -> bool:
+        """Whether every object is the very same. If not, a new guard may still have an equal fingerprint."""
+        try:
+            return (
+                all(map(operator.is_, roots, self.roots))
+                and all(tuple(map(f, owners)) == then for f, (owners, then) in self._outlines.items())
+                and all(
+                    all(map(operator.is_, map(get, owners, keys), then))
+                    for get, (owners, keys, then) in self._values.items()
+                )
+            )
+        except (AttributeError, ValueError):  # a slot or a variable has been deleted
+            return False
+
+    def tensors(self) -> list[Any]:
+        """What is now where the tensors were."""
+        return [get(owner, key) for get, owner, key in self.sources]
+
+    @contextmanager
+    def reinstated(self, tensors: Sequence[Tensor]) -> Iterator[None]:
+        """Put the state back as it was, with these as its tensors, and afterwards as it is now."""
+        with ExitStack() as undo:
+            for visit in self._visits:
+                box, now = visit.box, visit.box.read()
+                then = visit.found | {key: _filled(each, tensors) for key, each in visit.replaced.items()}
+                if visit.keys is None:
+                    if list(then) != list(now) or not all(map(operator.is_, then.values(), now.values())):
+                        undo.callback(box.write, now)
+                        box.write(then)
+                    continue
+                if visit.cls is not None:
+                    then |= dict.fromkeys((now.keys() - visit.keys) & self._reads.attributes, MISSING)
+                if changes := {key: each for key, each in then.items() if now.get(key, MISSING) is not each}:
+                    undo.callback(box.update, {key: now.get(key, MISSING) for key in changes})
+                    box.update(changes)
+            yield
+
+
+def _identity(box: Box) -> tuple[type, int]:
+    return type(box), id(getattr(box, "_cls", box.owner))

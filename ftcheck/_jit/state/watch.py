@@ -1,0 +1,214 @@
+"""Follow a function line by line as it is captured, to learn what it reads and whether it writes."""
+
+import gc
+import inspect
+import sys
+import threading
+import types
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+from torch.autograd import Function
+
+from ftcheck._jit.failures import RunAsIs
+from ftcheck._jit.state import boxes
+from ftcheck._jit.state.boxes import MISSING, Box, Contents
+from ftcheck._jit.state.lines import Chain, Label, Line, is_followed, lines_of
+from ftcheck._jit.state.walk import Reads, Visit, Walk, is_same
+from ftcheck._torch.functorch import data_of
+from ftcheck._torch.tensors import FakeTensor
+from ftcheck._util.sites import Site
+
+_IMPORTERS = ("importlib._bootstrap", "_frozen_importlib")
+_local = threading.local()
+
+
+def current_watch() -> "Watch | None":
+    """That of the innermost capture on this thread."""
+    return getattr(_local, "watch", None)
+
+
+@contextmanager
+def traced_by(function: Any) -> Iterator[None]:
+    before = sys.gettrace()
+    sys.settrace(function)
+    try:
+        yield
+    finally:
+        sys.settrace(before)
+
+
+def holds_a_fake(value: Any) -> bool:
+    """Whether a tensor of the capture is anywhere inside `value`."""
+    stack, seen = [value], set()
+    while stack:
+        cls = type(each := stack.pop())
+        if issubclass(cls, Tensor):
+            if type(data_of(each)) is FakeTensor:
+                return True
+        elif id(each) not in seen and not issubclass(cls, type | types.ModuleType | types.FrameType):
+            seen.add(id(each))
+            is_function = cls is types.FunctionType
+            stack += [each.__closure__, each.__defaults__] if is_function else gc.get_referents(each)
+    return False
+
+
+class Watch:
+    """Extends a walk by each line just before it runs, so that a tensor is swapped before it is used."""
+
+    def __init__(
+        self, reads: Reads, swap: Callable[[Tensor], Tensor], on_generator: Callable[[Any], None]
+    ) -> None:
+        self.walk = Walk(reads, lambda tensor, _: swap(tensor), on_generator, self._swap_in)
+        self._lines: set[tuple[int, int]] = set()
+        self._inspected: set[Label] = set()
+        self._sites: dict[str, Site] = {}  # the last new line with each name
+        self._is_importing = self._has_swapped_a_cell = False
+
+    @contextmanager
+    def following(self, roots: Sequence[Any]) -> Iterator[None]:
+        """Afterwards the state is as it was before, but for logs, which keep their new entries on success."""
+        outer, _local.watch = current_watch(), self
+        keep_logs = False
+        try:
+            self.walk.start(roots)
+            with traced_by(self._on_call):
+                yield
+            if self.walk.failure is not None:  # a jitted function inside has taken it for its own
+                raise self.walk.failure
+            self._check_writes()
+            keep_logs = True
+        finally:
+            _local.watch = outer
+            for visit in reversed(self.walk.visits):
+                self._undo(visit, keep_logs)
+
+    def absorb(self, reads: Reads) -> None:
+        """Take in the reads of a jitted function whose graph runs in place of its lines."""
+        self.walk.reads.logs |= reads.logs
+        self.walk.add_attributes(reads.attributes)
+        for cls in reads.reflected:
+            self.walk.add_reflected(cls)
+        for scope, names in reads.globals.values():
+            self.walk.add_globals(scope, names)
+
+    def has_met_a_custom_function(self) -> bool:
+        return any(
+            issubclass(type(each), type) and issubclass(each, Function) for each in self.walk.by_identity
+        )
+
+    def _swap_in(self, box: Box, replaced: Contents) -> None:
+        box.update(replaced)
+        self._has_swapped_a_cell |= isinstance(box, boxes.Cell)
+
+    def _on_call(self, frame: types.FrameType, event: str, arg: Any) -> Any:
+        module = frame.f_globals.get("__name__") or ""
+        if self._is_importing:
+            return None
+        if module in _IMPORTERS:  # what a module does as it is imported is no part of the function
+            self._is_importing, frame.f_trace_lines = True, False
+            return self._on_import
+        return self._on_line if is_followed(module) else None
+
+    def _on_import(self, frame: types.FrameType, event: str, arg: Any) -> Any:
+        self._is_importing = event != "return"
+        return self._on_import
+
+    def _on_line(self, frame: types.FrameType, event: str, arg: Any) -> Any:
+        code = frame.f_code
+        if event == "line" and (line := lines_of(code, code.co_firstlineno).get(frame.f_lineno)):
+            is_torchs = frame.f_globals.get("__name__", "").startswith("torch.")
+            if (key := (id(line), id(frame.f_globals))) not in self._lines:
+                self._lines.add(key)
+                self._add(line, frame, is_torchs)
+            for chain in () if is_torchs else line.reflected:
+                self.walk.add_reflected(_class_of(chain, frame))
+            if self._has_swapped_a_cell:  # before 3.13, Python writes its stale copy of the variables back
+                self._has_swapped_a_cell = frame.f_locals is None
+        return self._on_line
+
+    def _add(self, line: Line, frame: types.FrameType, is_torchs: bool) -> None:
+        scope = frame.f_globals
+        self.walk.by_identity.append(line)
+        self.walk.add_attributes(line.attributes)
+        if is_torchs:  # of its globals, only the tables of hooks change
+            self.walk.add_globals(scope, [name for name in line.globals if name.endswith("_hooks")])
+            return
+        self.walk.add_globals(scope, line.globals)
+        for name in line.imports:
+            spellings = name, name.partition(".")[0], f"{scope.get('__package__')}.{name}"
+            self.walk.add_globals(sys.modules, [each for each in spellings if each in sys.modules])
+        self._inspected |= line.inspected
+        site = Site(frame.f_code.co_filename, frame.f_lineno)
+        self._sites |= dict.fromkeys(
+            line.attributes | line.globals | {name for _, name in line.inspected}, site
+        )
+
+    def _changes(self, visit: Visit) -> Contents:
+        """The keys that the function has written, with what they held."""
+        now, given = visit.box.read(), visit.found | visit.replaced
+        if visit.keys is None:
+            added: Iterable[Any] = now.keys() - given.keys()
+        else:
+            added = now.keys() - visit.keys if visit.cls is not None else ()
+            if visit.cls is not None and not self.walk.is_reflected(visit.cls):
+                added = self.walk.reads.attributes.intersection(added)
+        written = [*(key for key in given if not is_same(given[key], now.get(key, MISSING))), *added]
+        is_import = lambda key: key not in given and issubclass(type(now[key]), types.ModuleType)
+        return {key: visit.found.get(key, MISSING) for key in written if not is_import(key)}
+
+    def _is_log(self, visit: Visit, changes: Contents) -> bool:
+        if not isinstance(visit.box, boxes.Items) or visit.label in self._inspected:
+            return False
+        return (
+            all(before is MISSING for before in changes.values()) or getattr(visit.box.owner, "maxlen", 0) > 0
+        )
+
+    def _check_writes(self) -> None:
+        filled = None
+        for visit in self.walk.visits:
+            if not (changes := self._changes(visit)):
+                continue
+            name = visit.label_of(next(iter(changes)))[1]
+            where = f"`{name}`" + (f" at {self._sites[name]}" if name in self._sites else "")
+            if self._is_log(visit, changes):
+                if holds_a_fake([each for key, each in visit.box.read().items() if key in changes]):
+                    raise RunAsIs(f"fn appends a tensor to {where}", "Return it instead.")
+                self.walk.reads.logs.add(visit.label)
+                continue
+            is_fill = all(before is MISSING or before is None or before is False for before in changes.values())
+            failure = RunAsIs(
+                f"fn overwrites {where}",
+                "Keep state that changes in a tensor, and update that in place or return it.",
+                may_pass=True,
+                quiet=is_fill and not isinstance(visit.box, boxes.Items),
+            )
+            if not failure.quiet:
+                raise failure
+            filled = filled or failure
+        if filled:
+            raise filled
+
+    def _undo(self, visit: Visit, keep_logs: bool) -> None:
+        changes, now = self._changes(visit), visit.box.read()
+        if keep_logs:  # a bounded deque may have moved its entries
+            swapped = {id(new): visit.found[key] for key, new in visit.replaced.items()}
+            if restored := {key: swapped[id(each)] for key, each in now.items() if id(each) in swapped}:
+                visit.box.update(restored)
+        elif visit.keys is None and (changes or visit.replaced):
+            visit.box.write(visit.found)
+        elif changes or visit.replaced:
+            visit.box.update({key: visit.found[key] for key in visit.replaced} | changes)
+
+
+def _class_of(chain: Chain, frame: types.FrameType) -> type:
+    """The class whose instances a reflective line may read whole. `object` stands for every class."""
+    value = frame.f_locals.get(chain[0], frame.f_globals.get(chain[0], MISSING)) if chain else MISSING
+    for name in chain[1:]:
+        children = vars(value).get("_modules", {}) if issubclass(type(value), nn.Module) else {}
+        value = inspect.getattr_static(value, name, children.get(name, MISSING))
+        if hasattr(type(value), "__get__"):
+            return object
+    return object if value is MISSING else value if issubclass(type(value), type) else type(value)

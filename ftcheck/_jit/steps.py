@@ -1,0 +1,184 @@
+"""The steps from a function to one of its derivatives, each a transform of a function of tensors.
+
+Derivatives are traced from the Python. A graph has lost the custom backwards, hooks and `no_grad` they need.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import compress
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from ftcheck._program.program import Mask, Results
+from ftcheck._rules.routing import exact_layers
+from ftcheck._torch import functorch
+from ftcheck._transforms import levels
+from ftcheck._transforms.common import Differentiated
+from ftcheck._transforms.vmap import vmap
+from ftcheck._util.state import Precision
+
+Function = Callable[[Sequence[Tensor]], Results]
+
+
+@dataclass
+class Notes:
+    """What the steps learn as they run."""
+
+    unbatched: list[frozenset[int]] = field(default_factory=list)  # the results without each batch
+    end_forward: Callable[[], None] = lambda: None
+
+
+def _merged(inputs: Sequence[Tensor], mask: Mask, chosen: Sequence[Tensor]) -> list[Tensor]:
+    remaining = iter(chosen)
+    return [next(remaining) if is_chosen else each for each, is_chosen in zip(inputs, mask, strict=True)]
+
+
+def _call(body: Callable[[list[Tensor]], Any], chosen: list[Tensor]) -> levels.Call:
+    return levels.Call(body, (chosen,), {}, Differentiated((chosen,), 0, "jit"), True, "jit")
+
+
+class Batched(NamedTuple):
+    """`vmap`. A result that is the same for all examples is left without the batch."""
+
+    mask: Mask
+    size: int
+    randomness: Any
+
+    def __call__(
+        self, fn: Function, notes: Notes, is_differentiated: bool, inputs: Sequence[Tensor]
+    ) -> Results:
+        results: Results = []
+        mapped: list[int] = []
+
+        def body(index: Tensor, chosen: list[Tensor]) -> list[Any]:
+            results.extend(fn(_merged(inputs, self.mask, chosen)))
+            level = functorch.current_level()
+            mapped.extend(
+                i for i, each in enumerate(results) if each is not None and functorch.level_of(each) == level
+            )
+            return [index, *(results[i] for i in mapped)]
+
+        index = torch.empty(self.size, device="cpu")  # in case no input has the batch
+        _, *stacked = vmap(body, randomness=self.randomness)(index, list(compress(inputs, self.mask)))
+        notes.unbatched.append(frozenset(range(len(results))).difference(mapped))
+        by_index = dict(zip(mapped, stacked, strict=True))
+        return [by_index.get(i, each) for i, each in enumerate(results)]
+
+
+class Tangent(NamedTuple):
+    """`jvp`."""
+
+    mask: Mask
+
+    def __call__(
+        self, fn: Function, notes: Notes, is_differentiated: bool, inputs: Sequence[Tensor]
+    ) -> Results:
+        primals, moving = inputs[: len(self.mask)], list[int]()
+
+        def body(chosen: list[Tensor]) -> tuple[list[Any], Results]:
+            results = fn(_merged(primals, self.mask, chosen))
+            has_tangent = lambda each: each is not None and forward_ad.unpack_dual(each).tangent is not None
+            moving.extend(i for i, each in enumerate(results) if has_tangent(each))
+            return [*(results[i] for i in moving), chosen[0]], results
+
+        forward = levels.Forward(_call(body, list(compress(primals, self.mask))), inputs[len(self.mask) :])
+        tangents = dict(zip(moving, forward.tangents, strict=False))
+        return [*forward.aux, *map(tangents.get, range(len(forward.aux)))]
+
+
+class _Pass:
+    """A forward pass in reverse mode. Plain autograd takes code that torch.func refuses, such as old Functions."""
+
+    def __init__(self, fn: Function, inputs: Sequence[Tensor], mask: Mask, used: Mask, is_plain: bool) -> None:
+        self._reached: set[int] = set()
+        self._reverse = None
+
+        def body(chosen: list[Tensor]) -> tuple[list[Any], Results]:
+            self._chosen = chosen
+            results = fn(_merged(inputs, mask, chosen))
+            pairs = enumerate(compress(results, used))
+            self._live = {i: each for i, each in pairs if each is not None and each.requires_grad}
+            return [*self._live.values()] or chosen[:1], results
+
+        chosen = list(compress(inputs, mask))
+        with torch.enable_grad():
+            if is_plain:
+                with exact_layers():
+                    _, self.results = body(
+                        [x if x.requires_grad else x.detach().requires_grad_() for x in chosen]
+                    )
+            else:
+                self._reverse = levels.Reverse(_call(body, chosen), lambda _: None, is_grad=True)
+                self.results = self._reverse.aux
+
+    def pull(self, cotangents: Sequence[Tensor], create_graph: bool) -> Results:
+        given = [cotangents[i] for i in self._live]
+        if not given:
+            return [None] * len(self._chosen)
+        if self._reverse is None:
+            outputs = list(self._live.values())
+            return list(
+                torch.autograd.grad(outputs, self._chosen, given, create_graph=create_graph, allow_unused=True)
+            )
+        # torch.func gives zeros where autograd gives nothing, and those could turn into NaN further on.
+        for i, each in enumerate(self._chosen):
+            each.register_hook(partial(self._note, i))
+        gradients = self._reverse.pull(given, retain_graph=create_graph, create_graph=create_graph)
+        return [each if i in self._reached else None for i, each in enumerate(gradients)]
+
+    def _note(self, index: int, gradient: Tensor | None) -> None:
+        if gradient is not None:
+            self._reached.add(index)
+
+
+class Forward(NamedTuple):
+    """The function itself, with the inputs in `mask` requiring gradients."""
+
+    mask: Mask
+    is_plain: bool
+
+    def __call__(
+        self, fn: Function, notes: Notes, is_differentiated: bool, inputs: Sequence[Tensor]
+    ) -> Results:
+        return list(_Pass(fn, inputs, self.mask, (), self.is_plain).results)
+
+
+class Transposed(NamedTuple):
+    """`vjp`. A `joint` step gives the results too, before the gradients."""
+
+    mask: Mask
+    is_plain: bool
+    used: Mask
+    precision: Precision  # of the backward pass
+    joint: bool = False
+
+    def __call__(
+        self, fn: Function, notes: Notes, is_differentiated: bool, inputs: Sequence[Tensor]
+    ) -> Results:
+        forward = _Pass(fn, inputs[: len(self.mask)], self.mask, self.used, self.is_plain)
+        results = list(forward.results) if self.joint else []
+        notes.end_forward()
+        with self.precision.restored(), torch.enable_grad() if is_differentiated else nullcontext():
+            return results + forward.pull(inputs[len(self.mask) :], is_differentiated)
+
+
+Step = Batched | Tangent | Forward | Transposed
+
+
+def derived(fn: Function, steps: Sequence[Step], notes: Notes) -> Function:
+    for i, step in enumerate(steps):
+        fn = partial(step, fn, notes, any(type(later) in (Tangent, Transposed) for later in steps[i + 1 :]))
+    return fn
+
+
+def name_of(steps: Sequence[Step], name: str) -> str:
+    """As the user would have written the nest."""
+    for step in steps:
+        if word := {Batched: "vmap", Tangent: "jvp", Transposed: "vjp"}.get(type(step)):
+            name = f"{word}({name})"
+    return name

@@ -1,0 +1,1 @@
+"""The program primitive: a pure function of tensors as one node under every transform."""

@@ -1,15 +1,32 @@
 """What the test files share."""
 
+import shutil
+
 import optree
+import pytest
 import torch
 
 import ftcheck as ft
 
 MIB = 2**20
 
+_needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a C++ compiler")
+BACKENDS = ["eager", pytest.param("inductor", marks=[_needs_compiler, pytest.mark.filterwarnings("ignore")])]
+
 
 def no_remat(fn, **options):
     return fn
+
+
+def logged(fn):
+    """`fn`, with a `log` that gets an entry whenever its Python runs."""
+
+    def wrapped(*args):
+        wrapped.log.append(None)
+        return fn(*args)
+
+    wrapped.log = []
+    return wrapped
 
 
 def leaf(*shape, **options):

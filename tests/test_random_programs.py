@@ -123,6 +123,7 @@ def through_trees(transformed):
 
 
 def layer(name, policy, fn, remat):
+    jit = no_remat if remat is no_remat else ft.jit
     scalar = lambda x: fn(x).sin().sum()
     return {
         "grad": lambda x: ft.grad(lambda tree: scalar(tree["x"]))({"x": x, "none": None})["x"],
@@ -134,11 +135,12 @@ def layer(name, policy, fn, remat):
         "vmap": lambda x: through_trees(ft.vmap(on_trees(fn)))(torch.stack([x, x / 2])).sum(0),
         "chunks": lambda x: ft.vmap(fn, chunk_size=1)(torch.stack([x, x / 2])).sum(0),
         "stock_vmap": lambda x: torch.vmap(fn)(torch.stack([x, x / 2])).sum(0),
+        "jit": lambda x: through_trees(jit(on_trees(fn)))(x),
         "remat": through_trees(remat(on_trees(lambda x: fn(x.sin()).tanh()), policy=policy)),
     }[name]
 
 
-NAMES = ["grad", "vjp", "jvp", "jacrev", "jacfwd", "hvp", "vmap", "chunks", "stock_vmap", *["remat"] * 4]
+NAMES = ["grad", "vjp", "jvp", "jacrev", "jacfwd", "hvp", "vmap", "chunks", "stock_vmap", *["remat", "jit"] * 3]
 
 
 @given(st.lists(st.tuples(st.sampled_from(NAMES), st.sampled_from(POLICIES)), min_size=1, max_size=4), POLICY)

@@ -50,7 +50,9 @@ def _row(region: str, why: str, layout: Layout, nbytes: int, op: str, name: str,
 def _origin_of(node: fx.Node) -> _Origin:
     value, op = node.meta["val"], nodes.op_of(node)
     site = node.meta.get(nodes.SITE) or user_site()
-    return _Origin(_op_name(op or ""), site, layout_of(value, kind_of(value)), value.untyped_storage().nbytes(), 0)
+    return _Origin(
+        _op_name(op or ""), site, layout_of(value, kind_of(value)), value.untyped_storage().nbytes(), 0
+    )
 
 
 class Collector(GraphObserver):
@@ -161,6 +163,8 @@ class Collector(GraphObserver):
             maker = nodes.maker_of(node)
             if maker.op == "call_function" and result.untyped_storage() not in self._listed:
                 self._origins[result.untyped_storage()] = _origin_of(maker)._replace(order=tick())
+        if any(nodes.IN_BACKWARD in node.meta for node in graph.nodes):
+            self._last_task = max(self._last_task, 0)  # so its results are not waiting for a backward pass
         for why, tensors in (("input", run.inputs_kept), ("policy", run.residuals)):
             for tensor in tensors:
                 storage, layout = tensor.untyped_storage(), layout_of(tensor, kind_of(tensor))
@@ -168,7 +172,13 @@ class Collector(GraphObserver):
                 self._listed.add(storage)
                 self._add_row(label, why, origin)
         for node in () if run.is_backward else graphs.kept_within(graph):
-            why = "input" if node.op != "call_function" else "policy" if nodes.IN_REGION in node.meta else "autograd"
+            why = (
+                "input"
+                if node.op != "call_function"
+                else "policy"
+                if nodes.IN_REGION in node.meta
+                else "autograd"
+            )
             self._add_row(label, why, _origin_of(node))
         for call in graphs.recomputed(graph, run.is_backward):
             self._replays[label, _op_name(call.op)] += 1
@@ -180,7 +190,9 @@ class Collector(GraphObserver):
     def graphs(self) -> list[str]:
         named = list(self._graphs.items())
         for graph, _ in named:  # the list grows
-            named += [(each, f"ftcheck.call({each.digest!r})") for each in graph.callees if each not in dict(named)]
+            named += [
+                (each, f"ftcheck.call({each.digest!r})") for each in graph.callees if each not in dict(named)
+            ]
         return [graphs.as_text(name, graph.module) for graph, name in named]
 
     def rows(self) -> list[Row]:

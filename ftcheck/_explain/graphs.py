@@ -34,7 +34,9 @@ def recomputed(graph: fx.Graph, is_backward: bool) -> Iterator[OpCall]:
             continue
         if _is_replay(node) or (is_backward and nodes.IN_BACKWARD not in node.meta):
             value = node.meta.get("val")
-            results = [each for each in (value if isinstance(value, tuple | list) else [value]) if each is not None]
+            results = [
+                each for each in (value if isinstance(value, tuple | list) else [value]) if each is not None
+            ]
             shapes, size = tuple(each.shape for each in results), sum(each.nbytes for each in results)
             yield OpCall(node.target, shapes, size, frozenset(), lambda node=node: _arguments(node), None)  # type: ignore[misc]
 
@@ -48,4 +50,6 @@ def _arguments(node: fx.Node) -> tuple[list[Any], dict[str, Any]]:
 def as_text(name: str, module: fx.GraphModule) -> str:
     """Python code, with each tensor's dtype and shape."""
     code = module.graph.python_code("self", verbose=True).src.strip()
-    return f"# {name}\n" + "\n".join(line for line in code.splitlines() if line.strip() and "# " not in line[:8])
+    return f"# {name}\n" + "\n".join(
+        line for line in code.splitlines() if line.strip() and "# " not in line[:8]
+    )

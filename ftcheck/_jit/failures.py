@@ -1,5 +1,11 @@
-"""The two ways in which a capture fails."""
+"""The two ways in which a capture fails, and the warning when the function then runs as it is."""
 
+import inspect
+import traceback
+import warnings
+from collections.abc import Callable
+
+from ftcheck._util.sites import is_library, user_site
 from ftcheck.errors import RematError
 
 
@@ -20,4 +26,34 @@ class RunAsIs(BaseException):
     def __init__(self, cause: str, advice: str, *, may_pass: bool = False, quiet: bool = False) -> None:
         self.cause, self.advice = cause, advice
         self.may_pass = may_pass  # the next call deserves another try
-        self.quiet = quiet  # and no warning is due before that one fails too
+        self.quiet = quiet  # and no warning is due unless that one fails too
+        self.confirm: Callable[[], None] = lambda: None  # to call once the function has run without an error
+
+    @classmethod
+    def because_of(cls, error: BaseException, confirm: Callable[[], None] = lambda: None) -> "RunAsIs":
+        if isinstance(error, Uncapturable | RunAsIs):
+            failure = cls(error.cause, error.advice)
+        else:
+            failure = cls(f"its capture at {user_site()} raised {type(error).__name__}", str(error))
+        failure.confirm = confirm
+        return failure
+
+
+def warn(message: str) -> None:
+    """At the user's line."""
+    modules = (
+        frame.f_globals.get("__name__") or "" for frame, _ in traceback.walk_stack(inspect.currentframe())
+    )
+    warnings.warn(message, stacklevel=next((i for i, each in enumerate(modules, 1) if not is_library(each)), 1))
+
+
+class Warnings:
+    """One warning for each cause."""
+
+    def __init__(self) -> None:
+        self._causes: set[str] = set()
+
+    def once(self, name: str, error: BaseException) -> None:
+        if (failure := RunAsIs.because_of(error)).cause not in self._causes:
+            self._causes.add(failure.cause)
+            warn(f"jit: {name} runs as it is, with no speed-up, because {failure.cause}. {failure.advice}")

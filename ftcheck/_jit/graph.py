@@ -13,12 +13,12 @@ from torch import Tensor, fx
 from ftcheck._jit.passes import nodes
 from ftcheck._jit.passes.draws import isolate_draws
 from ftcheck._jit.passes.layouts import inputs_read_by_offset, laid_out, pin_layouts
-from ftcheck._jit.signature import Meta, meta_of
+from ftcheck._jit.signature import meta_of
 from ftcheck._jit.state.watch import traced_by
 from ftcheck._program.program import Results
 from ftcheck._tape import scopes
 from ftcheck._tape.ops.opclass import declare_pure
-from ftcheck._torch import tracing
+from ftcheck._torch import ops, tracing
 from ftcheck._torch.dispatch import is_tracing, without_transforms
 from ftcheck._torch.tensors import with_counter
 from ftcheck.errors import RematError
@@ -48,12 +48,14 @@ class Graph:
         storages = [nodes.storage_of(node) for node in outputs]
         self._same_storage = [(i, storages.index(storages[i])) for i in self._aliased]
         has_effects = nodes.written_inputs(graph) or any(map(nodes.has_effect, graph.nodes))
-        self._can_be_an_op = bool(inputs and outputs) and not (has_effects or self.offsets)
-
-    @property
-    def results(self) -> list[Meta | None]:
-        outputs = iter(self._outputs)
-        return [next(outputs) if present else None for present in self._present]
+        # A fake kernel does not know how large its workspace is, and a real one makes it only in grad mode.
+        self._has_workspace = any(ops.makes_a_workspace(node.target) for node in graph.nodes)
+        self._can_be_an_op = bool(inputs and outputs) and not (
+            has_effects or self.offsets or self._has_workspace
+        )
+        remaining = iter(self._outputs)
+        self.results = [next(remaining) if is_present else None for is_present in present]
+        self.devices = {each.device for each in (*self.inputs, *self._outputs)}
 
     def fits(self, inputs: Sequence[Tensor]) -> bool:
         return all(inputs[i].storage_offset() == offset for i, offset in self.offsets.items())
@@ -78,11 +80,12 @@ class Graph:
     def op_by_op(self) -> Run:
         forward: Any = fx.GraphModule(self.module, pin_layouts(self.module.graph)).forward
         forward.__globals__["__name__"] = __name__  # so that its lines are not taken for the user's
-        return forward  # type: ignore[no-any-return]
+        return torch.enable_grad()(forward) if self._has_workspace else forward  # type: ignore[no-any-return]
 
     @cached_property
     def compiled(self) -> Run:
-        if self.backend == "eager" or all(node.op != "call_function" for node in self.module.graph.nodes):
+        is_empty = all(node.op != "call_function" for node in self.module.graph.nodes)
+        if self.backend == "eager" or is_empty or self._has_workspace:
             return self.op_by_op
         with LOCK, tracing.outside_everything(), torch.no_grad():
             graph = (
@@ -115,7 +118,7 @@ class Graph:
 
     def as_an_op(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         """An op's results must each have memory of their own, laid out as promised."""
-        outputs = list(self.compiled(*inputs))
+        outputs = [each.resolve_conj().resolve_neg() for each in self.compiled(*inputs)]
         for i in self._aliased:
             outputs[i] = outputs[i].clone()
         return [laid_out(each, stride) for each, stride in zip(outputs, self._op_strides, strict=True)]

@@ -19,7 +19,7 @@ _ATOMS = {type(None), bool, int, str, bytes, range, type(...), torch.dtype, torc
 _NUMBERS = {"builtins", "numpy", "fractions", "decimal"}
 
 
-def atom_key(value: Any) -> Hashable | None:
+def atom_key(value: Any) -> tuple[type, Any] | None:
     """What an immutable value compares by, or None if it is to be compared by its identity or its parts."""
     cls = type(value)
     if cls in _ATOMS:
@@ -75,7 +75,7 @@ def metas(tensors: Sequence[Tensor]) -> tuple[Any, ...]:
 
 
 def meta_of(tensor: Tensor) -> Meta:
-    return Meta(*metas([tensor])[0], tensor.storage_offset())  # type: ignore[call-arg, arg-type]
+    return Meta(*metas([tensor])[0], tensor.storage_offset())  # type: ignore[call-arg]
 
 
 def signature_of(tensors: Sequence[Tensor]) -> Hashable:

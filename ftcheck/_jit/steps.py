@@ -49,9 +49,7 @@ class Batched(NamedTuple):
     size: int
     randomness: Any
 
-    def __call__(
-        self, fn: Function, notes: Notes, is_differentiated: bool, inputs: Sequence[Tensor]
-    ) -> Results:
+    def run(self, fn: Function, notes: Notes, is_differentiated: bool, inputs: Sequence[Tensor]) -> Results:
         results: Results = []
         mapped: list[int] = []
 
@@ -75,9 +73,7 @@ class Tangent(NamedTuple):
 
     mask: Mask
 
-    def __call__(
-        self, fn: Function, notes: Notes, is_differentiated: bool, inputs: Sequence[Tensor]
-    ) -> Results:
+    def run(self, fn: Function, notes: Notes, is_differentiated: bool, inputs: Sequence[Tensor]) -> Results:
         primals, moving = inputs[: len(self.mask)], list[int]()
 
         def body(chosen: list[Tensor]) -> tuple[list[Any], Results]:
@@ -92,7 +88,7 @@ class Tangent(NamedTuple):
 
 
 class _Pass:
-    """A forward pass in reverse mode. Plain autograd takes code that torch.func refuses, such as old Functions."""
+    """A forward pass in reverse mode. Plain autograd takes code that torch.func refuses."""
 
     def __init__(self, fn: Function, inputs: Sequence[Tensor], mask: Mask, used: Mask, is_plain: bool) -> None:
         self._reached: set[int] = set()
@@ -142,9 +138,7 @@ class Forward(NamedTuple):
     mask: Mask
     is_plain: bool
 
-    def __call__(
-        self, fn: Function, notes: Notes, is_differentiated: bool, inputs: Sequence[Tensor]
-    ) -> Results:
+    def run(self, fn: Function, notes: Notes, is_differentiated: bool, inputs: Sequence[Tensor]) -> Results:
         return list(_Pass(fn, inputs, self.mask, (), self.is_plain).results)
 
 
@@ -157,9 +151,7 @@ class Transposed(NamedTuple):
     precision: Precision  # of the backward pass
     joint: bool = False
 
-    def __call__(
-        self, fn: Function, notes: Notes, is_differentiated: bool, inputs: Sequence[Tensor]
-    ) -> Results:
+    def run(self, fn: Function, notes: Notes, is_differentiated: bool, inputs: Sequence[Tensor]) -> Results:
         forward = _Pass(fn, inputs[: len(self.mask)], self.mask, self.used, self.is_plain)
         results = list(forward.results) if self.joint else []
         notes.end_forward()
@@ -172,7 +164,7 @@ Step = Batched | Tangent | Forward | Transposed
 
 def derived(fn: Function, steps: Sequence[Step], notes: Notes) -> Function:
     for i, step in enumerate(steps):
-        fn = partial(step, fn, notes, any(type(later) in (Tangent, Transposed) for later in steps[i + 1 :]))
+        fn = partial(step.run, fn, notes, any(type(later) in (Tangent, Transposed) for later in steps[i + 1 :]))
     return fn
 
 

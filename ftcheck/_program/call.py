@@ -7,7 +7,7 @@
 | grad, or plain autograd | One autograd node that saves the inputs. Its backward calls `transposed`.   |
 | none                    | `run`.                                                                      |
 
-The rules are written by hand because `autograd.Function` repeats the primal under jvp, and gives zero under two.
+They are written by hand because `autograd.Function` repeats the primal under jvp, and gives zero under two.
 """
 
 from collections.abc import Sequence

@@ -33,8 +33,10 @@ class Program(ABC):
     turn, so every order and nesting follows.
     """
 
-    draws = False
-    """Whether it draws random numbers, and so must be batched even where no input is."""
+    @property
+    def draws(self) -> bool:
+        """Whether it draws random numbers, and so must be batched even where no input is."""
+        return False
 
     @abstractmethod
     def run(self, inputs: Sequence[Tensor]) -> Results:

@@ -123,8 +123,9 @@ def unwrap_dead(tensor: Tensor) -> Tensor:
 
 
 def data_of(tensor: Tensor) -> Tensor:
-    *_, data = layers(tensor)
-    return data
+    while is_batched(tensor) or is_tracking(tensor):
+        tensor = unwrap(tensor)
+    return tensor
 
 
 def is_tracked(tensor: Tensor) -> bool:

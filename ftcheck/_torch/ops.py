@@ -198,12 +198,22 @@ def reads_no_flag(op: Op) -> bool:
 
 def is_cheap(op: Op) -> bool:
     """Whether `op` does little more than pass over its arguments once."""
-    fills = _name(op).removeprefix("new_").removesuffix("_like") in ("zeros", "ones", "full", "arange", "empty_strided")
+    fills = _name(op).removeprefix("new_").removesuffix("_like") in (
+        "zeros",
+        "ones",
+        "full",
+        "arange",
+        "empty_strided",
+    )
     return fills or reads_no_flag(op) or _name(op) in ("_to_copy", "scalar_tensor", "lift_fresh_copy")
 
 
 def is_uninitialized(op: Op) -> bool:
     return _name(op).removeprefix("new_").startswith("empty")
+
+
+def makes_a_workspace(op: object) -> bool:
+    return isinstance(op, Op) and _name(op) in ("mkldnn_rnn_layer", "mkldnn_rnn_layer_backward")
 
 
 def is_workspace(op: Op, result: torch.Tensor) -> bool:

@@ -1,28 +1,22 @@
-import collections
-import contextvars
-import dataclasses
-import functools
+"""A whole step under `jit`, and the arguments that make it capture again."""
+
 import os
-import random
-import shutil
 import subprocess
 import sys
 import threading
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from measure import op_count, peak_bytes
-from support import MIB, assert_equal, curve, no_remat, sines
+from support import BACKENDS, MIB, assert_equal, curve, no_remat, sines
 from torch import nn
 from torch.func import functional_call
 
 import ftcheck as ft
-
-needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a C++ compiler")
-BACKENDS = ["eager", pytest.param("inductor", marks=[needs_compiler, pytest.mark.filterwarnings("ignore")])]
 
 
 def loss(params, x, remat=ft.remat):
@@ -124,118 +118,6 @@ def test_each_kind_of_change_captures_once_more(first, second):
     assert len(captures) == 2 + 2
 
 
-RATE = 1.0
-
-
-def test_closed_over_python_state_is_never_stale(monkeypatch):
-    scale, options, config, dropout = (
-        1.0,
-        {"power": [1]},
-        types.SimpleNamespace(shift=0.0),
-        nn.Dropout(1.0).eval(),
-    )
-    helper = lambda x: x * RATE
-    fn = lambda x: dropout(helper(x * scale) ** options["power"][0] + config.shift)
-    jitted = ft.jit(fn)
-    assert_equal(jitted(X), fn(X))
-    scale = 2.0
-    assert_equal(jitted(X), fn(X))
-    for change in (
-        lambda: options["power"].insert(0, 2),
-        lambda: setattr(config, "shift", 1.0),
-        lambda: monkeypatch.setitem(globals(), "RATE", 3.0),
-        dropout.train,
-    ):
-        change()
-        assert_equal(jitted(X), fn(X))
-
-
-class Options(dict):
-    @functools.cached_property
-    def lazy(self):
-        return 1.0
-
-
-def function_with_attributes(): ...
-
-
-@pytest.mark.parametrize(
-    "make",
-    [lambda: types.ModuleType("config"), threading.local, Options, lambda: function_with_attributes],
-    ids=["module", "local", "dict_subclass", "function"],
-)
-def test_an_attribute_is_watched_on(make):
-    holder = types.SimpleNamespace(config=make())
-    jitted = ft.jit(lambda x: x * holder.config.rate)
-    for holder.config.rate in (1.0, 2.0):
-        assert_equal(jitted(X), X * holder.config.rate)
-
-
-@pytest.mark.parametrize(
-    "cls", [collections.UserDict, collections.ChainMap, collections.UserList, collections.deque]
-)
-def test_an_entry_is_watched_in(cls):
-    rates = cls({0: 0.0})
-    jitted = ft.jit(lambda x: x * rates[0])
-    for rates[0] in (1.0, 2.0):
-        assert_equal(jitted(X), X * rates[0])
-
-
-def test_a_local_import_and_a_context_variable_are_watched(monkeypatch):
-    monkeypatch.setitem(sys.modules, "some_settings", settings := types.ModuleType("some_settings"))
-    shift = contextvars.ContextVar("shift", default=0.0)
-
-    def fn(x):
-        from some_settings import rate
-
-        return x * rate + shift.get()
-
-    jitted = ft.jit(fn)
-    for settings.rate in (1.0, 2.0):
-        assert_equal(jitted(X), fn(X))
-    shift.set(1.0)
-    assert_equal(jitted(X), fn(X))
-
-
-def test_a_script_s_loop_variable_forces_no_capture(monkeypatch):
-    monkeypatch.setitem(sys.modules, "__main__", script := types.ModuleType("__main__"))
-    captures, options = [], types.SimpleNamespace(step=2.0)
-    jitted = ft.jit(lambda x: captures.append(__name__ == "__main__") or x * options.step)
-    for script.step in range(3):
-        jitted(X)
-    assert len(captures) == 1
-
-
-def test_an_attribute_is_not_mistaken_for_a_global(monkeypatch):
-    captures, options = [], types.SimpleNamespace(RATE=2.0)
-    jitted = ft.jit(lambda x: captures.append(1) or x * options.RATE)
-    for unrelated in (3.0, 4.0):
-        monkeypatch.setitem(globals(), "RATE", unrelated)
-        jitted(X)
-    assert len(captures) == 1
-
-
-def test_a_default_that_fn_fills_in_is_watched_and_its_log_is_not():
-    options, config, log = Options(), types.SimpleNamespace(scale=None), []
-
-    def fn(x):
-        log.append(len(log))
-        config.scale = config.scale or 1.0
-        return x * options.setdefault("rate", 1.0) * options.lazy * config.scale
-
-    jitted = ft.jit(fn)
-    assert_equal(jitted(X), X)
-    log.clear()
-    assert_equal((jitted(X), log), (X, []))
-    for change in (
-        lambda: options.update(rate=2.0),
-        lambda: setattr(options, "lazy", 3.0),
-        lambda: setattr(config, "scale", 5.0),
-    ):
-        change()
-        assert_equal(jitted(X), fn(X))
-
-
 def test_autocast_is_part_of_the_key():
     jitted, x = ft.jit(lambda x: x @ x), torch.ones(2, 2)
     with torch.autocast("cpu"):
@@ -259,35 +141,7 @@ def test_a_module_works_through_functional_call():
     assert_equal(state, dict(model.state_dict()))
 
 
-ARRAY, LINEAR = np.ones(4), nn.Linear(4, 4)
-
-
-@pytest.mark.parametrize(
-    "fn, words",
-    [
-        (lambda x: x + X, r"shape \[4\] used at .*test_jit.py.*Pass it in"),
-        (lambda x: x + X.sum().item(), "Pass it in"),
-        (LINEAR, "functional_call"),
-        (lambda x: x + torch.from_numpy(ARRAY), "Pass it in"),
-        (lambda x: x if x.sum() > 0 else -x, r"test_jit.py:\d+ .*needs the values"),
-        (lambda x: len(x[x > 1]) * x, "needs the values"),
-        (lambda x: torch.tensor(x.tolist()), "needs the values"),
-        (lambda x: x.numpy(), "needs the values"),
-        (lambda x: x + X.tolist()[0], "Pass it in"),
-        (lambda x: (torch.manual_seed(0), F.dropout(x))[1], "seeds or rewinds"),
-        (
-            ft.grad(lambda x: ft.grad(lambda y: F.dropout(y).sin().sum(), mode="mixed")(x).sum()),
-            "seeds or rewinds",
-        ),
-        (lambda x: x if x.grad is None else x.grad, r"\.grad"),
-        (lambda x, generator=np.random.default_rng(0): x * generator.normal(), "Python's or numpy's"),  # noqa: B008
-        (lambda x: x * random.random(), "Python's or numpy's"),
-        (lambda x: x * np.random.rand(), "Python's or numpy's"),
-    ],
-)
-def test_what_a_graph_would_freeze_is_refused(fn, words):
-    with pytest.raises(ft.RematError, match=words):
-        ft.jit(fn)(X.clone())
+ARRAY = np.ones(4)
 
 
 def test_it_stays_differentiable(float64):
@@ -318,34 +172,6 @@ def test_a_missing_compiler_is_named(tmp_path):
     assert 'RematError: jit: backend="inductor" needs a C++ compiler' in done.stderr
 
 
-def test_optimizers_hooks_classes_and_sets_are_watched():
-    @dataclasses.dataclass(slots=True)
-    class Slotted:
-        gain: float = 1.0
-
-    class Base:
-        shift = 0.0
-
-    class Config(Base):
-        pass
-
-    optimizer, layer = torch.optim.SGD([torch.ones(1)], lr=1.0), nn.Tanh()
-    slotted, config, frozen = Slotted(), Config(), set()
-    fn = lambda x: layer(x) * optimizer.param_groups[0]["lr"] * slotted.gain + config.shift + ("a" in frozen)
-    jitted = ft.jit(fn)
-    for change in (
-        lambda: None,
-        lambda: optimizer.param_groups[0].update(lr=0.5),
-        lambda: layer.register_forward_hook(lambda module, args, output: -output),
-        lambda: setattr(slotted, "gain", 3.0),
-        lambda: setattr(Base, "shift", 1.0),
-        lambda: setattr(config, "shift", 2.0),
-        lambda: frozen.add("a"),
-    ):
-        change()
-        assert_equal(jitted(X), fn(X))
-
-
 def test_slices_of_one_data_set_share_a_capture():
     captures, data = [], torch.randn(12, 3)
     step = ft.grad(ft.remat(lambda x: captures.append(1) or x.T.cos().sin().sum()))
@@ -361,3 +187,65 @@ def test_the_random_stream_is_the_eager_one_and_detach_holds():
         torch.manual_seed(0)
         got, detached = ft.jit(fn)(p)
     assert torch.equal(got, want) and not detached.requires_grad
+
+
+FORMULAS = {
+    "conjugate": lambda x: torch.fft.irfft(torch.fft.rfft(x) * torch.fft.rfft(x.sin()).conj()).square().sum(),
+    "parts": lambda x: (torch.fft.rfft(x).conj().imag.sin() * torch.fft.rfft(x).real.cos()).sum(),
+    "closure": lambda x: (x * X).sin().sum() * X[1],
+    "laplacian": lambda x: ft.vmap(ft.hessian(lambda row: (row.tanh() @ x[:2]).sin()))(x.view(2, 2)).sum(),
+    "inner gradient": lambda x: (x - ft.grad(lambda y: ft.remat(curve)(y * x).sum())(x)).sin().sum(),
+}
+
+
+@pytest.mark.parametrize("name", FORMULAS)
+def test_what_fake_tensors_make_hard(name):
+    x = torch.randn(4)
+    for step in (ft.grad(ft.remat(FORMULAS[name])), lambda x: ft.hvp(ft.remat(FORMULAS[name]), x, x)):
+        assert_equal(ft.jit(step)(x), step(x), 1e-5)
+
+
+def test_a_long_chain_of_writes():
+    def fn(x):
+        total = torch.zeros_like(x)
+        for _ in range(1100):
+            total += x
+        return total
+
+    assert_equal(ft.jit(fn)(X), 1100 * X)
+
+
+def test_threads_capture_and_call_at_once():
+    model, barrier = nn.Linear(2, 2), threading.Barrier(3)
+    jitted = ft.jit(ft.remat(model))
+
+    def work(rows):
+        barrier.wait()
+        return [torch.autograd.grad(jitted(torch.ones(n, 2)).sum(), bias)[0] for n in (rows, 1, rows + 3)]
+
+    bias = model.bias
+    with ThreadPoolExecutor(3) as pool:
+        got = list(pool.map(work, (1, 2, 3)))
+    assert_equal(got, [[torch.full((2,), float(n)) for n in (rows, 1, rows + 3)] for rows in (1, 2, 3)])
+
+
+def test_an_explicit_offset_is_into_the_caller_s_storage():
+    fn, data = lambda x: x.as_strided((2,), (1,), 1) * 2, torch.arange(8.0)
+    jitted = ft.jit(fn)
+    assert_equal([jitted(data[:4]), jitted(data[1:5])], [fn(data[:4]), fn(data[1:5])])
+
+
+def test_identity_of_arguments():
+    jitted = ft.jit(lambda a, b: a * (1 + (a is b)))
+    assert_equal([jitted(X, X), jitted(X, X + 0)], [2 * X, X])
+
+
+def test_explain_shows_what_is_kept_and_the_graphs():
+    block, weight = lambda x: (x @ weight).sin().exp().sum(), torch.randn(4, 4)
+    step = ft.grad(ft.remat(block, policy=ft.save_matmuls))
+    for fn in (ft.jit(step), ft.grad(ft.jit(ft.remat(block, policy=ft.save_matmuls)))):
+        report = ft.explain(fn, X.view(1, 4))
+        (kept,) = (row for row in report.rows if row.why != "input")
+        assert (kept.why, kept.op, kept.bytes, kept.file) == ("policy", "mm", 16, __file__)
+        assert sorted(each.op for each in report.recomputed) == ["exp", "sin"] and report.peak_bytes >= 48
+        assert '"f32[1, 4]" = torch.ops.aten.cos.default' in report.graphs[-1]

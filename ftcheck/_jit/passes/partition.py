@@ -77,6 +77,8 @@ def partition(joint: fx.Graph, primal_count: int, result_count: int) -> tuple[fx
     the cotangents and the residuals to the gradients.
     """
     inputs, outputs = nodes.inputs_of(joint), nodes.outputs_of(joint)
+    if nodes.reshapes_in_place(joint):
+        raise ValueError("a view cannot be taken again if its base has changed shape since")
     results, gradients = outputs[:result_count], outputs[result_count:]
     body = [node for node in joint.nodes if node.op not in ("placeholder", "output")]
     early = _ancestors([*results, *(node for node in body if nodes.AFTER_FORWARD not in node.meta)])

@@ -3,6 +3,8 @@
 torch has a special tensor for them, which fake tensors lack. Like that one, these give zero even times NaN.
 """
 
+from typing import Any
+
 from torch import Tensor, fx
 
 from ftcheck._jit.passes import nodes
@@ -39,7 +41,7 @@ def fold_zeros(graph: fx.Graph) -> fx.Graph:
 
 def _make_zeros(node: fx.Node, like: Tensor) -> None:
     with node.graph.inserting_before(node):
-        options = {"dtype": like.dtype, "device": like.device}
+        options: dict[str, Any] = {"dtype": like.dtype, "device": like.device}
         empty = node.graph.call_function(aten.empty_strided.default, (like.shape, like.stride()), options)
     empty.meta["val"] = like
     node.target, node.args, node.kwargs = aten.zeros_like.default, (empty,), {}

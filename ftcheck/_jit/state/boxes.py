@@ -43,7 +43,8 @@ class Entries(Box):
     def __init__(self, owner: dict[Any, Any]) -> None:
         base: Any = OrderedDict if issubclass(type(owner), OrderedDict) else dict
         self.owner, self._base = owner, base
-        self.outline = tuple if type(owner) in (dict, OrderedDict, defaultdict) else _keys_of(base)
+        is_builtin = type(owner) in (dict, OrderedDict, defaultdict)
+        self.outline = (tuple if dict.__len__(owner) else len) if is_builtin else _keys_of(base)
 
     def read(self) -> Contents:
         return {key: dict.get(self.owner, key) for key in list(self._base.__iter__(self.owner))}

@@ -36,16 +36,16 @@ class Guard:
     """
 
     def __init__(self, reads: Reads, roots: Sequence[Any], beyond: "Guard | None" = None) -> None:
-        self.roots, self._reads = roots, reads
+        self.roots, self.reads = roots, reads
         self.sources: list[Source] = []
         generators: list[Any] = []
         walk = Walk(reads, self._hide, generators.append)
         walk.start(roots)
         self.fingerprint, self.by_identity, self.generators = walk.fingerprint, walk.by_identity, generators
-        self._visits = walk.visits
+        self.visits = walk.visits
         self._values: defaultdict[Callable[..., Any], list[tuple[Any, ...]]] = defaultdict(list)
         self._outlines: defaultdict[Callable[..., Any], list[tuple[Any, ...]]] = defaultdict(list)
-        known = {} if beyond is None else {_identity(each.box): each.found for each in beyond._visits}
+        known = {} if beyond is None else {_identity(each.box): each.found for each in beyond.visits}
         for visit in walk.visits:
             self._add_checks(visit, known.get(_identity(visit.box)))
         self.is_empty = not (self._values or self._outlines)
@@ -91,7 +91,7 @@ class Guard:
     def reinstated(self, tensors: Sequence[Tensor]) -> Iterator[None]:
         """Put the state back as it was, with these as its tensors, and afterwards as it is now."""
         with ExitStack() as undo:
-            for visit in self._visits:
+            for visit in self.visits:
                 box, now = visit.box, visit.box.read()
                 then = visit.found | {key: _filled(each, tensors) for key, each in visit.replaced.items()}
                 if visit.keys is None:
@@ -100,7 +100,7 @@ class Guard:
                         box.write(then)
                     continue
                 if visit.cls is not None:
-                    then |= dict.fromkeys((now.keys() - visit.keys) & self._reads.attributes, MISSING)
+                    then |= dict.fromkeys((now.keys() - visit.keys) & self.reads.attributes, MISSING)
                 if changes := {key: each for key, each in then.items() if now.get(key, MISSING) is not each}:
                     undo.callback(box.update, {key: now.get(key, MISSING) for key in changes})
                     box.update(changes)

@@ -21,10 +21,10 @@ import torch
 from torch import Tensor, nn
 
 from ftcheck._jit.failures import RunAsIs
+from ftcheck._jit.signature import atom_key, is_plain
 from ftcheck._jit.state import boxes
 from ftcheck._jit.state.boxes import MISSING, Box, Contents
 from ftcheck._jit.state.lines import Label, is_followed
-from ftcheck._jit.signature import atom_key, is_plain
 
 LONGEST = 10_000  # a longer container is guarded by its length alone
 LARGEST = 2**20  # and an array of more bytes by its identity
@@ -149,10 +149,9 @@ class Walk:
     def _follow(self, visit: Visit, keys: Iterable[Any], contents: Contents | None = None) -> None:
         box, replaced = visit.box, {}
         contents = box.read() if contents is None else contents
-        for key in keys:
-            if key in visit.found:
-                continue
-            value = visit.found[key] = contents.get(key, MISSING)
+        new_keys = {key: contents.get(key, MISSING) for key in keys if key not in visit.found}
+        visit.found |= new_keys  # all at once, so that the box can be restored wherever the walk stops
+        for key, value in new_keys.items():
             self._visit(key, _NO_LABEL, None)
             if key == "__dict__" and isinstance(box, boxes.Fields):
                 self._enter_some(boxes.Entries(value), type(box.owner))
@@ -185,6 +184,8 @@ class Walk:
         if issubclass(type(value), Tensor):
             if source is None or source[0] is None:
                 self._fail("fn looks into a dict or a set whose keys are tensors", "Use names as the keys.")
+            if nn.parameter.is_lazy(value):
+                self._fail("a lazy module has no weights yet", "Call it once first.", may_pass=True, quiet=True)
             self.fingerprint.append(Tensor)
             return self._on_tensor(value, source) if is_plain(value) else self._by_identity(value)
         if (seen := self._seen.get(id(value))) is not None:
@@ -203,8 +204,8 @@ class Walk:
             self.by_identity.append(new)  # a weak reference does not keep its new target
         return self._seen[id(value)][2]
 
-    def _fail(self, cause: str, advice: str) -> NoReturn:
-        self.failure = RunAsIs(cause, advice)
+    def _fail(self, cause: str, advice: str, **options: bool) -> NoReturn:
+        self.failure = RunAsIs(cause, advice, **options)
         raise self.failure
 
     def _by_identity(self, value: Any) -> Any:
@@ -285,7 +286,7 @@ def _slots_of(cls: type) -> list[str]:
     return [name for name, each in vars(cls).items() if type(each) is types.MemberDescriptorType]
 
 
-def _is_only_attributes(cls: type) -> bool:
+def _is_only_attributes(cls: Any) -> bool:
     """Whether an instance has no state but its attributes, and no code that reads them unseen."""
     is_seen = is_followed(cls.__module__) or issubclass(cls, nn.Module)
     return cls is types.SimpleNamespace or (cls.__new__ is object.__new__ and is_seen)

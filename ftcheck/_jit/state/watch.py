@@ -139,7 +139,7 @@ class Watch:
         self.walk.add_globals(scope, line.globals)
         for name in line.imports:
             spellings = name, name.partition(".")[0], f"{scope.get('__package__')}.{name}"
-            self.walk.add_globals(sys.modules, [each for each in spellings if each in sys.modules])
+            self.walk.add_globals(sys.modules, spellings)
         self._inspected |= line.inspected
         site = Site(frame.f_code.co_filename, frame.f_lineno)
         self._sites |= dict.fromkeys(
@@ -156,7 +156,7 @@ class Watch:
             if visit.cls is not None and not self.walk.is_reflected(visit.cls):
                 added = self.walk.reads.attributes.intersection(added)
         written = [*(key for key in given if not is_same(given[key], now.get(key, MISSING))), *added]
-        is_import = lambda key: key not in given and issubclass(type(now[key]), types.ModuleType)
+        is_import = lambda key: given.get(key, MISSING) is MISSING and type(now[key]) is types.ModuleType
         return {key: visit.found.get(key, MISSING) for key in written if not is_import(key)}
 
     def _is_log(self, visit: Visit, changes: Contents) -> bool:
@@ -181,7 +181,8 @@ class Watch:
             is_fill = all(before is MISSING or before is None or before is False for before in changes.values())
             failure = RunAsIs(
                 f"fn overwrites {where}",
-                "Keep state that changes in a tensor, and update that in place or return it.",
+                "Keep state that changes in a tensor, and update that in place or return it. If this is a KV "
+                "cache that you do not need, pass use_cache=False.",
                 may_pass=True,
                 quiet=is_fill and not isinstance(visit.box, boxes.Items),
             )

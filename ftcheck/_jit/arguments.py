@@ -1,0 +1,78 @@
+"""A call of a jitted function, taken apart."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ftcheck._jit.signature import atom_key, signature_of
+from ftcheck._torch.functorch import unwrap_dead
+from ftcheck._util.state import Precision
+from ftcheck._util.trees import Flat, key_orders
+
+
+class Settings(NamedTuple):
+    """The state of torch that a function is called in."""
+
+    grad_enabled: bool
+    precision: Precision
+    device: torch.device
+
+    @contextmanager
+    def restored(self) -> Iterator[None]:
+        with ExitStack() as exits:
+            exits.enter_context(torch.set_grad_enabled(self.grad_enabled))
+            exits.enter_context(self.precision.restored())
+            if self.device != torch.get_default_device():
+                exits.enter_context(self.device)
+            yield
+
+
+class Arguments:
+    """Tensors are inputs, plain values go in the key, and the function and other objects are a guard's roots."""
+
+    def __init__(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> None:
+        self._flat = flat = Flat((args, kwargs), "arguments")
+        self.tensors = [unwrap_dead(each) for each in flat.tensors]
+        self.count = len(self.tensors)
+        self.settings = Settings(torch.is_grad_enabled(), Precision(), torch.get_default_device())
+        self.roots: list[Any] = [fn]
+        self._root_indices: list[int] = []
+        self._static: list[Any] = [flat.spec, key_orders((args, kwargs))]
+        for index, leaf in enumerate(flat.leaves):
+            key = Tensor if issubclass(type(leaf), Tensor) else atom_key(leaf)
+            self._static.append(key or type(leaf))
+            if key is None:
+                self.roots.append(leaf)
+                self._root_indices.append(index)
+
+    def unhashable(self) -> TypeError | None:
+        """Such an object, as a numpy array is, would capture again at each change."""
+        for index in self._root_indices:
+            if (cls := type(self._flat.leaves[index])).__hash__ is None:
+                path = self._flat.path(index).replace("arguments[0]", "args").replace("arguments[1]", "kwargs")
+                return TypeError(f"jit: {path} must be a tensor, a pytree or hashable, got {cls.__name__}")
+        return None
+
+    def key(self) -> Hashable:
+        return *self._static, self.settings, signature_of(self.tensors)
+
+    def modules(self) -> list[nn.Module]:
+        return [root for root in self.roots if issubclass(type(root), nn.Module)]
+
+    def without_values(self) -> "Arguments":
+        """Let go of the tensors and the roots, where only the structure is needed later."""
+        self._flat.drop_tensors()
+        for index in self._root_indices:
+            self._flat.leaves[index] = None
+        self.tensors, self.roots = [], []
+        return self
+
+    def rebuild(self, tensors: Sequence[Tensor], roots: Sequence[Any]) -> tuple[Any, Any]:
+        leaves = list(self._flat.leaves)
+        for index, root in zip(self._root_indices, roots[1:], strict=True):
+            leaves[index] = root
+        args, kwargs = self._flat.rebuild(tensors, leaves)
+        return args, kwargs

@@ -1,0 +1,168 @@
+"""A capture as one caller uses it: calling its function again, and caching the graphs of its derivatives."""
+
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass, field
+from functools import cached_property, reduce
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+
+from ftcheck._jit.arguments import Arguments
+from ftcheck._jit.capture.first import Captured
+from ftcheck._jit.capture.trace import Trace
+from ftcheck._jit.failures import Warnings
+from ftcheck._jit.graph import LOCK, Graph, graph_of
+from ftcheck._jit.randomness import Draws
+from ftcheck._jit.signature import Meta
+from ftcheck._jit.state.guard import Guard
+from ftcheck._jit.state.watch import Watch, current_watch
+from ftcheck._jit.steps import Function, Notes, Step, Transposed, derived
+from ftcheck._program.program import Mask, Results
+from ftcheck._torch import tracing
+from ftcheck._transforms.remat import InRegion
+
+_NOTHING = torch.empty(0, device="meta")
+
+
+@dataclass(eq=False)
+class Derivative:
+    """One nest of transforms over a captured function, in the tree of all that have been met."""
+
+    steps: tuple[Step, ...] = ()
+    children: dict[tuple[type, Step], "Derivative"] = field(default_factory=dict)
+    traced: dict[Hashable, "Traced | None"] = field(default_factory=dict)  # by the layout of the inputs
+    last_backward: dict[Mask, Transposed] = field(default_factory=dict)  # the best guess at the next one
+
+    def then(self, *steps: Step) -> "Derivative":
+        return reduce(Derivative._child, steps, self)
+
+    def _child(self, step: Step) -> "Derivative":
+        key = type(step), step
+        return self.children.get(key) or self.children.setdefault(key, Derivative((*self.steps, step)))
+
+    @cached_property
+    def kinds(self) -> frozenset[type]:
+        return frozenset(map(type, self.steps))
+
+
+class Traced(NamedTuple):
+    """The graph of one derivative."""
+
+    graph: Graph
+    unbatched: Sequence[frozenset[int]] = ()
+    guard: Guard | None = None  # on what only the backward pass reads, if there is any such state
+    backward: "tuple[Derivative, Traced] | None" = None  # if `graph` returns residuals, what starts from them
+
+    def is_current(self) -> bool:
+        if self.guard is not None and (watch := current_watch()) is not None:
+            watch.absorb(self.guard.reads)
+        return self.guard is None or self.guard.holds(())
+
+
+@dataclass(eq=False)
+class Binding:
+    """A capture, with the objects of one caller. Blocks that are alike have a binding each, to one capture."""
+
+    captured: Captured
+    root: Derivative
+    guard: Guard
+    arguments: Arguments
+    region: InRegion | None
+    name: str
+    warnings: Warnings
+    _own: dict[Hashable, Traced] = field(default_factory=dict)  # those with a guard, which is on its objects
+
+    def cached(
+        self, derivative: Derivative, key: Hashable, inputs: Sequence[Tensor], make: Callable[[], Traced | None]
+    ) -> Traced | None:
+        """What `make` gives for inputs of this layout. None, for a failure, is remembered too."""
+        key = key, *[(each.shape, each.stride(), each.dtype, each.device) for each in inputs]
+        while (derivative, key) in self._own or key in derivative.traced:
+            traced = self._own.get((derivative, key)) or derivative.traced[key]
+            if traced is not None and not traced.is_current():
+                break
+            if traced is None or traced.graph.fits(inputs):
+                return traced
+            key = key, *[inputs[i].storage_offset() for i in traced.graph.offsets]
+        with LOCK:
+            traced = make()
+        self._own.pop((derivative, key), None)
+        if traced is not None and traced.guard is not None and traced.is_current():
+            self._own[derivative, key] = traced
+        else:
+            derivative.traced[key] = traced
+        return traced
+
+
+class Call:
+    """What the derivatives of one call must see again: its state, its untouched tensors, its random numbers."""
+
+    def __init__(self, binding: Binding, tensors: Sequence[Tensor]) -> None:
+        self.binding, self.captured = binding, binding.captured
+        pairs = zip(tensors, self.captured.input_of, strict=True)
+        self._untouched = [each if i is None else None for each, i in pairs]
+        self.backward: tuple[Derivative, Traced] | None = None  # what its residuals are for
+
+    @cached_property
+    def draws(self) -> Draws:
+        return Draws(self.captured.graph.devices, self.binding.guard.generators)
+
+    def _function(self, steps: Sequence[Step], notes: Notes, exits: ExitStack) -> Function:
+        """The state of the call stays in place until `exits` closes, since a backward pass may read it."""
+        binding, captured = self.binding, self.captured
+        roots, count = binding.guard.roots, binding.arguments.count
+        # Any other derivative starts from the inputs alone, where the region would only repeat more work.
+        region = binding.region if any(type(step) is Transposed and step.joint for step in steps) else None
+
+        def fn(inputs: Sequence[Tensor]) -> Results:
+            inputs = [each.clone() if i in captured.written else each for i, each in enumerate(inputs)]
+            for i in captured.parameters:
+                tracing.pose_as_parameter(inputs[i])
+            pairs = zip(self._untouched, captured.input_of, strict=True)
+            tensors: list[Any] = [each if i is None else inputs[i] for each, i in pairs]
+            exits.enter_context(binding.guard.reinstated(tensors[count:]))
+            args, kwargs = binding.arguments.rebuild(tensors[:count], roots)
+            with captured.settings.restored():
+                output = region(roots[0], args, kwargs) if region else roots[0](*args, **kwargs)
+            return captured.results_of(output, inputs)
+
+        return derived(fn, steps, notes)
+
+    def trace(
+        self,
+        steps: Sequence[Step],
+        metas: Sequence[Meta],
+        split: Callable[[fx.Graph], Sequence[fx.Graph]] = lambda graph: [graph],
+    ) -> list[Traced]:
+        """One for each graph that `split` makes of the whole."""
+        guard, trace = self.binding.guard, Trace(each.device for each in metas)
+        notes, reads = Notes(end_forward=trace.end_forward), self.captured.reads.copy()
+
+        def body() -> Results:
+            inputs = [trace.new_input(each) for each in metas]
+            watch = Watch(reads, lambda tensor: tensor, trace.generators.add)
+            with watch.following(guard.roots), ExitStack() as exits:
+                return self._function(steps, notes, exits)(inputs)
+
+        with guard.reinstated([_NOTHING] * len(guard.sources)):
+            trace.run(body)
+            more = Guard(reads, guard.roots, beyond=guard)
+        graphs = (
+            graph_of(trace.module, each, self.captured.graph.backend)
+            for each in split(trace.graph(trace.inputs))
+        )
+        return [Traced(graph, notes.unbatched, None if more.is_empty else more) for graph in graphs]
+
+    def run_as_python(self, steps: Sequence[Step], inputs: Sequence[Tensor], notes: Notes) -> Results:
+        with (
+            self.draws.around(None) if self.captured.graph.draws else nullcontext(),
+            LOCK,
+            tracing.outside_everything(),
+            ExitStack() as exits,
+        ):
+            leaves = [each.detach().requires_grad_(each.requires_grad) for each in inputs]
+            return [
+                None if each is None else each.detach() for each in self._function(steps, notes, exits)(leaves)
+            ]

@@ -1,0 +1,65 @@
+"""Say why a trace failed, and at whose line."""
+
+import inspect
+import traceback
+from types import FrameType
+
+from ftcheck._jit.failures import Uncapturable
+from ftcheck._torch import tracing
+from ftcheck._torch.messages import NO_NUMPY
+from ftcheck._util.sites import Site, is_library, user_site
+
+_LAYERS = ("torch.nn", "torch.optim", "torch.distributions")
+
+
+def _module(frame: FrameType) -> str:
+    return frame.f_globals.get("__name__") or "ftcheck"
+
+
+def _where(error: BaseException | None) -> str:
+    """The user's last line, and the function of torch's that it called, if the fault lies in there."""
+    here = list(traceback.walk_stack(inspect.currentframe()))[::-1]
+    stack = here + list(traceback.walk_tb(error.__traceback__)) if error else here
+    users = [i for i, (frame, _) in enumerate(stack) if not is_library(_module(frame))]
+    if not users:
+        return str(user_site())
+    (frame, line), *below = stack[users[-1] :]
+    site = Site(frame.f_code.co_filename, line)
+    layers = [each for each in reversed(below) if _module(each[0]).startswith(_LAYERS)]
+    operators = [each for each in below if _module(each[0]).startswith(tracing.OPERATOR_MODULES)]
+    for frame, line in (*layers, *operators):
+        if not frame.f_code.co_name.startswith("_"):
+            return (
+                f"torch's own {frame.f_code.co_name} ({frame.f_code.co_filename}:{line}), called from {site},"
+            )
+    return str(site)
+
+
+def needs_values(error: BaseException | None = None) -> Uncapturable:
+    return Uncapturable(
+        f"{_where(error)} needs the values in a tensor, for a branch, a shape or a Python number, and those "
+        "differ between calls",
+        "Use torch.where or a mask, or move it out of the jit.",
+    )
+
+
+def tracer_failed(error: Exception, op: object = None) -> Uncapturable:
+    words = next(iter(str(error).strip().splitlines()), "").rstrip(".")
+    cause = f"torch's tracer failed at {f'{op}, in ' if op else ''}{_where(error)} with {type(error).__name__}"
+    return Uncapturable(f"{cause}: {words}", "If that runs without jit, move it out of the jit.")
+
+
+def explained(error: Exception) -> Uncapturable | None:
+    """None if it is the function's own error."""
+    if isinstance(error, tracing.NEEDS_DATA) or NO_NUMPY in str(error):
+        return needs_values(error)
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    return tracer_failed(error) if _module(frame).startswith(tracing.TRACER_MODULES) else None
+
+
+def is_called_by_the_user() -> bool:
+    """Whether the torch call that the function modes are handling came from outside torch and ftcheck."""
+    on_the_way = ("is_called_by_the_user", "check", "__torch_function__", "handle_torch_function")
+    callers = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    names = (*on_the_way, "__dlpack__", "storage", "register_hook")  # methods that are written in Python
+    return not is_library(_module(next(frame for frame in callers if frame.f_code.co_name not in names)))

@@ -1,0 +1,125 @@
+"""The two modes that look at each op and each torch call of a trace."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import optree
+import torch
+from torch import Tensor, fx
+from torch.overrides import TorchFunctionMode
+
+from ftcheck._jit.capture import blame
+from ftcheck._jit.failures import RunAsIs, Uncapturable
+from ftcheck._jit.passes import nodes
+from ftcheck._jit.randomness import GeneratorChecks
+from ftcheck._jit.state.watch import traced_by
+from ftcheck._tape import scopes
+from ftcheck._tape.tape import results_of
+from ftcheck._torch import tracing
+from ftcheck._torch.autograd import graph_task_id
+from ftcheck._torch.functorch import data_of
+from ftcheck._torch.ops import aten
+from ftcheck._torch.overrides import custom_function_call
+from ftcheck._util.sites import user_site
+from ftcheck._util.sizes import describe
+
+Fail = Callable[[BaseException], NoReturn]
+
+_READS_MEMORY = (Tensor.data_ptr, Tensor.__dlpack__, Tensor.untyped_storage, Tensor.storage)
+_READS_VALUES = (Tensor.tolist, Tensor.numpy, Tensor.__array__)
+_FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
+_HOOKS = (Tensor.register_hook, Tensor.retain_grad)
+
+
+def out_of_sight(tensor: Any) -> Uncapturable:
+    return Uncapturable(
+        f"the {describe(tensor)} used at {user_site()} comes from where jit cannot look for a newer one",
+        "Pass it in, or keep it in a variable, an attribute, a list or a dict.",
+    )
+
+
+def uses_grad() -> Uncapturable:
+    cause = f"at {user_site()}, fn uses the .grad of a tensor from outside, which a graph does not have"
+    return Uncapturable(cause, "Pass and return gradients.")
+
+
+def newest(graph: fx.Graph) -> fx.Node:
+    node: fx.Node = next(reversed(graph.nodes))
+    return node
+
+
+class CheckOps(tracing.OnRealTensors):
+    """Sits just above the tracer, where it sees each op that is not a replay, and labels its nodes."""
+
+    def __init__(self, graph: fx.Graph, generators: GeneratorChecks, fail: Fail) -> None:
+        super().__init__(lambda tensor: fail(out_of_sight(tensor)))
+        self._graph, self._generators, self._fail, self._task = graph, generators, fail, graph_task_id()
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        before, is_zero = newest(self._graph), op is tracing.EFFICIENT_ZEROS
+        with traced_by(None):
+            try:
+                self._generators.before_op(op, args, kwargs or {})
+                output = super().__torch_dispatch__(aten.zeros.default if is_zero else op, types, args, kwargs)
+            except Uncapturable as failure:
+                self._fail(failure)
+            except tracing.NEEDS_DATA:
+                self._fail(blame.needs_values())
+            except (RuntimeError, AssertionError) as error:
+                self._fail(blame.tracer_failed(error, op))
+            if any(each is not None and each.layout is not torch.strided for each in results_of(output)):
+                self._fail(RunAsIs(f"{op} at {user_site()} makes a sparse tensor", "Use a dense one."))
+            self._label(before, is_zero)
+        return output
+
+    def _label(self, since: fx.Node, is_zero: bool) -> None:
+        flags = {
+            nodes.IN_REGION: scopes.current_region() is not None,
+            nodes.IN_BACKWARD: graph_task_id() != self._task,
+            nodes.EXACT_ZERO: is_zero,
+        }
+        labels = {nodes.SITE: user_site(), **{name: True for name, is_set in flags.items() if is_set}}
+        node = newest(self._graph)
+        while node is not since:
+            node.meta |= labels
+            node = node.prev
+
+
+class CheckCalls(TorchFunctionMode):
+    """For the reads and writes that are no op."""
+
+    def __init__(self, inputs: Sequence[Tensor], fail: Fail) -> None:
+        super().__init__()
+        self._inputs, self._fail = inputs, fail
+        self.has_custom_backward = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        self.has_custom_backward |= func in _HOOKS or func is custom_function_call
+        if (failure := self.check(func, args)) is not None:
+            self._fail(failure)
+        return func(*args, **(kwargs or {}))
+
+    def check(self, func: Any, args: Sequence[Any]) -> BaseException | None:
+        attribute = getattr(func, "__self__", None)
+        is_input = lambda: any(args[0] is each for each in self._inputs)
+        if attribute is Tensor.grad and is_input():
+            return uses_grad()
+        if attribute is Tensor.data and func.__name__ == "__set__":
+            cause = f"{user_site()} assigns to a tensor's .data, which a graph cannot do"
+            return Uncapturable(cause, "Use copy_() under torch.no_grad(), or move it out of the jit.")
+        if func in _READS_MEMORY and blame.is_called_by_the_user():
+            cause = f"{user_site()} takes the address of a tensor, and a graph cannot see what is done there"
+            return Uncapturable(cause, "Wrap that kernel in a torch.library.custom_op.")
+        if (func in _HOOKS or func is Tensor.storage_offset) and is_input() and blame.is_called_by_the_user():
+            cause = f"{user_site()} calls {func.__name__} on a tensor from outside"
+            return RunAsIs(cause, "Move that out of the jit.")
+        if func in _READS_VALUES or func in _FROM_DATA:
+            given: Any = (
+                args[:1] if func in _READS_VALUES else [arg for arg in args if type(arg) in (list, tuple)]
+            )
+            for data in (data_of(each) for each in optree.tree_leaves(given) if isinstance(each, Tensor)):
+                if tracing.is_real(data):
+                    return out_of_sight(data)
+                if func is not Tensor.tolist or not tracing.is_constant(data):
+                    return blame.needs_values()
+        return None

@@ -1,0 +1,206 @@
+"""The first capture of a function: what it reads, writes and returns, and its plain graph."""
+
+import operator
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import Tensor, fx
+from torch.autograd.function import FunctionCtx
+
+from ftcheck._jit.arguments import Arguments, Settings
+from ftcheck._jit.capture.trace import Trace
+from ftcheck._jit.failures import RunAsIs, Uncapturable
+from ftcheck._jit.graph import Graph, graph_of
+from ftcheck._jit.passes import nodes
+from ftcheck._jit.signature import Meta, atom_key, is_plain, meta_of, signature_of
+from ftcheck._jit.state.guard import Guard
+from ftcheck._jit.state.walk import Reads
+from ftcheck._jit.state.watch import Watch, current_watch, holds_a_fake
+from ftcheck._program.program import Results
+from ftcheck._torch import tracing
+from ftcheck._util.trees import Flat
+from ftcheck.errors import RematError
+
+
+@dataclass(eq=False)
+class Captured:
+    """What all calls share whose arguments and state no executed line could tell apart.
+
+    A call's *tensors* are those in its arguments, and then the hidden ones that its guard finds. The program's
+    *inputs* are the distinct ones that some op touches. Its *results* are the outputs that are not among the
+    tensors, and then the new values of the inputs that it writes.
+    """
+
+    graph: Graph  # it writes in place, and so has no new values among its results
+    settings: Settings
+    reads: Reads
+    fingerprint: list[Hashable]
+    by_identity: list[Any]  # keeps the ids in the fingerprint taken
+    roots: Sequence[Any] | None  # set if an object is returned, which must then be the caller's own
+    signature: Hashable  # of the tensors
+    output: Flat
+    returned: list[int | None]  # for each output: which tensor it is, if it is one
+    inputs: list[int]  # for each input: which tensor it is
+    input_of: list[int | None]  # the reverse
+    requires_grad: list[bool]  # of each input
+    parameters: list[int]  # these three list inputs
+    written: list[int]
+    unreached: list[int]  # by plain autograd
+    aliased: list[int]  # these two list results
+    constant: list[int]
+    obstacle: RunAsIs | None = None  # why the function cannot be called again for a derivative
+
+    @property
+    def is_tracked(self) -> bool:
+        """Whether plain autograd follows some result."""
+        return len(self.constant) < len(self.graph.results) + len(self.written) and any(self.requires_grad)
+
+    def admits(self, guard: Guard) -> bool:
+        is_the_callers = self.roots is None or all(map(operator.is_, self.roots, guard.roots))
+        return is_the_callers and guard.fingerprint == self.fingerprint
+
+    def results_of(self, output: Any, inputs: Sequence[Tensor]) -> Results:
+        """From what a later call of the function has returned."""
+        flat = Flat(output, "output")
+        if flat.spec != self.output.spec or flat.indices != self.output.indices:
+            raise RematError("jit: fn returned another structure when it was called again for a derivative")
+        results = [each for each, at in zip(flat.tensors, self.returned, strict=True) if at is None]
+        return [*results, *(inputs[i] for i in self.written)]
+
+    def output_of(self, results: Results, tensors: Sequence[Tensor]) -> Any:
+        remaining = iter(results)
+        return self.output.rebuild([next(remaining) if at is None else tensors[at] for at in self.returned])
+
+
+class _Input(NamedTuple):
+    """A tensor that the function was given or has reached, and what stands for it."""
+
+    tensor: Tensor
+    meta: Meta
+    fake: Tensor
+    node: fx.Node
+
+
+class FirstCapture:
+    """Makes a `Captured`."""
+
+    def __init__(self, arguments: Arguments) -> None:
+        self._arguments, self._reads = arguments, Reads()
+        self._trace = Trace(each.device for each in arguments.tensors)
+        self._inputs: dict[int, _Input] = {}  # by the id of the tensor, and by that of its fake
+
+    def has_met_a_tracked_tensor(self) -> bool:
+        return any(each.meta.requires_grad for each in self._inputs.values())
+
+    def run(self, backend: str) -> tuple[Captured, Guard]:
+        self._trace.run(self._call)
+        for index, leaf in enumerate(self._output.leaves):
+            if index not in self._output.indices and holds_a_fake(leaf):
+                path, name = self._output.path(index), type(leaf).__name__
+                raise TypeError(f"jit: {path} holds tensors, so {name} must be a pytree node")
+        guard = Guard(self._reads, self._arguments.roots)
+        inputs = [self._inputs.get(id(each)) for each in (*self._arguments.tensors, *guard.tensors())]
+        if (outer := current_watch()) is not None:  # an outer capture swaps those for fakes of its own
+            outer.absorb(self._reads)
+            guard = Guard(self._reads, self._arguments.roots)
+        return self._summary(inputs, guard, backend), guard
+
+    def _fake_of(self, tensor: Tensor) -> Tensor:
+        if id(tensor) not in self._inputs:
+            fake = self._trace.new_input(meta := meta_of(tensor))
+            self._inputs[id(tensor)] = self._inputs[id(fake)] = _Input(
+                tensor, meta, fake, self._trace.inputs[-1]
+            )
+            if tracing.is_parameter(tensor):
+                tracing.pose_as_parameter(fake)
+        return self._inputs[id(tensor)].fake
+
+    def _call(self) -> Results:
+        arguments, watch = self._arguments, Watch(self._reads, self._fake_of, self._trace.generators.add)
+        given = arguments.rebuild([self._fake_of(each) for each in arguments.tensors], arguments.roots)
+        before = Flat(given, "arguments")
+        try:
+            with arguments.settings.restored(), watch.following(arguments.roots):
+                self._output = Flat(arguments.roots[0](*given[0], **given[1]), "output")
+        finally:  # a fake lacks them, so this may be why the function failed
+            for each in self._inputs.values():
+                if names := self._reads.attributes.intersection(tracing.attributes_of(each.tensor)):
+                    raise RunAsIs(
+                        f"fn reads the attribute `{min(names)}` of a tensor", "Pass it as an argument."
+                    )
+        after = Flat(given, "arguments")
+        if after.spec != before.spec or not all(map(operator.is_, after.leaves, before.leaves)):
+            raise Uncapturable("fn changes a container among its arguments, which a graph cannot", "Return it.")
+        for _, meta, fake, _ in self._inputs.values():
+            if meta_of(fake)._replace(requires_grad=meta.requires_grad) != meta or (
+                fake.is_leaf and fake.requires_grad != meta.requires_grad
+            ):
+                raise RunAsIs("fn changes the shape or requires_grad of a tensor from outside", "Use a copy.")
+        if not all(map(is_plain, self._output.tensors)):
+            raise RunAsIs("fn returns a nested or lazily conjugated tensor", "Return a plain one.")
+        self._has_custom_function = watch.has_met_a_custom_function()
+        self._results = [each for each in self._output.tensors if id(each) not in self._inputs]
+        return list(self._results)
+
+    def _summary(self, tensors: list[_Input | None], guard: Guard, backend: str) -> Captured:
+        trace, position = self._trace, {each.node: i for i, each in reversed(list(enumerate(tensors))) if each}
+        reached, has_custom_node = _autograd_leaves([*self._results, *trace.fakes])
+        # A custom backward may use a tensor that no op of the forward pass has touched.
+        takes_all = has_custom_node or self._has_custom_function or trace.calls.has_custom_backward
+        touched = [node for node in trace.inputs if node.users or (takes_all and node in position)]
+        returned = [self._inputs.get(id(each)) for each in self._output.tensors]
+        if not position.keys() >= {*touched, *(each.node for each in returned if each)}:
+            raise RunAsIs("fn moves a tensor within the state that it reads", "Pass it as an argument.")
+        touched.sort(key=position.__getitem__)
+        index = {node: i for i, node in enumerate(touched)}
+        inputs: list[Any] = [tensors[position[node]] for node in touched]
+        graph = trace.graph(touched)
+        written = nodes.written_inputs(graph)
+        results = [*self._results, *(inputs[i].fake for i in written)]
+        captured = Captured(
+            graph=graph_of(trace.module, graph, backend),
+            settings=self._arguments.settings,
+            reads=self._reads,
+            fingerprint=guard.fingerprint,
+            by_identity=guard.by_identity,
+            output=self._output.drop_tensors(),
+            roots=guard.roots if None in map(atom_key, self._output.leaves) else None,
+            signature=signature_of([*self._arguments.tensors, *guard.tensors()]),
+            returned=[each and position[each.node] for each in returned],
+            inputs=[position[node] for node in touched],
+            input_of=[each and index.get(each.node) for each in tensors],
+            requires_grad=[each.meta.requires_grad for each in inputs],
+            parameters=[i for i, each in enumerate(inputs) if tracing.is_parameter(each.tensor)],
+            written=written,
+            unreached=[i for i, each in enumerate(inputs) if id(each.fake) not in reached],
+            aliased=nodes.aliased(nodes.outputs_of(graph), nodes.inputs_of(graph)),
+            constant=[i for i, each in enumerate(results) if each.grad_fn is None],
+        )
+        captured.obstacle = _obstacle(captured, graph)
+        return captured
+
+
+def _autograd_leaves(tensors: Sequence[Tensor]) -> tuple[set[int], bool]:
+    """The ids of the leaves that get a gradient, and whether some node on the way is a custom Function's."""
+    seen: set[Any] = set()
+    stack = [each.grad_fn for each in tensors]
+    while stack:
+        if (node := stack.pop()) is not None and node not in seen:
+            seen.add(node)
+            stack += [after for after, _ in node.next_functions]
+    leaves = {id(node.variable) for node in seen if hasattr(node, "variable")}
+    return leaves, any(isinstance(node, FunctionCtx) for node in seen)
+
+
+def _obstacle(captured: Captured, graph: fx.Graph) -> RunAsIs | None:
+    if opaque := next(filter(nodes.is_opaque, graph.nodes), None):
+        cause = f"a derivative would run {opaque.target} at {opaque.meta.get(nodes.SITE)} a second time"
+        return RunAsIs(cause, "If that is safe, say so with ftcheck.declare_pure.")
+    if any(captured.requires_grad[i] for i in captured.written):
+        return RunAsIs("fn writes to a tensor from outside that needs a gradient", "Write to a clone().")
+    if captured.written and captured.aliased:
+        return RunAsIs("fn writes to a tensor from outside, and returns a view", "Return a clone().")
+    if captured.is_tracked and not captured.settings.grad_enabled:
+        return RunAsIs("fn turns gradients on under no_grad, and returns their graph", "Detach its results.")
+    return None

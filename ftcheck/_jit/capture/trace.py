@@ -1,0 +1,91 @@
+"""One trace, from fake inputs to a simplified graph."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import NoReturn
+
+import torch
+from torch import Tensor, fx
+
+from ftcheck._jit.capture import blame
+from ftcheck._jit.capture.checks import CheckCalls, CheckOps, newest, out_of_sight, uses_grad
+from ftcheck._jit.failures import RunAsIs
+from ftcheck._jit.graph import LOCK
+from ftcheck._jit.passes import nodes
+from ftcheck._jit.passes.simplify import simplify
+from ftcheck._jit.passes.zeros import fold_zeros
+from ftcheck._jit.randomness import GeneratorChecks
+from ftcheck._jit.signature import Meta
+from ftcheck._jit.state.watch import traced_by
+from ftcheck._program.program import Results
+from ftcheck._tape.scopes import CannotVerify
+from ftcheck._torch import tracing
+from ftcheck._torch.dispatch import Bare, below_user_modes
+from ftcheck._torch.functorch import down_to
+from ftcheck._torch.ops import aten
+from ftcheck.errors import RematError
+
+
+class Trace:
+    """Its inputs are made as they are met, since most are found in the function's state while it runs."""
+
+    def __init__(self, devices: Iterable[torch.device]) -> None:
+        self.fakes: list[Tensor] = []
+        self.inputs: list[fx.Node] = []  # one for each fake
+        self.generators = GeneratorChecks(devices)
+        self.calls = CheckCalls(self.fakes, self._fail)
+        self._failure: BaseException | None = None
+        self._end_of_forward: fx.Node | None = None
+
+    def new_input(self, meta: Meta) -> Tensor:
+        with traced_by(None), down_to(0), Bare():
+            self.fakes.append(fake := meta.empty().detach())
+            self.inputs.append(newest(self._graph))
+            fake.requires_grad = meta.requires_grad
+        self.generators.add_device(meta.device)
+        return fake
+
+    def end_forward(self) -> None:
+        self._end_of_forward = newest(self._graph)
+
+    def _fail(self, failure: BaseException) -> NoReturn:
+        """The trace fails even if the function catches this, since it would not have seen it without jit."""
+        self._failure = self._failure or failure
+        raise failure
+
+    def run(self, body: Callable[[], Results]) -> None:
+        def checked() -> Results:
+            self._graph = tracing.graph_being_traced()
+            self._graph.call_function(aten.zeros.default, ([],))  # so that there is a newest node
+            with below_user_modes(CheckOps(self._graph, self.generators, self._fail)), self.calls:
+                results = body()
+            if self._failure is not None:
+                raise self._failure
+            if any(fake.is_leaf and fake.grad is not None for fake in self.fakes):
+                raise uses_grad()
+            for each in filter(tracing.is_real, results):
+                raise out_of_sight(each)
+            return results
+
+        with LOCK, tracing.outside_everything(), self.generators.checking():
+            try:
+                self.module = tracing.trace(checked)
+            except CannotVerify as error:
+                raise RunAsIs(str(error), "Turn it off once it has passed.") from error
+            except Exception as error:
+                failure = self._failure or (None if isinstance(error, RematError) else blame.explained(error))
+                if failure is None or failure is error:
+                    raise
+                raise failure from error
+
+    def graph(self, inputs: Sequence[fx.Node]) -> fx.Graph:
+        """As a function of these inputs, which must include all that any op touches."""
+        graph, new, has_ended = fx.Graph(), {}, False
+        for i, node in enumerate(inputs):
+            new[node] = graph.placeholder(f"input_{i}")
+            new[node].meta["val"] = node.meta["val"]
+        for node in self.module.graph.nodes:
+            if node not in new:
+                new[node] = graph.node_copy(node, new.__getitem__)
+                new[node].meta |= {nodes.AFTER_FORWARD: True} if has_ended else {}
+            has_ended |= node is self._end_of_forward
+        return simplify(fold_zeros(graph))

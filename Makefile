@@ -15,7 +15,7 @@ test: $(VENV)/.has-examples $(VENV)/.has-models $(VENV)/.has-test
 	$(PYTEST)
 
 test-opinfo: $(VENV)/.has-test
-	$(PYTEST) tests/tape/test_opinfo.py --all-opinfos
+	$(PYTEST) tests/tape/test_opinfo.py tests/jit/test_databases.py --all-opinfos
 
 test-fuzz: $(VENV)/.has-test
 	$(PYTEST) tests/test_random_programs.py --hypothesis-profile long

@@ -31,7 +31,7 @@ class Settings(NamedTuple):
 
 
 class Arguments:
-    """Tensors are inputs, plain values go in the key, and the function and other objects are a guard's roots."""
+    """Tensors are inputs, and plain values go in the key. The function and other objects are `roots`."""
 
     def __init__(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> None:
         self._flat = flat = Flat((args, kwargs), "arguments")

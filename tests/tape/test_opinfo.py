@@ -1,50 +1,21 @@
 """torch's own database of ops and samples, inside remat. `--all-opinfos` runs all of it."""
 
-import random
-import warnings
-
 import optree
 import pytest
 import torch
-from hypothesis import settings
+from databases import OPS, chosen, real, some
 from support import no_remat
 
 import ftcheck as ft
 
-with warnings.catch_warnings():
-    warnings.simplefilter("ignore")
-    _profile = settings.get_current_profile_name()
-    from torch.testing._internal.common_methods_invocations import op_db
-
-    settings.load_profile(_profile)  # torch loads one of its own
-
 pytestmark = pytest.mark.filterwarnings("ignore")
-
-UNINITIALIZED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
-# Their samples look past the end of a view, into whatever the test's own copy left there.
-BEYOND_THE_VIEW = {"as_strided.partial_views"}
-CASES = [
-    (op, dtype)
-    for op in op_db
-    for dtype in (torch.float32, torch.complex64)
-    if op.name not in UNINITIALIZED and op.full_name not in BEYOND_THE_VIEW
-]
 
 
 def pytest_generate_tests(metafunc):
     everything = metafunc.config.getoption("--all-opinfos")
-    cases = CASES if everything else random.Random(0).sample(CASES, 120)
+    cases = chosen(metafunc, OPS, 120)
     metafunc.parametrize("op, dtype", cases, ids=[f"{op.full_name}-{dtype}" for op, dtype in cases])
     metafunc.parametrize("most_samples", [12 if everything else 3], ids=[""])
-
-
-def is_inexact(value):
-    return isinstance(value, torch.Tensor) and (value.is_floating_point() or value.is_complex())
-
-
-def real(tensor):
-    tensor = tensor.to_dense()
-    return tensor.real + tensor.imag if tensor.is_complex() else tensor
 
 
 def outcome(variant, sample, remat, order):
@@ -75,7 +46,7 @@ def test_op(op, dtype, most_samples, device):
     differentiable = op.supports_autograd and dtype in op.supported_backward_dtypes(device)
     samples = list(op.sample_inputs(device, dtype, requires_grad=differentiable))
     compared = 0
-    for sample in random.Random(0).sample(samples, min(len(samples), most_samples)):
+    for sample in some(samples, most_samples):
         for variant in filter(None, (op.op, op.inplace_variant)):
             for order in (1, 2):
                 try:

@@ -347,3 +347,86 @@ def test_torchs_pytree_registry():
     children, context, keys = pytree.flatten_one({"a": 1})
     assert dict in pytree.REGISTERED and keys == ["a"]
     assert pytree.unflatten_one(dict, context, children) == {"a": 1}
+
+
+def test_a_level_can_be_peeled_by_hand():
+    def mapped(x):
+        level = functorch.innermost_level()
+        assert (level.kind, level.batch(), level.unwrap_batched(x)[1]) == ("Vmap", (3, "same"), 1)
+        with level.lower():
+            assert functorch.innermost_level().kind == "Grad"
+        return x
+
+    def differentiated(x):
+        level = functorch.innermost_level()
+        assert level.lift(x) is x and functorch.level_of(level.lift(outside)) == level.number
+        assert functorch.level_of(level.unwrap(x)) < level.number
+        return torch.vmap(mapped, 1, randomness="same")(x).sum()
+
+    torch.func.grad(differentiated)(outside := torch.ones(2, 3))
+    assert functorch.innermost_level() is None
+
+
+def test_a_single_level_function_sees_the_wrappers():
+    class Doubles(functorch.SingleLevelFunction):
+        forward = staticmethod(lambda ctx, x: x * functorch.is_tracking(x))
+        backward = staticmethod(lambda ctx, cotangent: 2 * cotangent)
+
+    with functorch.single_level_functions():
+        assert torch.func.grad_and_value(Doubles.apply)(torch.tensor(3.0)) == (2, 3)
+
+
+def test_nothing_reaches_outside_everything_and_nothing_is_lost():
+    def inside(x):
+        with torch.autocast("cpu"), Spy(), torch.device("meta"), torch.no_grad():
+            with dispatch.no_torch_function(), tracing.outside_everything():
+                y = torch.ones(2, 2, requires_grad=True)
+                assert (y @ y).dtype is torch.float32 and (y @ y).grad_fn and y.is_cpu
+                assert not (functorch.current_level() or dispatch.mode_count() or autograd.hooks_are_banned())
+                torch._C._dispatch_tls_set_dispatch_key_excluded(
+                    torch._C.DispatchKey.AutogradFunctionality, True
+                )
+                with TorchFunctionMode() as mode:
+                    assert overrides.function_modes() == [mode] and torch._C._is_torch_function_mode_enabled()
+            assert torch.is_autocast_enabled("cpu") and overrides.function_modes() == []
+        return x.sin()
+
+    assert torch.func.grad(inside)(torch.tensor(0.0)) == 1
+
+
+def test_the_graph_grows_as_it_is_traced():
+    def body():
+        x, two = torch.empty(2), torch.tensor(2.0)
+        assert tracing.is_constant(two) and not tracing.is_constant(x) and not tracing.is_real(x)
+        y = x.sin()[:1]
+        *_, sine, view = tracing.graph_being_traced().nodes
+        assert sine.meta["val"].untyped_storage() is view.meta["val"].untyped_storage()
+        return [y]
+
+    assert aten.sin.default in [node.target for node in tracing.trace(body).graph.nodes]
+
+
+def test_a_tensor_can_pose_as_a_parameter():
+    tracing.pose_as_parameter(x := torch.ones(1))
+    x.scale = 2
+    assert isinstance(x, nn.Parameter) and tracing.is_parameter(x) and tracing.attributes_of(x) == ("scale",)
+
+
+def test_a_generator_is_known_again_inside_a_mode():
+    generator, other = torch.Generator(), torch.Generator()
+    with Spy(lambda op, args: args[-1]) as spy:
+        torch.poisson(torch.ones(1), generator)
+    assert tracing.generator_id(spy.seen[-1]) == tracing.generator_id(generator) != tracing.generator_id(other)
+
+
+def test_a_missing_tangent_is_an_efficient_zero():
+    x = torch.ones(2)
+    with Spy() as spy:
+        torch.func.jvp(lambda y: y * x, (x,), (x,))
+    assert tracing.EFFICIENT_ZEROS in spy.seen
+
+
+def test_bits_are_flipped_by_ops():
+    z = torch.tensor([1 + 2j])
+    flipped = tensors.flip_bits(z, conj=True, neg=True)
+    assert flipped.is_conj() and flipped.is_neg() and flipped.item() == -1 + 2j

@@ -1,0 +1,97 @@
+"""torch's ops and modules inside and around jit: right, or a `RematError`. `--all-opinfos` runs all of them."""
+
+import optree
+import pytest
+import torch
+from databases import MODULES, OPS, chosen, is_inexact, real, some
+from support import no_remat
+from torch.func import functional_call
+
+import ftcheck as ft
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+NESTS = {
+    "jit(grad(remat))": lambda jit, remat, f: jit(ft.value_and_grad(remat(f))),
+    "grad(jit)": lambda jit, remat, f: ft.value_and_grad(jit(f)),
+}
+
+
+def pytest_generate_tests(metafunc):
+    if "op" in metafunc.fixturenames:
+        cases = chosen(metafunc, OPS, 40)
+        metafunc.parametrize("op, dtype", cases, ids=[f"{op.full_name}-{dtype}" for op, dtype in cases])
+    else:
+        cases = chosen(metafunc, MODULES, 10)
+        metafunc.parametrize("info", cases, ids=[info.name for info in cases])
+
+
+def total(output, scale):
+    results = [each for each in optree.tree_leaves(output) if isinstance(each, torch.Tensor)]
+    return sum(((real(each) * scale).sin().sum() for each in results), scale.sin())
+
+
+def compare(fn, tree):
+    """`fn` of the tree, differentiated by its inexact tensors. Returns how many nests torch itself runs."""
+    leaves, spec = optree.tree_flatten(tree)
+    chosen = {i: each.detach() for i, each in enumerate(leaves) if is_inexact(each) and each.requires_grad}
+    others = {i: each for i, each in enumerate(leaves) if isinstance(each, torch.Tensor) and i not in chosen}
+    static = [None if isinstance(each, torch.Tensor) else each for each in leaves]
+
+    def loss(inputs, others):
+        tensors = {i: each.clone() for i, each in (inputs["tensors"] | others).items()}
+        return total(
+            fn(*spec.unflatten(tensors.get(i, each) for i, each in enumerate(static))), inputs["scale"]
+        )
+
+    def outcome(nest, *wrappers):
+        torch.manual_seed(0)
+        value, gradients = nest(*wrappers, loss)({"tensors": chosen, "scale": torch.ones(())}, others)
+        return [each.to_dense() for each in optree.tree_leaves((value, gradients))]
+
+    compared = 0
+    for name, nest in NESTS.items():
+        try:
+            want = outcome(nest, no_remat, no_remat)
+        except Exception:  # torch itself has no such derivative
+            continue
+        compared += 1
+        try:
+            got = outcome(nest, ft.jit, ft.remat)
+        except ft.RematError:
+            assert name != "grad(jit)", "under a transform, what cannot be captured runs as it is"
+            continue
+        torch.testing.assert_close(got, want, rtol=2e-3, atol=2e-3, equal_nan=True)
+    return compared
+
+
+def test_op(op, dtype, device):
+    if not op.supports_dtype(dtype, device):
+        pytest.skip("no such kernel")
+    differentiable = op.supports_autograd and dtype in op.supported_backward_dtypes(device)
+    samples = some(op.sample_inputs(device, dtype, requires_grad=differentiable), 2)
+    call = lambda first, args, kwargs, fn=op.op: fn(first, *args, **kwargs)
+    if not sum(compare(call, (each.input, each.args, each.kwargs)) for each in samples):
+        pytest.skip("torch runs none of its samples")
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_module(info, training, device):
+    compared = 0
+    for sample in some(info.module_inputs_func(info, device, torch.float32, True, training), 2):
+        if sample.forward_input is None:
+            continue
+        module = info.module_cls(*sample.constructor_input.args, **sample.constructor_input.kwargs)
+        args, kwargs = sample.forward_input.args, sample.forward_input.kwargs
+        with torch.no_grad():
+            module.to(device).train(training)(
+                *optree.tree_map(copied, args), **kwargs
+            )  # a lazy one fills itself
+        state = dict(module.named_parameters()) | dict(module.named_buffers())
+        compared += compare(lambda *given: functional_call(module, *given), (state, args, kwargs))
+    if not compared:
+        pytest.skip("torch runs none of its samples")
+
+
+def copied(leaf):
+    return leaf.clone() if isinstance(leaf, torch.Tensor) else leaf

@@ -1,0 +1,108 @@
+"""Each pass on its own: it keeps a graph's meaning, and leaves its argument alone."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import assert_equal
+from torch import fx
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from ftcheck._jit.graph import CALL, graph_of
+from ftcheck._jit.passes import nodes
+from ftcheck._jit.passes.draws import isolate_draws
+from ftcheck._jit.passes.layouts import inputs_read_by_offset, laid_out, pin_layouts
+from ftcheck._jit.passes.partition import partition
+from ftcheck._jit.passes.simplify import simplify
+from ftcheck._jit.passes.zeros import fold_zeros
+
+aten = torch.ops.aten
+X = torch.arange(6.0).view(2, 3)
+
+
+def traced(fn, *inputs):
+    graph = make_fx(fn, tracing_mode="fake")(*inputs).graph
+    graph.set_codegen(fx.graph.CodeGen())
+    return graph
+
+
+def run(graph, *inputs):
+    return list(fx.GraphModule({}, nodes.copied(graph))(*inputs))
+
+
+def names(graph):
+    return [op.overloadpacket.__name__ for node in graph.nodes if (op := node.target) is nodes.op_of(node)]
+
+
+def purely(apply, graph):
+    before = str(graph)
+    result = apply(graph)
+    assert str(graph) == before
+    return result
+
+
+def test_simplify_drops_dead_work_and_keeps_effects():
+    def fn(x, counter):
+        x.erf().add_(1), counter.add_(1), torch.rand(1)
+        y = x.detach().sin()
+        y[0].zero_()
+        return [y]
+
+    graph = purely(simplify, traced(fn, X, torch.zeros(())))
+    assert names(graph) == ["add_", "rand", "sin", "select", "zero_"]
+    assert_equal(run(graph, X, torch.zeros(())), fn(X, torch.zeros(())))
+
+
+@pytest.mark.parametrize("is_exact, is_written", [(True, False), (False, False), (True, True)])
+def test_only_exact_zeros_that_stay_zero_are_folded(is_exact, is_written):
+    def fn(x):
+        zeros = torch.zeros(2, 3)
+        return [(x.cos() + (zeros.add_(1) if is_written else zeros) * x.log()).sin()]
+
+    graph = traced(fn, X)
+    for node in graph.find_nodes(op="call_function", target=aten.zeros.default) if is_exact else ():
+        node.meta[nodes.EXACT_ZERO] = True
+    graph = simplify(purely(fold_zeros, graph))
+    is_folded = is_exact and not is_written
+    assert (names(graph) == ["cos", "sin"]) == is_folded
+    assert_equal(run(graph, X), [X.cos().sin()] if is_folded else fn(X))
+
+
+def test_a_layout_is_pinned_where_strides_are_read():
+    graph = traced(
+        lambda x, y: [x.sin().as_strided((3,), (1,)), x.cos(), y.as_strided((1,), (1,), 0)], X, X + 1
+    )
+    pinned = purely(pin_layouts, graph)
+    assert [node.target for node in pinned.nodes].count(laid_out) == 1 and inputs_read_by_offset(graph) == [1]
+    assert_equal(run(pinned, X.T.contiguous().T, X)[0], X[0].sin())
+
+
+@pytest.mark.parametrize("overwrites, kept", [(False, ["mm"]), (True, ["mm", "sin"])])
+def test_the_partition_recomputes_nothing_from_what_was_overwritten(overwrites, kept):
+    def fn(x, cotangent):
+        product = x @ x.T
+        sine = product.sin()
+        product = product.add_(1) if overwrites else product
+        return [product.sum(), cotangent * sine * product]
+
+    joint = traced(fn, X, torch.ones(()))
+    for node in joint.find_nodes(op="call_function", target=aten.mul.Tensor):
+        node.meta[nodes.AFTER_FORWARD] = True
+    forward, backward = purely(lambda joint: partition(joint, 1, 1), joint)
+    value, *residuals = run(forward, X)
+    assert len(residuals) == len(kept) and "mm" not in names(backward)
+    assert_equal([value, *run(backward, X, torch.ones(()), *residuals)], fn(X, torch.ones(())))
+
+
+def test_isolated_draws_give_the_same_numbers():
+    fn, callees = lambda x: [F.dropout(x.T), torch.rand(2), *torch.native_dropout(x, 0.5, True)], []
+
+    def outline(graph, part, inputs):
+        callees.append(graph_of({}, part, "eager"))
+        return graph.call_function(CALL, (callees[-1].digest, inputs))
+
+    graph = purely(lambda graph: isolate_draws(graph, outline), traced(fn, X))
+    assert len(callees) == 3 and not any(map(nodes.draws, graph.nodes))
+    torch.manual_seed(0)
+    want = fn(X)
+    torch.manual_seed(0)
+    assert_equal(run(graph, X)[:-1], want)

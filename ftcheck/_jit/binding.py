@@ -1,5 +1,6 @@
 """A capture as one caller uses it: calling its function again, and caching the graphs of its derivatives."""
 
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
@@ -104,15 +105,28 @@ class Call:
         pairs = zip(tensors, self.captured.input_of, strict=True)
         self._untouched = [each if i is None else None for each, i in pairs]
         self.backward: tuple[Derivative, Traced] | None = None  # what its residuals are for
+        self._roots = binding.guard.roots
+        hidden = tensors[binding.arguments.count :] if self.captured.has_custom_backward else ()
+        self._hidden = list(map(weakref.ref, hidden))
+
+    def has_moved_on(self) -> bool:
+        """Whether the user's code in a backward pass could now read other state than that of the call."""
+        guard = self.binding.guard
+        if not self.captured.has_custom_backward:
+            return False
+        return not guard.holds(self._roots) or any(
+            then() is not now and not is_a_modules  # or nothing under functional_call could be captured
+            for then, now, is_a_modules in zip(self._hidden, guard.tensors(), guard.in_modules, strict=True)
+        )
 
     @cached_property
     def draws(self) -> Draws:
         return Draws(self.captured.graph.devices, self.binding.guard.generators)
 
-    def _function(self, steps: Sequence[Step], notes: Notes, exits: ExitStack) -> Function:
-        """The state of the call stays in place until `exits` closes, since a backward pass may read it."""
+    def _function(self, steps: Sequence[Step], notes: Notes, exits: ExitStack, is_live: bool) -> Function:
+        """Until `exits` closes, a backward pass finds the state of the call, or if `is_live` that of now."""
         binding, captured = self.binding, self.captured
-        roots, count = binding.guard.roots, binding.arguments.count
+        roots, count = self._roots, binding.arguments.count
         # Any other derivative starts from the inputs alone, where the region would only repeat more work.
         region = binding.region if any(type(step) is Transposed and step.joint for step in steps) else None
 
@@ -120,12 +134,16 @@ class Call:
             inputs = [each.clone() if i in captured.written else each for i, each in enumerate(inputs)]
             for i in captured.parameters:
                 tracing.pose_as_parameter(inputs[i])
-            pairs = zip(self._untouched, captured.input_of, strict=True)
+            pairs: Any = zip(self._untouched, captured.input_of, strict=True)
             tensors: list[Any] = [each if i is None else inputs[i] for each, i in pairs]
             exits.enter_context(binding.guard.reinstated(tensors[count:]))
             args, kwargs = binding.arguments.rebuild(tensors[:count], roots)
             with captured.settings.restored():
                 output = region(roots[0], args, kwargs) if region else roots[0](*args, **kwargs)
+            if is_live and captured.has_custom_backward:
+                exits.close()
+                pairs = zip(self._hidden, tensors[count:], strict=True)
+                exits.enter_context(binding.guard.with_stand_ins({id(real()): new for real, new in pairs}))
             return captured.results_of(output, inputs)
 
         return derived(fn, steps, notes)
@@ -144,7 +162,7 @@ class Call:
             inputs = [trace.new_input(each) for each in metas]
             watch = Watch(reads, lambda tensor: tensor, trace.generators.add)
             with watch.following(guard.roots), ExitStack() as exits:
-                return self._function(steps, notes, exits)(inputs)
+                return self._function(steps, notes, exits, False)(inputs)
 
         with guard.reinstated([_NOTHING] * len(guard.sources)):
             trace.run(body)
@@ -163,6 +181,5 @@ class Call:
             ExitStack() as exits,
         ):
             leaves = [each.detach().requires_grad_(each.requires_grad) for each in inputs]
-            return [
-                None if each is None else each.detach() for each in self._function(steps, notes, exits)(leaves)
-            ]
+            results = self._function(steps, notes, exits, True)(leaves)
+            return [None if each is None else each.detach() for each in results]

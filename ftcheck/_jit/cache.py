@@ -2,16 +2,17 @@
 
 1. The caller's own binding, if its guard finds the very same objects. This is the usual case, and is quick.
 2. Another caller's capture, if the objects are alike in all that it read. So equal blocks share one.
-3. A new capture, unless earlier ones with this key have failed.
+3. A new capture. After failures with this key, the tries become ever rarer.
 """
 
 import weakref
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ftcheck._jit.arguments import Arguments
 from ftcheck._jit.binding import Binding, Derivative
@@ -30,6 +31,7 @@ from ftcheck._util.caches import LRUCache
 _CALLERS = 512
 _KEYS = 16  # for each caller
 _BINDINGS = 4  # for each key, as for train() and eval()
+_PATIENCE = 64  # calls between a failure and the next try, which doubles each time
 _WARN_AT = 8  # captures for one caller
 
 
@@ -45,8 +47,21 @@ class _Caller:
     """A function, with the modules among its arguments."""
 
     bindings: LRUCache[Hashable, list[Binding]] = field(default_factory=lambda: LRUCache(_KEYS))
+    modules: list[weakref.ref[nn.Module]] = field(default_factory=list)
     captures: int = 0
     failed_quietly: bool = False  # at its last capture
+
+
+@dataclass
+class _Failures:
+    """Those in a row, for one key."""
+
+    count: int = 0
+    wait: int = 0  # calls until the next try
+
+    def add(self, may_pass: bool = False) -> None:
+        self.count += 1
+        self.wait = 0 if may_pass and self.count == 1 else _PATIENCE << self.count
 
 
 def may_be_differentiated(arguments: Arguments) -> bool:
@@ -63,15 +78,13 @@ class Cache:
         self._backend, self._region, self.warnings = backend, region, Warnings()
         self._callers = LRUCache[Hashable, _Caller](_CALLERS)
         self._captures = weakref.WeakKeyDictionary[Derivative, tuple[Hashable, Captured]]()
-        self._failures = LRUCache[Hashable, int](_KEYS)  # in a row. At two, the function runs as it is.
+        self._failures = LRUCache[Hashable, _Failures](_KEYS)
 
     def find(self, arguments: Arguments) -> Found | None:
         """None if the function is to run as it is."""
         key = arguments.key()
         with LOCK:
-            caller = self._callers.get_or_make(
-                tuple(map(id, (arguments.roots[0], *arguments.modules()))), _Caller
-            )
+            caller = self._caller(arguments)
             bindings = caller.bindings.get_or_make(key, list)
             found = (
                 _own(bindings, arguments) or self._shared(key, arguments) or self._new(caller, key, arguments)
@@ -80,6 +93,15 @@ class Cache:
                 others = [each for each in bindings if each.captured is not found.binding.captured]
                 bindings[:] = found.binding, *others[: _BINDINGS - 1]
             return found
+
+    def _caller(self, arguments: Arguments) -> _Caller:
+        modules = arguments.modules()
+        ids = tuple(map(id, (arguments.roots[0], *modules)))
+        if (caller := self._callers.get(ids)) is None:
+            caller = self._callers[ids] = _Caller()
+            forget = partial(_forget, weakref.ref(self._callers), ids)  # its guards hold their weights
+            caller.modules = [weakref.ref(module, forget) for module in modules]
+        return caller
 
     def _shared(self, key: Hashable, arguments: Arguments) -> Found | None:
         for root, (its_key, captured) in list(self._captures.items()):
@@ -94,7 +116,8 @@ class Cache:
         return None
 
     def _new(self, caller: _Caller, key: Hashable, arguments: Arguments) -> Found | None:
-        if (failures := self._failures.get(key) or 0) >= 2:
+        if (failures := self._failures.get_or_make(key, _Failures)).wait:
+            failures.wait -= 1
             return None
         first = FirstCapture(arguments)
         try:
@@ -103,18 +126,28 @@ class Cache:
             # A module may fill a cache of its own at its first call. An argument's is new each time.
             has_objects = len(arguments.roots[1:]) > len(arguments.modules())
             failure.quiet = caller.failed_quietly = failure.quiet and not (caller.failed_quietly or has_objects)
-            self._failures[key] = failures + (0 if failure.quiet else 1 if failure.may_pass else 2)
+            if not failure.quiet:
+                failures.add(failure.may_pass)
             raise
+        except RecursionError as error:
+            cause = "fn, or the state that it reads, is nested too deeply to follow"
+            raise RunAsIs.because_of(RunAsIs(cause, "Pass in only what it needs."), failures.add) from error
         except Exception as error:
             if may_be_differentiated(arguments) or (
                 torch.is_grad_enabled() and first.has_met_a_tracked_tensor()
             ):
-                raise RunAsIs.because_of(error, lambda: self._failures.__setitem__(key, 2)) from error
+                raise RunAsIs.because_of(error, failures.add) from error
             raise
-        self._failures[key], caller.failed_quietly, caller.captures = 0, False, caller.captures + 1
+        failures.count, caller.failed_quietly, caller.captures = 0, False, caller.captures + 1
         if caller.captures == _WARN_AT:
-            advice = "Keep shapes fixed, and pass numbers that change as tensors."
-            warn(f"jit has captured {name_of(arguments.roots[0])} {_WARN_AT} times. {advice}")
+            changed = next(
+                filter(None, (each.guard.changed() for each in caller.bindings.get(key) or ())), None
+            )
+            warn(
+                f"jit has captured {name_of(arguments.roots[0])} {_WARN_AT} times, most recently for "
+                f"{f'a new value of `{changed}`' if changed else 'other arguments or shapes'}. "
+                "Keep shapes fixed, and pass numbers that change as tensors."
+            )
         self._captures[root := Derivative()] = key, captured
         tensors = [*arguments.tensors, *guard.tensors()]
         return Found(self._bind(captured, root, guard, arguments), tensors)
@@ -122,6 +155,11 @@ class Cache:
     def _bind(self, captured: Captured, root: Derivative, guard: Guard, arguments: Arguments) -> Binding:
         name = name_of(arguments.roots[0])
         return Binding(captured, root, guard, arguments.without_values(), self._region, name, self.warnings)
+
+
+def _forget(callers: weakref.ref[LRUCache[Hashable, _Caller]], ids: Hashable, _: object) -> None:
+    if (alive := callers()) is not None:
+        alive.discard(ids)
 
 
 def _own(bindings: list[Binding], arguments: Arguments) -> Found | None:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ftcheck._jit.arguments import Arguments
 from ftcheck._jit.binding import Binding, Call
 from ftcheck._jit.cache import Cache, may_be_differentiated
+from ftcheck._jit.capture.edges import is_entangled, refuse_observers
 from ftcheck._jit.failures import RunAsIs
 from ftcheck._jit.graph import BACKENDS
 from ftcheck._jit.observer import GraphObserver, GraphRun
@@ -81,7 +82,9 @@ class Jit:
 
 
 def _must_see_each_op() -> bool:
-    """Whether something is active that a graph would escape: a tracer, a function mode, or bare forward AD."""
+    """Whether something is active that a graph would escape: a tracer, a mode, or bare forward AD."""
+    if torch.is_anomaly_enabled():
+        return True
     kinds = [kind for kind, _ in functorch.active_levels()]
     if "" in kinds or (in_dual_level() and "Jvp" not in kinds) or (is_tracing() and current_watch() is None):
         return True
@@ -93,6 +96,12 @@ def _choose(binding: Binding, tensors: list[Tensor]) -> Callable[[], Any] | None
     inputs = [tensors[at] for at in captured.inputs]
     if captured.written and overlap(inputs, captured.written):
         return None
+    if captured.differentiated and is_entangled([inputs[i] for i in captured.differentiated], inputs):
+        raise RunAsIs(
+            "fn calls torch.autograd.grad for a tensor from outside that has a hook, or that another of its "
+            "inputs was computed from",
+            "Use ftcheck.grad, or compute that input inside the jit.",
+        )
     if not (functorch.current_level() or captured.is_tracked) and captured.graph.fits(inputs):
         return partial(_run_directly, binding, inputs, tensors)
     if captured.obstacle is not None:
@@ -114,12 +123,15 @@ def _run_directly(binding: Binding, inputs: list[Tensor], tensors: list[Tensor])
 
 def _run_as_a_program(binding: Binding, inputs: list[Tensor], tensors: list[Tensor]) -> Any:
     captured, given = binding.captured, list(inputs)
-    for i in captured.written:  # a derivative starts from the values before the write
-        given[i] = given[i].clone()
+    for i, each in enumerate(inputs):
+        if i in captured.written or each.is_inference():  # a derivative starts from the values saved here
+            given[i] = each.clone()
     for i in () if functorch.current_level() else captured.unreached:  # its graph may have been used up
         if given[i].grad_fn is not None:
             given[i] = given[i].detach().requires_grad_()
     results: list[Any] = call(Staged(Call(binding, tensors), binding.root), given)
+    if captured.edges.upstream:
+        refuse_observers(results, captured.edges.upstream, binding.name)
     for i, value in zip(captured.written, results[len(captured.graph.results) :], strict=True):
         inputs[i].copy_(value)
     return captured.output_of(results, tensors)

@@ -82,6 +82,9 @@ class Staged(Program):
     def constant_results(self) -> Sequence[int]:
         return self.constant
 
+    def has_separate_results(self) -> bool:
+        return self.call.captured.edges.has_separate_results and not self.derivative.steps
+
     def aliased_results(self) -> Sequence[int]:
         return () if self._has(Transposed) else self.call.captured.aliased
 
@@ -93,10 +96,10 @@ class Staged(Program):
         if len(inputs) > count:  # one layout for tangents and cotangents, so one graph for every layer
             with without_transforms():
                 inputs = [*inputs[:count], *map(_packed, inputs[count:])]
-        can_trace = all(map(is_plain, inputs[count:]))
+        can_trace = all(map(is_plain, inputs[count:])) and not (self._has(Transposed) and call.has_moved_on())
         if can_trace and call.backward and call.backward[0] is self.derivative and self.residuals is not None:
             traced, given, self.residuals[:] = call.backward[1], [*inputs, *self.residuals], []
-            if traced.is_current() and traced.graph.fits(given):
+            if len(given) == len(traced.graph.inputs) and traced.is_current() and traced.graph.fits(given):
                 return self._run(traced, given, repeats_draws=False)
         if (found := self._traced(inputs) if can_trace else None) is None:
             results = call.run_as_python(self.derivative.steps, inputs, notes := Notes())

@@ -24,6 +24,8 @@ from ftcheck._torch.autograd import graph_is_retained, in_dual_level, set_forwar
 from ftcheck._torch.compiler import never_compile
 from ftcheck._torch.dispatch import no_torch_function
 from ftcheck._torch.functorch import Level, SingleLevelFunction, single_level_functions
+from ftcheck._torch.messages import MODIFIED_IN_PLACE
+from ftcheck._torch.tensors import version
 from ftcheck.errors import RematError
 
 
@@ -107,7 +109,9 @@ class _Node(SingleLevelFunction):  # type: ignore[misc]
                 if each is not None:
                     own = each if level else each.detach()
                     results[i] = own.view_as(own) if i in aliased else own
-        ctx.program, ctx.reverse = program, reverse
+        ctx.program, ctx.reverse, ctx.held = program, reverse, None
+        is_separate = level is None and program.has_separate_results()
+        ctx.waiting = set(range(len(results))).difference(constant) if is_separate else set()
         ctx.save_for_backward(*inputs, *residuals)
         ctx.set_materialize_grads(False)
         residuals.clear()
@@ -117,19 +121,57 @@ class _Node(SingleLevelFunction):  # type: ignore[misc]
     @staticmethod
     @never_compile
     def backward(ctx: Any, *cotangents: Tensor | None) -> Any:
-        saved, program, reverse = list(ctx.saved_tensors), ctx.program, ctx.reverse
-        if program is None:
-            raise RematError("backward through a graph a second time: pass retain_graph=True the first time")
+        saved, program, reverse = _saved(ctx), ctx.program, ctx.reverse
         if in_dual_level() and not functorch.jvp_levels():
             raise RematError(
                 "a backward pass under forward_ad has reached a function that was called outside it, and would "
                 "lose the tangents there. Call the function inside the dual level, or use ftcheck.jvp."
             )
-        if not graph_is_retained():
-            ctx.program = None  # its function's closure may lead back to this node
         used, count = tuple([each is not None for each in cotangents]), len(reverse.mask)
+        if not graph_is_retained():
+            ctx.waiting -= {i for i, is_used in enumerate(used) if is_used}
+            ctx.held = [(each, version(each)) for each in saved[:count]] if ctx.waiting else None
+            ctx.program = program if ctx.waiting else None  # its function's closure may lead back to this node
         if not any(used):
             return (None,) * (3 + count)
         given: list[Any] = [*saved[:count], *compress(cotangents, used)]
-        gradients = iter(call(program.transposed(reverse, used, saved[count:]), given))
+        transposed = program.transposed(reverse, used, saved[count:])
+        is_legacy = any(map(functorch.is_legacy_batched, given[count:]))
+        gradients = iter(_call_under_legacy_vmap(transposed, given) if is_legacy else call(transposed, given))
         return None, None, None, *[next(gradients) if wanted else None for wanted in reverse.mask]
+
+
+def _saved(ctx: Any) -> list[Tensor]:
+    if ctx.program is None:
+        raise RematError("backward through a graph a second time: pass retain_graph=True the first time")
+    try:
+        if ctx.held is None:
+            return list(ctx.saved_tensors)
+        if all(version(each) == then for each, then in ctx.held):
+            return [each for each, _ in ctx.held]
+        details = ""
+    except RuntimeError as error:
+        if MODIFIED_IN_PLACE not in str(error) or isinstance(error, RematError):
+            raise
+        details = f" torch says: {error}"
+    raise RematError(
+        "jit: an input of a call, or a result that its backward pass needs, has been modified by an inplace "
+        f"operation since. Write `h = h + f(h)` in place of `h += f(h)`, or pass a clone().{details}"
+    )
+
+
+def _call_under_legacy_vmap(program: Program, inputs: list[Tensor]) -> Results:
+    """`is_grads_batched` and `vectorize=True` map a backward pass with the vmap from before torch.func."""
+    level = next(functorch.legacy_level(each) for each in inputs if functorch.is_legacy_batched(each))
+    dims = tuple([0 if functorch.is_legacy_batched(each) else None for each in inputs])
+    results: Results = []
+
+    def body(*examples: Tensor) -> list[Tensor]:
+        results.extend(call(program, examples))
+        return [each for each in results if each is not None]
+
+    given = [
+        x if dim is None else functorch.unwrap_legacy(x, level) for x, dim in zip(inputs, dims, strict=True)
+    ]
+    batches = iter(torch.vmap(body, dims, randomness="same")(*given))
+    return [None if each is None else functorch.wrap_legacy(next(batches), level) for each in results]

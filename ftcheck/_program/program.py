@@ -69,3 +69,7 @@ class Program(ABC):
     def aliased_results(self) -> Sequence[int]:
         """Results that share memory with an input or with each other, and so must not be written to."""
         return ()
+
+    def has_separate_results(self) -> bool:
+        """Whether each result may get a backward pass of its own, without `retain_graph`."""
+        return False

@@ -1,6 +1,7 @@
 """The autograd engine's own state: saved-tensor hooks, saved tensors and the running backward."""
 
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -101,6 +102,21 @@ def graph_is_retained() -> bool:
 
 def in_dual_level() -> bool:
     return bool(_forward_ad._current_level >= 0)
+
+
+def custom_function_of(node: Any) -> type | None:
+    return getattr(node, "_forward_cls", None)
+
+
+def hooks_of(tensor: Tensor) -> Any:
+    return tensor._backward_hooks
+
+
+def observers_of(tensor: Tensor) -> Callable[[], bool]:
+    """The result tells whether a hook or `retain_grad` waits for its gradient, without keeping it alive."""
+    tensor.register_hook(id).remove()  # this makes the table
+    hooks, reference = hooks_of(tensor), weakref.ref(tensor)
+    return lambda: bool(hooks) or getattr(reference(), "retains_grad", False)
 
 
 def _save_directly(tensor: Tensor) -> Callable[[], Tensor]:

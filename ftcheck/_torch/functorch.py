@@ -40,7 +40,8 @@ wrap_batched: Callable[[Tensor, int, int], Tensor] = private("torch._C:_functorc
 is_tracking: Callable[[Tensor], bool] = private("torch._C:_functorch.is_gradtrackingtensor")
 wrap_tracking: Callable[[Tensor, int], Tensor] = private("torch._C:_functorch._wrap_for_grad")
 is_dead: Callable[[Tensor], bool] = private("torch._C:_functorch.is_dead_tensor_wrapper")
-
+is_legacy_batched: Callable[[Tensor], bool] = private("torch._C:_functorch.is_legacy_batchedtensor")
+_wrap_legacy, _unwrap_legacy = private("torch:_add_batch_dim"), private("torch:_remove_batch_dim")
 
 SingleLevelFunction: Any = private("torch.autograd.function:_SingleLevelFunction")  # torch.func leaves it alone
 single_level_functions: Callable[[], Context] = private(
@@ -131,6 +132,21 @@ def data_of(tensor: Tensor) -> Tensor:
 def is_tracked(tensor: Tensor) -> bool:
     """Whether plain autograd or any live grad level is following `tensor`."""
     return any(each.requires_grad and not (is_tracking(each) and is_dead(each)) for each in layers(tensor))
+
+
+def wrap_legacy(tensor: Tensor, level: int) -> Tensor:
+    wrapped: Tensor = _wrap_legacy(tensor, 0, level)
+    return wrapped
+
+
+def unwrap_legacy(tensor: Tensor, level: int) -> Tensor:
+    unwrapped: Tensor = _unwrap_legacy(tensor, level, 1, 0)
+    return unwrapped
+
+
+def legacy_level(tensor: Tensor) -> int:
+    """No function tells, and the count of levels does not reach a device's backward thread."""
+    return next(level for level in range(1, 64) if not is_legacy_batched(unwrap_legacy(tensor, level)))
 
 
 def wrap_dead(tensor: Tensor) -> Tensor:

@@ -9,3 +9,4 @@ RANDOM_UNDER_VMAP = "called random operation"
 NO_FORWARD_DERIVATIVE = "forward AD"
 NO_NUMPY = ".numpy() is not supported"  # of a fake tensor
 ARMED_IN_A_LOOP = "at::parallel_for is forbidden"  # a kernel asked to write to a copy-on-write storage
+MODIFIED_IN_PLACE = "modified by an inplace operation"  # a saved tensor

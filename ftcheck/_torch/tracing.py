@@ -1,5 +1,6 @@
 """Fake tensors, which have shapes and no data, and the tracer and compiler that work from them."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -19,7 +20,10 @@ _FakeTensorMode = private("torch._subclasses.fake_tensor:FakeTensorMode")
 _no_dispatch_modes = private("torch.utils._python_dispatch:_disable_current_modes")
 _PROXIES = "torch.fx.experimental.proxy_tensor"  # slow to import
 
+_OF_A_FAKE = re.compile(r"_?fake_\w+|_\w+_memo\w*|constant|real_tensor|pytype|dispatch_keys")
+
 EFFICIENT_ZEROS = private("torch:ops.aten._efficientzerotensor.default")
+MODULE_TABLES = ("_parameters", "_buffers")  # the attributes in which a module keeps its tensors
 TRACER_MODULES = ("torch._dynamo", "torch._subclasses", "torch._higher_order_ops", "torch.fx")
 OPERATOR_MODULES = "torch._higher_order_ops"
 
@@ -65,7 +69,10 @@ def pose_as_parameter(tensor: Tensor) -> None:
 
 def attributes_of(tensor: Tensor) -> tuple[str, ...]:
     """The names of the attributes that were set on it."""
-    return () if type(tensor) is FakeTensor else tuple([name for name in vars(tensor) if name != "_is_param"])
+    if not vars(tensor):
+        return ()
+    is_torchs = lambda name: name == "_is_param" or (type(tensor) is FakeTensor and _OF_A_FAKE.fullmatch(name))
+    return tuple([name for name in vars(tensor) if not is_torchs(name)])
 
 
 def generator_id(generator: Any) -> int:

@@ -28,6 +28,10 @@ class LRUCache(Generic[K, V]):
                 value = self[key] = make()
             return value
 
+    def discard(self, key: K) -> None:
+        with self._lock:
+            self._entries.pop(key, None)
+
     def __setitem__(self, key: K, value: V) -> None:
         with self._lock:
             self._entries[key] = value

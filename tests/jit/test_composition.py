@@ -215,8 +215,13 @@ def test_a_derivative_that_draws_other_numbers_is_refused():
         forward = staticmethod(lambda ctx, x: x.clone())
         backward = staticmethod(lambda ctx, cotangent: cotangent + torch.rand(()))
 
+    class NoisyAtSecondOrder(Noisy):
+        backward = staticmethod(lambda ctx, cotangent: Noisy.apply(cotangent))
+
+    y = ft.jit(ft.remat(lambda x: F.dropout(NoisyAtSecondOrder.apply(x).sin()).sum()))(x := leaf())
+    (gradient,) = torch.autograd.grad(y, x, create_graph=True)
     with pytest.raises(ft.RematError, match="other random numbers"):
-        ft.jit(ft.remat(lambda x: F.dropout(Noisy.apply(x)).sum()))(leaf()).backward()
+        gradient.sum().backward()
 
 
 def test_a_later_backward_sees_the_state_of_the_call(float64):

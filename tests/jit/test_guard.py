@@ -5,6 +5,7 @@ import contextvars
 import copy
 import dataclasses
 import functools
+import gc
 import itertools
 import operator
 import sys
@@ -116,13 +117,13 @@ def test_a_default_that_fn_fills_in_is_guarded_and_its_log_is_not():
     options, config, log = Options(), types.SimpleNamespace(scale=None), []
 
     def fn(x):
-        log.append(len(log))
+        log.append("ran")
         config.scale = config.scale or 1.0
         return x * options.setdefault("rate", 1.0) * options.lazy * config.scale
 
     jitted = ft.jit(fn)
     assert_equal([jitted(X), jitted(X)], [X, X])  # the first call runs as it is
-    assert log == [0, 1]
+    assert log == ["ran", "ran"]
     log.clear()
     assert_equal((jitted(X), log), (X, []))
     for change in (
@@ -363,3 +364,75 @@ def test_an_import_during_a_capture_stays(tmp_path, monkeypatch):
     sys.modules["imported_late"].RATE = 3.0
     assert_equal(jitted(X), 3 * X)
     del sys.modules["imported_late"]
+
+
+def test_a_list_whose_length_is_read_is_no_log():
+    log = []
+
+    def fn(x):
+        log.append(None)
+        return x * len(log)
+
+    jitted = ft.jit(fn)
+    with pytest.warns(UserWarning, match="overwrites `log`"):
+        assert [jitted(X)[1].item() for _ in range(3)] == [1, 2, 3]
+
+
+class Base:
+    rate = 1.0
+
+
+class Point(collections.namedtuple("Point", "x")):
+    pass
+
+
+def by_a_name_in_a_tuple(owner, names=("rate",)):
+    return getattr(owner, names[0])
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        by_a_name_in_a_tuple,
+        operator.attrgetter("rate"),
+        lambda owner: float("{0.rate}".format(owner)),  # noqa: UP030, UP032
+        lambda owner: getattr(owner, "".join(["ra", "te"])),
+    ],
+)
+@pytest.mark.parametrize("make", [Base, types.SimpleNamespace, nn.Module, lambda: Point(0)])
+def test_an_attribute_is_guarded_however_it_is_named(make, read):
+    owner = make()
+    jitted = ft.jit(lambda x: x * read(owner))
+    for owner.rate in (2.0, 3.0):
+        assert_equal(jitted(X), X * owner.rate)
+
+
+@pytest.mark.parametrize(
+    "hide",
+    [
+        lambda table: lambda get=table.get: get("rate"),
+        lambda table: lambda view=types.MappingProxyType(table): view["rate"],
+        lambda table: lambda view=table.values(): sum(view),  # noqa: B008
+    ],
+)
+def test_a_dict_is_guarded_through_its_methods_and_views(hide):
+    read = hide(table := {"rate": 2.0})
+    jitted = ft.jit(lambda x: x * read())
+    for table["rate"] in (2.0, 3.0):
+        assert_equal(jitted(X), X * table["rate"])
+
+
+def test_an_inherited_class_attribute_is_guarded(monkeypatch):
+    owner = type("Derived", (Base,), {})()
+    jitted = ft.jit(lambda x: x * owner.rate)
+    jitted(X)
+    monkeypatch.setattr(Base, "rate", 5.0)
+    assert_equal(jitted(X), X * 5)
+
+
+def test_a_module_that_was_an_argument_is_not_kept_alive():
+    jitted, module = ft.jit(lambda module, x: module(x)), nn.Linear(4, 1)
+    jitted(module, X)
+    alive, module = weakref.ref(module), None
+    gc.collect()
+    assert alive() is None

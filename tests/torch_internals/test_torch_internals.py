@@ -153,6 +153,7 @@ FAILURES = {
     "RANDOM_UNDER_VMAP": torch.vmap(F.dropout),
     "NO_FORWARD_DERIVATIVE": lambda x: torch.func.jvp(lambda x: x.igamma(x), (x,), (x,)),
     "NO_NUMPY": fake_numpy,
+    "MODIFIED_IN_PLACE": lambda x: x.requires_grad_().exp().add_(1).sum().backward(),
 }
 
 
@@ -430,3 +431,44 @@ def test_bits_are_flipped_by_ops():
     z = torch.tensor([1 + 2j])
     flipped = tensors.flip_bits(z, conj=True, neg=True)
     assert flipped.is_conj() and flipped.is_neg() and flipped.item() == -1 + 2j
+
+
+def test_a_fake_has_no_attributes_of_its_own():
+    with tracing.fake_tensors():
+        fake = torch.ones(2).sin()
+    fake.scale = 2
+    assert tracing.attributes_of(fake) == ("scale",)
+
+
+def test_a_module_keeps_its_tensors_in_two_tables():
+    module = nn.BatchNorm1d(2)
+    assert [name for table in tracing.MODULE_TABLES for name in vars(module)[table]] == [*module.state_dict()]
+
+
+def test_a_node_names_its_custom_function():
+    class Double(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * 2)
+
+    x = torch.ones(1, requires_grad=True)
+    assert [autograd.custom_function_of(y.grad_fn) for y in (Double.apply(x), x * 2)] == [Double, None]
+
+
+def test_hooks_are_seen_after_their_tensor_is_gone():
+    y = torch.ones(1, requires_grad=True) * 2
+    is_observed = autograd.observers_of(y)
+    assert not is_observed() and not autograd.hooks_of(y)
+    y.register_hook(torch.neg)
+    del y
+    assert is_observed()
+
+
+def test_batched_gradients_can_be_unwrapped():
+    def double(cotangent):
+        level = functorch.legacy_level(cotangent)
+        batch = functorch.unwrap_legacy(cotangent, level)
+        assert batch.shape == (3, 2)
+        return functorch.wrap_legacy(batch * 2, level)
+
+    y = (x := torch.ones(2, requires_grad=True)) * 1
+    y.register_hook(double)
+    assert torch.autograd.grad(y, x, torch.ones(3, 2), is_grads_batched=True)[0].tolist() == [[2, 2]] * 3

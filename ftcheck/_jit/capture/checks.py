@@ -1,6 +1,7 @@
 """The two modes that look at each op and each torch call of a trace."""
 
 from collections.abc import Callable, Sequence
+from types import MethodWrapperType
 from typing import Any, NoReturn
 
 import optree
@@ -19,7 +20,6 @@ from ftcheck._torch import tracing
 from ftcheck._torch.autograd import graph_task_id
 from ftcheck._torch.functorch import data_of
 from ftcheck._torch.ops import aten
-from ftcheck._torch.overrides import custom_function_call
 from ftcheck._util.sites import user_site
 from ftcheck._util.sizes import describe
 
@@ -28,7 +28,9 @@ Fail = Callable[[BaseException], NoReturn]
 _READS_MEMORY = (Tensor.data_ptr, Tensor.__dlpack__, Tensor.untyped_storage, Tensor.storage)
 _READS_VALUES = (Tensor.tolist, Tensor.numpy, Tensor.__array__)
 _FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
+_PRINTS = (Tensor.__format__, Tensor.__repr__)
 _HOOKS = (Tensor.register_hook, Tensor.retain_grad)
+_UNLIKE_IN_A_FAKE = (*_HOOKS, Tensor.storage_offset, Tensor.is_leaf, Tensor.grad_fn, Tensor.retains_grad)
 
 
 def out_of_sight(tensor: Any) -> Uncapturable:
@@ -91,16 +93,17 @@ class CheckCalls(TorchFunctionMode):
     def __init__(self, inputs: Sequence[Tensor], fail: Fail) -> None:
         super().__init__()
         self._inputs, self._fail = inputs, fail
-        self.has_custom_backward = False
+        self.differentiated: list[Tensor] = []  # what `torch.autograd.grad` was asked for
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        self.has_custom_backward |= func in _HOOKS or func is custom_function_call
+        if func is torch.autograd.grad and blame.is_called_by_the_user():
+            self.differentiated += args[1]
         if (failure := self.check(func, args)) is not None:
             self._fail(failure)
         return func(*args, **(kwargs or {}))
 
     def check(self, func: Any, args: Sequence[Any]) -> BaseException | None:
-        attribute = getattr(func, "__self__", None)
+        attribute = func.__self__ if type(func) is MethodWrapperType else None
         is_input = lambda: any(args[0] is each for each in self._inputs)
         if attribute is Tensor.grad and is_input():
             return uses_grad()
@@ -110,9 +113,11 @@ class CheckCalls(TorchFunctionMode):
         if func in _READS_MEMORY and blame.is_called_by_the_user():
             cause = f"{user_site()} takes the address of a tensor, and a graph cannot see what is done there"
             return Uncapturable(cause, "Wrap that kernel in a torch.library.custom_op.")
-        if (func in _HOOKS or func is Tensor.storage_offset) and is_input() and blame.is_called_by_the_user():
-            cause = f"{user_site()} calls {func.__name__} on a tensor from outside"
+        if (attribute or func) in _UNLIKE_IN_A_FAKE and is_input() and blame.is_called_by_the_user():
+            cause = f"{user_site()} uses {(attribute or func).__name__} on a tensor from outside"
             return RunAsIs(cause, "Move that out of the jit.")
+        if func in _PRINTS and blame.is_called_by_the_user():
+            return RunAsIs(f"{user_site()} prints the values in a tensor", "Return it, and print it outside.")
         if func in _READS_VALUES or func in _FROM_DATA:
             given: Any = (
                 args[:1] if func in _READS_VALUES else [arg for arg in args if type(arg) in (list, tuple)]

@@ -5,10 +5,11 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from torch import Tensor, fx
-from torch.autograd.function import FunctionCtx
+import torch
+from torch import Tensor, fx, nn
 
 from ftcheck._jit.arguments import Arguments, Settings
+from ftcheck._jit.capture.edges import Edges
 from ftcheck._jit.capture.trace import Trace
 from ftcheck._jit.failures import RunAsIs, Uncapturable
 from ftcheck._jit.graph import Graph, graph_of
@@ -16,7 +17,7 @@ from ftcheck._jit.passes import nodes
 from ftcheck._jit.signature import Meta, atom_key, is_plain, meta_of, signature_of
 from ftcheck._jit.state.guard import Guard
 from ftcheck._jit.state.walk import Reads
-from ftcheck._jit.state.watch import Watch, current_watch, holds_a_fake
+from ftcheck._jit.state.watch import Watch, current_watch, holds_a_fake, traced_by
 from ftcheck._program.program import Results
 from ftcheck._torch import tracing
 from ftcheck._util.trees import Flat
@@ -44,11 +45,15 @@ class Captured:
     inputs: list[int]  # for each input: which tensor it is
     input_of: list[int | None]  # the reverse
     requires_grad: list[bool]  # of each input
-    parameters: list[int]  # these three list inputs
+    parameters: list[int]  # these four list inputs
     written: list[int]
     unreached: list[int]  # by plain autograd
-    aliased: list[int]  # these two list results
+    differentiated: list[int]  # by a `torch.autograd.grad` inside
+    aliased: list[int]  # these three list results
     constant: list[int]
+    new_leaves: dict[int, tuple[bool, bool]]  # whether it is a parameter, and whether it needs a gradient
+    edges: Edges
+    has_custom_backward: bool  # so the user's Python runs in the backward pass
     obstacle: RunAsIs | None = None  # why the function cannot be called again for a derivative
 
     @property
@@ -69,6 +74,9 @@ class Captured:
         return [*results, *(inputs[i] for i in self.written)]
 
     def output_of(self, results: Results, tensors: Sequence[Tensor]) -> Any:
+        for i, (is_parameter, requires_grad) in self.new_leaves.items():
+            leaf = results[i].detach()  # type: ignore[union-attr]
+            results[i] = nn.Parameter(leaf, requires_grad) if is_parameter else leaf.requires_grad_()
         remaining = iter(results)
         return self.output.rebuild([next(remaining) if at is None else tensors[at] for at in self.returned])
 
@@ -99,6 +107,8 @@ class FirstCapture:
             if index not in self._output.indices and holds_a_fake(leaf):
                 path, name = self._output.path(index), type(leaf).__name__
                 raise TypeError(f"jit: {path} holds tensors, so {name} must be a pytree node")
+        for name in self._new_objects:
+            raise RunAsIs(f"fn returns a new {name}, which all calls would share", "Return a pytree.")
         guard = Guard(self._reads, self._arguments.roots)
         inputs = [self._inputs.get(id(each)) for each in (*self._arguments.tensors, *guard.tensors())]
         if (outer := current_watch()) is not None:  # an outer capture swaps those for fakes of its own
@@ -120,9 +130,18 @@ class FirstCapture:
         arguments, watch = self._arguments, Watch(self._reads, self._fake_of, self._trace.generators.add)
         given = arguments.rebuild([self._fake_of(each) for each in arguments.tensors], arguments.roots)
         before = Flat(given, "arguments")
+        watch.walk.words.update(each for each in before.leaves if type(each) is str)
         try:
-            with arguments.settings.restored(), watch.following(arguments.roots):
-                self._output = Flat(arguments.roots[0](*given[0], **given[1]), "output")
+            with watch.following(arguments.roots):
+                with arguments.settings.restored():
+                    self._output = Flat(arguments.roots[0](*given[0], **given[1]), "output")
+                with traced_by(None):
+                    self._results = [each for each in self._output.tensors if id(each) not in self._inputs]
+                    self._edges = Edges.of(self._results)
+                has_hooks = not self._reads.attributes.isdisjoint(("register_hook", "register_prehook"))
+                self._is_custom = has_hooks or self._edges.has_custom_node or watch.has_met_a_custom_function()
+                if self._is_custom:
+                    self._try_the_backward()
         finally:  # a fake lacks them, so this may be why the function failed
             for each in self._inputs.values():
                 if names := self._reads.attributes.intersection(tracing.attributes_of(each.tensor)):
@@ -132,6 +151,31 @@ class FirstCapture:
         after = Flat(given, "arguments")
         if after.spec != before.spec or not all(map(operator.is_, after.leaves, before.leaves)):
             raise Uncapturable("fn changes a container among its arguments, which a graph cannot", "Return it.")
+        self._check_tensors()
+        others = [each for each in self._output.leaves if not issubclass(type(each), Tensor)]
+        self._new_objects = [type(x).__name__ for x in others if _is_mutable(x) and not watch.walk.has_seen(x)]
+        return list(self._results)
+
+    def _try_the_backward(self) -> None:
+        """Whatever the user's code does there that a graph cannot is best known before the call."""
+        outputs = [each for each in self._results if each.grad_fn is not None]
+        inputs = [each for each in self._trace.fakes if each.requires_grad]
+        if not (outputs and inputs):
+            return
+        found = self._trace.discard(
+            lambda: torch.autograd.grad(
+                outputs, inputs, list(map(torch.ones_like, outputs)), True, allow_unused=True
+            )
+        )
+        outside = set(map(nodes.storage_of, self._trace.inputs))
+        for node in (node for node in found if nodes.SITE in node.meta):
+            if nodes.draws(node) or not outside.isdisjoint(map(nodes.storage_of, nodes.targets_of(node))):
+                does = "draws random numbers" if nodes.draws(node) else "writes to a tensor from outside"
+                raise RunAsIs(
+                    f"its backward pass {does} at {node.meta[nodes.SITE]}", "Move that out of the jit."
+                )
+
+    def _check_tensors(self) -> None:
         for _, meta, fake, _ in self._inputs.values():
             if meta_of(fake)._replace(requires_grad=meta.requires_grad) != meta or (
                 fake.is_leaf and fake.requires_grad != meta.requires_grad
@@ -139,16 +183,17 @@ class FirstCapture:
                 raise RunAsIs("fn changes the shape or requires_grad of a tensor from outside", "Use a copy.")
         if not all(map(is_plain, self._output.tensors)):
             raise RunAsIs("fn returns a nested or lazily conjugated tensor", "Return a plain one.")
-        self._has_custom_function = watch.has_met_a_custom_function()
-        self._results = [each for each in self._output.tensors if id(each) not in self._inputs]
-        return list(self._results)
+        for each in (*self._trace.fakes, *self._results):
+            for name in self._reads.attributes.intersection(tracing.attributes_of(each)):
+                raise RunAsIs(f"fn sets the attribute `{name}` of a tensor", "Return it beside the tensor.")
+        if any(each.is_leaf and id(each) in self._edges.leaves for each in self._results):
+            raise RunAsIs("fn returns a new leaf tensor with a result that is computed from it", "Pass it in.")
 
     def _summary(self, tensors: list[_Input | None], guard: Guard, backend: str) -> Captured:
         trace, position = self._trace, {each.node: i for i, each in reversed(list(enumerate(tensors))) if each}
-        reached, has_custom_node = _autograd_leaves([*self._results, *trace.fakes])
+        reached = self._edges.leaves | Edges.of(trace.fakes).leaves
         # A custom backward may use a tensor that no op of the forward pass has touched.
-        takes_all = has_custom_node or self._has_custom_function or trace.calls.has_custom_backward
-        touched = [node for node in trace.inputs if node.users or (takes_all and node in position)]
+        touched = [node for node in trace.inputs if node.users or (self._is_custom and node in position)]
         returned = [self._inputs.get(id(each)) for each in self._output.tensors]
         if not position.keys() >= {*touched, *(each.node for each in returned if each)}:
             raise RunAsIs("fn moves a tensor within the state that it reads", "Pass it as an argument.")
@@ -174,23 +219,28 @@ class FirstCapture:
             parameters=[i for i, each in enumerate(inputs) if tracing.is_parameter(each.tensor)],
             written=written,
             unreached=[i for i, each in enumerate(inputs) if id(each.fake) not in reached],
+            differentiated=[
+                i for i, each in enumerate(inputs) if id(each.fake) in map(id, trace.calls.differentiated)
+            ],
             aliased=nodes.aliased(nodes.outputs_of(graph), nodes.inputs_of(graph)),
             constant=[i for i, each in enumerate(results) if each.grad_fn is None],
+            new_leaves={
+                i: (tracing.is_parameter(each), each.requires_grad)
+                for i, each in enumerate(self._results)
+                if each.is_leaf and (each.requires_grad or tracing.is_parameter(each))
+            },
+            edges=self._edges,
+            has_custom_backward=self._is_custom,
         )
         captured.obstacle = _obstacle(captured, graph)
         return captured
 
 
-def _autograd_leaves(tensors: Sequence[Tensor]) -> tuple[set[int], bool]:
-    """The ids of the leaves that get a gradient, and whether some node on the way is a custom Function's."""
-    seen: set[Any] = set()
-    stack = [each.grad_fn for each in tensors]
-    while stack:
-        if (node := stack.pop()) is not None and node not in seen:
-            seen.add(node)
-            stack += [after for after, _ in node.next_functions]
-    leaves = {id(node.variable) for node in seen if hasattr(node, "variable")}
-    return leaves, any(isinstance(node, FunctionCtx) for node in seen)
+def _is_mutable(value: Any) -> bool:
+    cls: Any = type(value)
+    return cls.__hash__ is None or (
+        cls.__hash__ is object.__hash__ and bool(cls.__dictoffset__) and not callable(value)
+    )
 
 
 def _obstacle(captured: Captured, graph: fx.Graph) -> RunAsIs | None:

@@ -35,6 +35,7 @@ class Trace:
         self.calls = CheckCalls(self.fakes, self._fail)
         self._failure: BaseException | None = None
         self._end_of_forward: fx.Node | None = None
+        self._discarded: set[fx.Node] = set()
 
     def new_input(self, meta: Meta) -> Tensor:
         with traced_by(None), down_to(0), Bare():
@@ -46,6 +47,17 @@ class Trace:
 
     def end_forward(self) -> None:
         self._end_of_forward = newest(self._graph)
+
+    def discard(self, body: Callable[[], object]) -> list[fx.Node]:
+        """Trace `body` but leave its ops out of the graph. Returns their nodes."""
+        start, found = newest(self._graph), []
+        body()
+        node = newest(self._graph)
+        while node is not start:
+            found.append(node)
+            node = node.prev
+        self._discarded.update(found)
+        return found
 
     def _fail(self, failure: BaseException) -> NoReturn:
         """The trace fails even if the function catches this, since it would not have seen it without jit."""
@@ -84,7 +96,7 @@ class Trace:
             new[node] = graph.placeholder(f"input_{i}")
             new[node].meta["val"] = node.meta["val"]
         for node in self.module.graph.nodes:
-            if node not in new:
+            if node not in new and node not in self._discarded:
                 new[node] = graph.node_copy(node, new.__getitem__)
                 new[node].meta |= {nodes.AFTER_FORWARD: True} if has_ended else {}
             has_ended |= node is self._end_of_forward

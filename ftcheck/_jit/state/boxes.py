@@ -186,7 +186,7 @@ class ArrayBytes(Box):
     outline = staticmethod(lambda owner: (owner.shape, owner.tobytes()))
 
     def read(self) -> Contents:
-        return {"shape": self.owner.shape, "dtype": self.owner.dtype.str, "elements": self.owner.tobytes()}
+        return {"type": f"{self.owner.dtype.str}{self.owner.shape}", "elements": self.owner.tobytes()}
 
     def write(self, contents: Contents) -> None:
         if contents["elements"] != self.owner.tobytes():

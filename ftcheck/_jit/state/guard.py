@@ -1,16 +1,18 @@
 """A snapshot of the state that a capture read, for later calls to compare with and for derivatives to see."""
 
 import operator
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ftcheck._jit.state.boxes import MISSING, Box, Contents
-from ftcheck._jit.state.walk import Reads, Source, Visit, Walk, parts_of, with_parts
+from ftcheck._jit.state.walk import Reads, Source, Visit, Walk, is_same, parts_of, with_parts
+from ftcheck._torch.tracing import MODULE_TABLES
 
 
 @dataclass
@@ -29,6 +31,10 @@ def _filled(template: Any, tensors: Sequence[Tensor]) -> Any:
     return template if all(map(operator.is_, new, parts)) else with_parts(template, new)
 
 
+def _held(value: Any) -> Callable[[], Any]:
+    return lambda: value
+
+
 class Guard:
     """The state behind some roots, as far as `reads` follows it. The tensors in it are hidden inputs.
 
@@ -36,13 +42,18 @@ class Guard:
     """
 
     def __init__(self, reads: Reads, roots: Sequence[Any], beyond: "Guard | None" = None) -> None:
-        self.roots, self.reads = roots, reads
+        self.reads = reads
+        self._roots = [
+            weakref.ref(each) if issubclass(type(each), nn.Module) else _held(each) for each in roots
+        ]
         self.sources: list[Source] = []
         generators: list[Any] = []
         walk = Walk(reads, self._hide, generators.append)
         walk.start(roots)
         self.fingerprint, self.by_identity, self.generators = walk.fingerprint, walk.by_identity, generators
         self.visits = walk.visits
+        tables = {id(each.box.owner) for each in walk.visits if each.label[1] in MODULE_TABLES}
+        self.in_modules = [id(owner) in tables for _, owner, _ in self.sources]  # for each tensor
         self._values: defaultdict[Callable[..., Any], list[tuple[Any, ...]]] = defaultdict(list)
         self._outlines: defaultdict[Callable[..., Any], list[tuple[Any, ...]]] = defaultdict(list)
         known = {} if beyond is None else {_identity(each.box): each.found for each in beyond.visits}
@@ -55,12 +66,17 @@ class Guard:
             for checks in (self._values, self._outlines)
         )
 
+    @property
+    def roots(self) -> list[Any]:
+        """It does not keep a module among them alive."""
+        return [root() for root in self._roots]
+
     def _hide(self, tensor: Tensor, source: Source) -> _Hidden:
         self.sources.append(source)
         return _Hidden(len(self.sources) - 1)
 
     def _add_checks(self, visit: Visit, known: Contents | None) -> None:
-        box = visit.box
+        box, visit.before = visit.box, visit.before and dict.fromkeys(visit.before)
         if box.outline is not None and known is None:
             self._outlines[box.outline].append((box.owner, box.outline(box.owner)))
         for key, value in visit.found.items():
@@ -83,6 +99,15 @@ class Guard:
         except (AttributeError, ValueError):  # a slot or a variable has been deleted
             return False
 
+    def changed(self) -> str | None:
+        """The name of some value that is not as it was."""
+        for visit in self.visits:
+            now = visit.box.read()
+            for key, value in visit.found.items():
+                if key not in visit.replaced and not is_same(value, now.get(key, MISSING)):
+                    return visit.label_of(key)[1]
+        return None
+
     def tensors(self) -> list[Any]:
         """What is now where the tensors were."""
         return [get(owner, key) for get, owner, key in self.sources]
@@ -94,17 +119,29 @@ class Guard:
             for visit in self.visits:
                 box, now = visit.box, visit.box.read()
                 then = visit.found | {key: _filled(each, tensors) for key, each in visit.replaced.items()}
-                if visit.keys is None:
+                if visit.before is None:
                     if list(then) != list(now) or not all(map(operator.is_, then.values(), now.values())):
                         undo.callback(box.write, now)
                         box.write(then)
                     continue
                 if visit.cls is not None:
-                    then |= dict.fromkeys((now.keys() - visit.keys) & self.reads.attributes, MISSING)
+                    then |= dict.fromkeys((now.keys() - visit.before.keys()) & self.reads.attributes, MISSING)
                 if changes := {key: each for key, each in then.items() if now.get(key, MISSING) is not each}:
                     undo.callback(box.update, {key: now.get(key, MISSING) for key in changes})
                     box.update(changes)
             yield
+
+    @contextmanager
+    def with_stand_ins(self, stand_ins: dict[int, Tensor]) -> Iterator[None]:
+        """Leave the state as it is now, but for these tensors, which are given by the ids of the real ones."""
+        swap = lambda tensor, _: stand_ins.get(id(tensor), tensor)
+        walk = Walk(self.reads, swap, lambda _: None, lambda box, replaced: box.update(replaced))
+        try:
+            walk.start(self.roots)
+            yield
+        finally:
+            for visit in reversed(walk.visits):
+                visit.swap_back()
 
 
 def _identity(box: Box) -> tuple[type, int]:

@@ -2,10 +2,12 @@
 
 import dis
 import functools
+import os
+import re
 import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import takewhile
+from itertools import accumulate, takewhile
 from types import CodeType
 from typing import NamedTuple
 
@@ -15,29 +17,39 @@ Chain = tuple[str, ...]  # a variable and its attributes, as in `self.config`. E
 _ATTRIBUTES = {"LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "STORE_ATTR", "DELETE_ATTR", "IMPORT_FROM"}
 _GLOBALS = {"LOAD_GLOBAL", "LOAD_NAME", "STORE_GLOBAL", "DELETE_GLOBAL"}
 _VARIABLES = ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL")
-_MAKES_STRINGS = ("BINARY_OP", "BINARY_ADD", "BINARY_MODULO", "BUILD_STRING")
 _BY_NAME = {"getattr", "hasattr", "setattr", "delattr"}
-_PADDING = {"EXTENDED_ARG", "PUSH_NULL", "NOP"}
+_PADDING = {"EXTENDED_ARG", "NOP"}
 
 _UNFOLLOWED = {"ftcheck", "optree", "numpy", "sympy", "mpmath", "networkx", "typing_extensions", "torch"}
-_FOLLOWED = ("collections", "dataclasses", "functools", "torch.nn", "torch.optim", "torch.distributions")
+_FOLLOWED = (
+    *("collections", "dataclasses", "functools", "weakref"),
+    *("torch.nn", "torch.optim", "torch.distributions"),
+)
 
 
 @functools.cache
 def is_followed(module: str) -> bool:
     """Whether what this module's code reads can depend on the user's objects."""
     package = module.partition(".")[0]
-    return module.startswith(_FOLLOWED) or not (package in _UNFOLLOWED or package in sys.stdlib_module_names)
+    return module.startswith(_FOLLOWED) or not (package in _UNFOLLOWED or _is_standard(package))
+
+
+def _is_standard(package: str) -> bool:
+    """A user's module may have such a name too."""
+    file = getattr(sys.modules.get(package), "__file__", None)
+    return package in sys.stdlib_module_names and (not file or file.startswith(os.path.dirname(os.__file__)))
 
 
 class Line(NamedTuple):
     """The names on one line."""
 
-    attributes: frozenset[str]  # with the strings that `getattr` could be given
+    attributes: frozenset[str]  # with the words in its strings, which `getattr` or `format` could be given
     globals: frozenset[str]
     imports: frozenset[str]
     reflected: frozenset[Chain]  # the objects of which it may read any attribute
+    identified: frozenset[Chain]  # those whose `id` it takes
     inspected: frozenset[Label]  # what it may do more with than append to
+    stored: frozenset[str]
 
 
 def _chain(instructions: Sequence[dis.Instruction]) -> Chain:
@@ -48,8 +60,23 @@ def _chain(instructions: Sequence[dis.Instruction]) -> Chain:
     return tuple(each.argval for each in chain) if isinstance(instructions[0].argval, str) else ()
 
 
+def words_in(string: str) -> list[str]:
+    """The attributes that it could name, as a path or as a template."""
+    is_path = string.replace(".", "").isidentifier()
+    return string.split(".") if is_path else re.findall(r"\.(\w+)", string) if "{" in string else []
+
+
+def _arguments(instructions: Sequence[dis.Instruction]) -> list[Sequence[dis.Instruction]] | None:
+    """The code of the first two arguments of a call, from what follows the callee. None if that is unclear."""
+    depths = list(accumulate(dis.stack_effect(each.opcode, each.arg, jump=False) for each in instructions))
+    end = next((i for i, depth in enumerate(depths) if depth <= 0), None)
+    if end is None or "CALL" not in instructions[end].opname:
+        return None
+    first, second = (max((i + 1 for i in range(end) if depths[i] == n), default=0) for n in (1, 2))
+    return [instructions[:first], instructions[first:second]]
+
+
 def _reflected(instructions: Sequence[dis.Instruction]) -> Iterator[Chain]:
-    makes_strings = any(each.opname.startswith(_MAKES_STRINGS) for each in instructions)
     for i, each in enumerate(instructions):
         if each.opname == "MATCH_CLASS" or (each.opname != "LOAD_CONST" and each.argval == "attrgetter"):
             yield ()
@@ -57,12 +84,28 @@ def _reflected(instructions: Sequence[dis.Instruction]) -> Iterator[Chain]:
             start = next((j for j in range(i, -1, -1) if instructions[j].opname != "LOAD_ATTR"), 0)
             yield _chain(instructions[start:i])
         elif each.opname == "LOAD_GLOBAL" and each.argval in (*_BY_NAME, "vars"):
-            chain = _chain(instructions[i + 1 :])
-            after = [other.opname for other in instructions[i + 1 + len(chain) :]]
-            if any("SUBSCR" in opname for opname in after[:2]) or not after:
-                yield ()
-            elif not chain or each.argval == "vars" or after[0] != "LOAD_CONST" or makes_strings:
-                yield chain
+            owner, name = _arguments(instructions[i + 1 :]) or ((), ())
+            if [other.opname for other in name] != ["LOAD_CONST"]:
+                yield chain if len(chain := _chain(owner)) == len(owner) else ()
+
+
+def _identified(instructions: Sequence[dis.Instruction]) -> Iterator[Chain]:
+    for i, each in enumerate(instructions):
+        if (each.opname, each.argval) == ("LOAD_GLOBAL", "id"):
+            owner, _ = _arguments(instructions[i + 1 :]) or ((), ())
+            yield chain if len(chain := _chain(owner)) == len(owner) else ()
+
+
+def _inspected(instructions: Sequence[dis.Instruction]) -> Iterator[Label]:
+    for i, each in enumerate(instructions):
+        use = [other for other in instructions[i + 1 : i + 4] if "SUBSCR" not in other.opname][:2]
+        appends = use and use[0].opname in _ATTRIBUTES and use[0].argval in ("append", "extend")
+        tests = [(other.opname, other.argval) for other in use[:1]] == [("LOAD_CONST", None)]
+        if appends or (tests and use[-1].opname == "IS_OP") or (use and "NONE" in use[0].opname):
+            continue
+        if each.opname.startswith(("LOAD_ATTR", "LOAD_CONST", *_VARIABLES)):
+            names = each.argval if type(each.argval) is tuple else [each.argval]
+            yield from ((each.opname.startswith(_VARIABLES), name) for name in names if type(name) is str)
 
 
 def _line(instructions: Sequence[dis.Instruction]) -> Line:
@@ -70,20 +113,16 @@ def _line(instructions: Sequence[dis.Instruction]) -> Line:
         values = (each.argval for each in instructions if each.opname in opnames)
         return frozenset(value for value in values if isinstance(value, str))
 
-    strings = named("LOAD_CONST")
-    attributes = named(*_ATTRIBUTES) | {each for each in strings if each.isidentifier()}
-    variables = named(*_GLOBALS)
-    tests_for_none = any("NONE" in each.opname or each.opname == "IS_OP" for each in instructions)
-    inspected: set[Label] = set()
-    if not tests_for_none and attributes.isdisjoint(("append", "extend")):
-        inspected = {(True, name) for name in named("LOAD_GLOBAL", "LOAD_DEREF")}
-        inspected |= {(False, name) for name in named("LOAD_ATTR") | strings}
+    strings, variables = named("LOAD_CONST"), named(*_GLOBALS)
+    stored = named("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF")
     return Line(
-        attributes,
+        named(*_ATTRIBUTES).union(*map(words_in, strings)),
         variables | strings if "globals" in variables else variables,
         named("IMPORT_NAME", "IMPORT_FROM"),
         frozenset(_reflected(instructions)),
-        frozenset(inspected),
+        frozenset(_identified(instructions)),
+        frozenset(_inspected(instructions)),
+        stored | strings if any(each.opname == "STORE_SUBSCR" for each in instructions) else stored,
     )
 
 

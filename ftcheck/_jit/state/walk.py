@@ -5,8 +5,11 @@ their name, so a model's unread settings, and a trainer's other fields, are left
 """
 
 import functools
+import gc
 import io
+import operator
 import random
+import re
 import sys
 import threading
 import types
@@ -24,12 +27,14 @@ from ftcheck._jit.failures import RunAsIs
 from ftcheck._jit.signature import atom_key, is_plain
 from ftcheck._jit.state import boxes
 from ftcheck._jit.state.boxes import MISSING, Box, Contents
-from ftcheck._jit.state.lines import Label, is_followed
+from ftcheck._jit.state.lines import Label, is_followed, words_in
 
 LONGEST = 10_000  # a longer container is guarded by its length alone
 LARGEST = 2**20  # and an array of more bytes by its identity
 
-_CALLED_BY_TORCH = ("forward", "backward", "setup_context", "jvp", "vjp", "vmap")
+_CALLED_FROM_C = ("forward", "backward", "setup_context", "jvp", "vjp", "vmap", "__wrapped__")
+_BOUND = (types.BuiltinMethodType, types.MethodWrapperType)
+_VIEWS: tuple[type, ...] = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
 _NO_LABEL: Label = (False, "")
 
 
@@ -41,7 +46,7 @@ def is_same(left: Any, right: Any) -> bool:
 class Reads:
     """The names on the lines that a capture executed."""
 
-    attributes: set[str] = field(default_factory=lambda: set(_CALLED_BY_TORCH))
+    attributes: set[str] = field(default_factory=lambda: set(_CALLED_FROM_C))
     globals: dict[int, tuple[dict[str, Any], set[str]]] = field(default_factory=dict)  # by the scope's id
     reflected: set[type] = field(default_factory=set)  # any attribute of their instances may have been read
     logs: set[Label] = field(default_factory=set)  # lists that were only appended to
@@ -57,7 +62,7 @@ class Visit:
 
     box: Box
     label: Label
-    keys: frozenset[Any] | None  # all that it had, if only some were followed
+    before: Contents | None  # all that it had, if only some keys were followed
     found: Contents = field(default_factory=dict)
     replaced: Contents = field(default_factory=dict)  # where a value is or holds a tensor
     cls: type | None = None  # of the object whose attributes these are
@@ -66,6 +71,12 @@ class Visit:
         name = self.box.name if isinstance(self.box, boxes.Cell) else key
         return (self.box.is_variable, name) if type(name) is str else self.label
 
+    def swap_back(self) -> None:
+        """Undo the replacements, wherever in the box they now are: a bounded deque moves its entries."""
+        real = {id(new): self.found[key] for key, new in self.replaced.items()}
+        if real and (found := {key: real[id(x)] for key, x in self.box.read().items() if id(x) in real}):
+            self.box.update(found)
+
 
 Source = tuple[Callable[[Any, Any], Any], Any, Any]  # a getter, and the owner and key to call it with
 
@@ -73,20 +84,23 @@ Source = tuple[Callable[[Any, Any], Any], Any, Any]  # a getter, and the owner a
 def parts_of(value: Any) -> tuple[Any, ...] | None:
     """The parts of an immutable holder, which must be made anew for one of them to be replaced."""
     cls = type(value)
-    return (
-        tuple(tuple.__iter__(value)) if issubclass(cls, tuple) else (value(),) if cls is weakref.ref else None
-    )
+    if issubclass(cls, weakref.ref):
+        return (weakref.ref.__call__(value),)
+    return tuple(tuple.__iter__(value)) if issubclass(cls, tuple) else None
 
 
 def with_parts(value: Any, parts: Iterable[Any]) -> Any:
     cls: Any = type(value)
-    if cls is weakref.ref:
-        return cls(*parts)
-    return cls(parts) if hasattr(cls, "n_fields") else tuple.__new__(cls, parts)  # as torch.max returns
+    if issubclass(cls, weakref.ref):
+        return weakref.ref(*parts)
+    new = cls(parts) if hasattr(cls, "n_fields") else tuple.__new__(cls, parts)  # as torch.max returns
+    if cls.__dictoffset__:
+        new.__dict__ = value.__dict__
+    return new
 
 
 def _part(value: Any, index: int) -> Any:
-    return value() if type(value) is weakref.ref else tuple.__getitem__(value, index)
+    return tuple.__getitem__(value, index) if issubclass(type(value), tuple) else value()
 
 
 class Walk:
@@ -106,6 +120,8 @@ class Walk:
         self.visits: list[Visit] = []
         self.fingerprint: list[Hashable] = []  # equal for two walks that no executed line could tell apart
         self.by_identity: list[Any] = []  # the objects whose ids it holds
+        self.words: set[str] = set()  # in the strings that it has met, which a line may use as attributes
+        self.labels: defaultdict[int, set[Label]] = defaultdict(set)  # every name of an object, by its id
         self.failure: RunAsIs | None = None
         self._on_generator = on_generator
         self._seen: dict[int, tuple[int, Any, Any]] = {}
@@ -114,6 +130,10 @@ class Walk:
 
     def start(self, roots: Iterable[Any]) -> None:
         for root in roots:
+            if issubclass(cls := type(root), nn.Module) and id(root) not in self._seen:
+                self._seen[id(root)] = len(self._seen), root, root  # no box may keep it alive
+                self._visit(cls, _NO_LABEL, None)
+                self._enter_some(boxes.Entries(vars(root)), cls)
             self._visit(root, _NO_LABEL, None)
         for scope, names in list(self.reads.globals.values()):
             self._follow_globals(scope, names)
@@ -138,11 +158,14 @@ class Walk:
                 self._follow(visit, list(visit.box.read()))
 
     def is_reflected(self, cls: type) -> bool:
-        return not _is_ours(cls) and (cls in self.reads.reflected or object in self.reads.reflected)
+        return not _is_ours(cls) and any(each is object or cls in each.__mro__ for each in self.reads.reflected)
+
+    def has_seen(self, value: Any) -> bool:
+        return id(value) in self._seen
 
     def _follow_globals(self, scope: dict[str, Any], names: set[str]) -> None:
         if id(scope) not in self._scopes:
-            self._scopes[id(scope)] = Visit(boxes.Globals(scope), _NO_LABEL, frozenset())
+            self._scopes[id(scope)] = Visit(boxes.Globals(scope), _NO_LABEL, {})
             self.visits.append(self._scopes[id(scope)])
         self._follow(self._scopes[id(scope)], sorted(names), scope)
 
@@ -153,6 +176,8 @@ class Walk:
         visit.found |= new_keys  # all at once, so that the box can be restored wherever the walk stops
         for key, value in new_keys.items():
             self._visit(key, _NO_LABEL, None)
+            self.labels[id(value)].add(visit.label_of(key))
+            self.words.update(words_in(value) if type(value) is str else ())
             if key == "__dict__" and isinstance(box, boxes.Fields):
                 self._enter_some(boxes.Entries(value), type(box.owner))
             elif (new := self._visit(value, visit.label_of(key), (box.get, box.owner, key))) is not value:
@@ -169,7 +194,7 @@ class Walk:
 
     def _enter_some(self, box: Box, cls: type, always: Callable[[str], bool] = lambda name: False) -> None:
         contents, everything = box.read(), self.is_reflected(cls)
-        self.visits.append(visit := Visit(box, _NO_LABEL, frozenset(contents), cls=cls))
+        self.visits.append(visit := Visit(box, _NO_LABEL, contents, cls=cls))
         wanted = [name for name in contents if everything or name in self.reads.attributes or always(name)]
         for name in contents.keys() - wanted:
             self._waiting[name].append(visit)
@@ -192,12 +217,15 @@ class Walk:
             self.fingerprint.append((seen[0],))
             return seen[2]
         self._seen[id(value)] = (index := len(self._seen)), value, value
-        if not issubclass(type(value), type):
+        if type(value) is not type:
             self._visit(type(value), _NO_LABEL, None)
         if (parts := parts_of(value)) is None or len(parts) > LONGEST:
             self._open(value, label)
             return value
         self.fingerprint.append(len(parts))
+        self.words.update(word for part in parts if type(part) is str for word in words_in(part))
+        if issubclass(type(value), tuple):
+            self._open_attributes(value)
         new = [self._visit(part, label, source and (_part, value, i)) for i, part in enumerate(parts)]
         if any(a is not b for a, b in zip(new, parts, strict=True)):
             self._seen[id(value)] = index, value, with_parts(value, new)
@@ -220,6 +248,18 @@ class Walk:
         elif cls in (types.MethodType, staticmethod, classmethod, property):
             for name in ("__self__", "__func__", "fget", "fset"):
                 self._visit(getattr(value, name, None), label, None)
+        elif cls in _BOUND and not issubclass(type(value.__self__), Tensor):
+            self.fingerprint.append(value.__name__)
+            if value.__self__ is None or issubclass(type(value.__self__), type | types.ModuleType):
+                self._by_identity(value)
+            else:  # a list that can only be reached through its `append` is a log
+                label = (False, f"{label[1]}()") if value.__name__ in ("append", "extend") else label
+                self.labels[id(value.__self__)].add(label)
+                self._visit(value.__self__, label, None)
+        elif issubclass(cls, _VIEWS):
+            self._visit(gc.get_referents(value)[0], label, None)
+        elif cls in (operator.attrgetter, operator.methodcaller):
+            self.words.update(re.findall(r"\w+", repr(self._by_identity(value))))
         elif issubclass(cls, type):
             self._open_class(self._by_identity(value))
         elif issubclass(cls, types.ModuleType):
@@ -261,11 +301,15 @@ class Walk:
             self.fingerprint.append("log")
         elif isinstance(box, boxes.Items | boxes.Entries | boxes.Members) and len(box.read()) > LONGEST:
             box.outline = len
-            self.visits.append(Visit(box, label, frozenset(box.read())))
+            self.visits.append(Visit(box, label, box.read()))
             self.fingerprint.append(len(box.read()))
             self._by_identity(value)
         elif box is not None:
             self._enter(box, label)
+        self._open_attributes(value)
+
+    def _open_attributes(self, value: Any) -> None:
+        cls = type(value)
         slots = [name for base in cls.__mro__ if "__slots__" in vars(base) for name in _slots_of(base)]
         has_dict = issubclass(cls, threading.local) or (cls.__dictoffset__ and cls is not OrderedDict)
         if (slots or has_dict) and not _is_ours(cls):

@@ -103,7 +103,7 @@ class CheckCalls(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
     def check(self, func: Any, args: Sequence[Any]) -> BaseException | None:
-        attribute = func.__self__ if type(func) is MethodWrapperType else None
+        attribute: Any = func.__self__ if type(func) is MethodWrapperType else None
         is_input = lambda: any(args[0] is each for each in self._inputs)
         if attribute is Tensor.grad and is_input():
             return uses_grad()

@@ -7,11 +7,11 @@ from ftcheck._jit.jit import jit
 from ftcheck._nn.modules import remat_modules
 from ftcheck._nn.sequential import remat_sequential
 from ftcheck._nn.zero_grad import zero_grad
+from ftcheck._scan.scan import scan
 from ftcheck._transforms.grad import grad, value_and_grad, vjp
 from ftcheck._transforms.jacobians import hessian, jacfwd, jacrev
 from ftcheck._transforms.jvp import hvp, jvp
 from ftcheck._transforms.remat import checkpoint_name, declare_pure, remat
-from ftcheck._transforms.scan import scan
 from ftcheck._transforms.vmap import vmap
 from ftcheck.errors import RematError
 from ftcheck.policies import (

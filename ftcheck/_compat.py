@@ -7,6 +7,7 @@ from typing import Any
 from ftcheck._explain.report import Recomputed, Report, Row
 from ftcheck._nn.modules import RematHandle, as_configured
 from ftcheck._nn.sequential import InSegments
+from ftcheck._scan.scan import scan
 from ftcheck._transforms.remat import InRegion
 from ftcheck._util.modules import blank, with_caller
 from ftcheck.policies import Budget, MinCut
@@ -19,6 +20,7 @@ _OLD_PATHS: dict[str, dict[str, Any]] = {
         "RematHandle": RematHandle,
     },
     "_transforms.remat": {"_InRegion": InRegion},
+    "_transforms.scan": {"scan": scan},
     "_transforms.sequential": {"_InSegments": InSegments},
     "_transforms.twins": {"twin_of": with_caller},
 }

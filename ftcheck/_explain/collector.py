@@ -159,7 +159,7 @@ class Collector(GraphObserver):
         self._graphs.setdefault(run.graph, run.name)
         self._calls[label] += not run.is_backward or bool(run.inputs_kept)
         results = [each for each in run.results if each is not None]
-        for node, result in zip(nodes.outputs_of(graph), results, strict=True):
+        for node, result in zip(nodes.outputs_of(graph), results, strict=False):
             maker = nodes.maker_of(node)
             if maker.op == "call_function" and result.untyped_storage() not in self._listed:
                 self._origins[result.untyped_storage()] = _origin_of(maker)._replace(order=tick())

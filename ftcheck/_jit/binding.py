@@ -18,11 +18,12 @@ from ftcheck._jit.graph import LOCK, Graph, graph_of
 from ftcheck._jit.randomness import Draws
 from ftcheck._jit.signature import Meta
 from ftcheck._jit.state.guard import Guard
-from ftcheck._jit.state.watch import Watch, current_watch
+from ftcheck._jit.state.watch import Options, Watch, current_watch
 from ftcheck._jit.steps import Function, Notes, Step, Transposed, derived
 from ftcheck._program.program import Mask, Results
 from ftcheck._torch import tracing
 from ftcheck._transforms.remat import InRegion
+from ftcheck.policies import save_nothing
 
 _NOTHING = torch.empty(0, device="meta")
 
@@ -109,6 +110,11 @@ class Call:
         hidden = tensors[binding.arguments.count :] if self.captured.has_custom_backward else ()
         self._hidden = list(map(weakref.ref, hidden))
 
+    @property
+    def keeps_residuals(self) -> bool:
+        """Whether its backward pass may start from more than the inputs."""
+        return self.binding.region is None or self.binding.region.policy != save_nothing
+
     def has_moved_on(self) -> bool:
         """Whether the user's code in a backward pass could now read other state than that of the call."""
         guard = self.binding.guard
@@ -160,7 +166,9 @@ class Call:
 
         def body() -> Results:
             inputs = [trace.new_input(each) for each in metas]
-            watch = Watch(reads, lambda tensor: tensor, trace.generators.add)
+            watch = Watch(
+                reads, lambda tensor: tensor, trace.generators.add, Options(self.captured.graph.backend)
+            )
             with watch.following(guard.roots), ExitStack() as exits:
                 return self._function(steps, notes, exits, False)(inputs)
 

@@ -21,7 +21,7 @@ from ftcheck._jit.failures import RunAsIs, Warnings, warn
 from ftcheck._jit.graph import LOCK
 from ftcheck._jit.signature import is_plain, signature_of
 from ftcheck._jit.state.guard import Guard
-from ftcheck._jit.state.watch import current_watch
+from ftcheck._jit.state.watch import Options, current_watch
 from ftcheck._tape.scopes import name_of
 from ftcheck._torch.dispatch import is_tracing
 from ftcheck._torch.functorch import current_level
@@ -74,8 +74,8 @@ def may_be_differentiated(arguments: Arguments) -> bool:
 class Cache:
     """The captures of one jitted function, or of all the modules of one `remat_modules`."""
 
-    def __init__(self, backend: str, region: InRegion | None) -> None:
-        self._backend, self._region, self.warnings = backend, region, Warnings()
+    def __init__(self, options: Options, region: InRegion | None) -> None:
+        self._options, self._region, self.warnings = options, region, Warnings()
         self._callers = LRUCache[Hashable, _Caller](_CALLERS)
         self._captures = weakref.WeakKeyDictionary[Derivative, tuple[Hashable, Captured]]()
         self._failures = LRUCache[Hashable, _Failures](_KEYS)
@@ -119,9 +119,9 @@ class Cache:
         if (failures := self._failures.get_or_make(key, _Failures)).wait:
             failures.wait -= 1
             return None
-        first = FirstCapture(arguments)
+        first = FirstCapture(arguments, self._options)
         try:
-            captured, guard = first.run(self._backend)
+            captured, guard = first.run()
         except RunAsIs as failure:
             # A module may fill a cache of its own at its first call. An argument's is new each time.
             has_objects = len(arguments.roots[1:]) > len(arguments.modules())

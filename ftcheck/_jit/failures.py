@@ -53,7 +53,7 @@ class Warnings:
     def __init__(self) -> None:
         self._causes: set[str] = set()
 
-    def once(self, name: str, error: BaseException) -> None:
+    def once(self, name: str, error: BaseException, outcome: str = "runs as it is, with no speed-up") -> None:
         if (failure := RunAsIs.because_of(error)).cause not in self._causes:
             self._causes.add(failure.cause)
-            warn(f"jit: {name} runs as it is, with no speed-up, because {failure.cause}. {failure.advice}")
+            warn(f"jit: {name} {outcome}, because {failure.cause}. {failure.advice}")

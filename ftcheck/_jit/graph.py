@@ -2,7 +2,6 @@
 
 import hashlib
 import threading
-import weakref
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from ftcheck._jit.callees import CALL, DRAW, by_digest
 from ftcheck._jit.passes import nodes
 from ftcheck._jit.passes.draws import isolate_draws
 from ftcheck._jit.passes.layouts import inputs_read_by_offset, laid_out, pin_layouts
@@ -17,7 +17,6 @@ from ftcheck._jit.signature import meta_of
 from ftcheck._jit.state.watch import traced_by
 from ftcheck._program.program import Results
 from ftcheck._tape import scopes
-from ftcheck._tape.ops.opclass import declare_pure
 from ftcheck._torch import ops, tracing
 from ftcheck._torch.dispatch import is_tracing, without_transforms
 from ftcheck._torch.tensors import with_counter
@@ -28,8 +27,6 @@ BACKENDS = ("eager", "inductor")
 LOCK = threading.RLock()  # neither torch's tracer nor its compiler is thread-safe, and a capture swaps state
 
 Run = Callable[..., Sequence[Tensor]]
-
-_by_digest: "weakref.WeakValueDictionary[str, Graph]" = weakref.WeakValueDictionary()
 
 
 class Graph:
@@ -43,7 +40,7 @@ class Graph:
         self._outputs = [meta_of(node.meta["val"]) for node in outputs]
         self.offsets = {i: self.inputs[i].offset for i in inputs_read_by_offset(graph)}
         self.draws = tuple([_describe_draw(node) for node in graph.nodes if nodes.draws(node)])
-        self.callees = [_by_digest[node.args[0]] for node in graph.nodes if node.target is CALL]
+        self.callees = [by_digest[node.args[0]] for node in graph.nodes if node.target in (CALL, DRAW)]
         self._aliased = nodes.aliased(outputs, inputs)
         storages = [nodes.storage_of(node) for node in outputs]
         self._same_storage = [(i, storages.index(storages[i])) for i in self._aliased]
@@ -117,7 +114,6 @@ class Graph:
         return graph.call_function(CALL, (callee.digest, inputs))
 
     def as_an_op(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        """An op's results must each have memory of their own, laid out as promised."""
         outputs = [each.resolve_conj().resolve_neg() for each in self.compiled(*inputs)]
         for i in self._aliased:
             outputs[i] = outputs[i].clone()
@@ -133,7 +129,7 @@ class Graph:
 
 
 def _describe_draw(node: Any) -> tuple[object, ...]:
-    value = node.meta.get("val")
+    value = () if node.target is DRAW else node.meta.get("val")  # a loop's results are not what it draws
     tensors = value if isinstance(value, tuple | list) else [value]
     layouts = [(each.dtype, each.shape, each.stride()) for each in tensors if isinstance(each, Tensor)]
     return str(node.target.overloadpacket).rstrip("_"), *layouts
@@ -158,12 +154,6 @@ def graph_of(root: fx.GraphModule, graph: fx.Graph, backend: str) -> Graph:
     # The digest goes into outer graphs, and so into the keys of Inductor's cache, which outlives the process.
     contents = module.code, constants, inputs, present, backend, torch.get_default_dtype()
     digest = hashlib.sha256(repr(contents).encode()).hexdigest()[:24]
-    return _by_digest.get(digest) or _by_digest.setdefault(digest, Graph(module, backend, present, digest))
-
-
-_library = torch.library.Library("ftcheck", "DEF")
-_library.define("call(str graph, Tensor[] inputs) -> Tensor[]", tags=[torch.Tag.needs_exact_strides])
-_library.impl("call", lambda graph, inputs: _by_digest[graph].as_an_op(inputs), "CompositeExplicitAutograd")
-torch.library.register_fake("ftcheck::call", lambda graph, _: _by_digest[graph].fake_results(), lib=_library)
-CALL = torch.ops.ftcheck.call.default
-declare_pure(CALL)
+    found = by_digest.get(digest) or by_digest.setdefault(digest, Graph(module, backend, present, digest))
+    assert isinstance(found, Graph)
+    return found

@@ -1,5 +1,6 @@
 """`jit`: decide whether a call runs a graph directly, as a program, or as it is."""
 
+import inspect
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal, ParamSpec, TypeVar, overload
@@ -11,12 +12,13 @@ from ftcheck._jit.arguments import Arguments
 from ftcheck._jit.binding import Binding, Call
 from ftcheck._jit.cache import Cache, may_be_differentiated
 from ftcheck._jit.capture.edges import is_entangled, refuse_observers
+from ftcheck._jit.capture.first import Captured
 from ftcheck._jit.failures import RunAsIs
 from ftcheck._jit.graph import BACKENDS
 from ftcheck._jit.observer import GraphObserver, GraphRun
 from ftcheck._jit.signature import is_plain, overlap
 from ftcheck._jit.staged import Staged
-from ftcheck._jit.state.watch import current_watch, traced_by
+from ftcheck._jit.state.watch import Options, current_watch, traced_by
 from ftcheck._program.call import call
 from ftcheck._tape.scopes import name_of
 from ftcheck._torch import functorch
@@ -26,13 +28,14 @@ from ftcheck._torch.dispatch import innermost_mode, is_tracing, no_torch_functio
 from ftcheck._torch.overrides import function_modes
 from ftcheck._transforms.common import check_callable, wraps
 from ftcheck._transforms.remat import InRegion, split_region
-from ftcheck._util.modules import with_caller
+from ftcheck._util.modules import caller_of, with_caller
 
 M = TypeVar("M", bound=nn.Module)
 P = ParamSpec("P")
 R = TypeVar("R")
 Backend = Literal["eager", "inductor"]
 
+_JIT = "_ftcheck_jit"
 _OUR_MODES = ("ftcheck._rules", "ftcheck._jit", "torch.fx")
 
 
@@ -43,10 +46,14 @@ class Jit:
     """
 
     def __init__(self, backend: str, region: InRegion | None) -> None:
-        self._backend, self._region, self._cache = backend, region, Cache(backend, region)
+        self._backend, self._region, self.cache = backend, region, Cache(Options(backend), region)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Jit, (self._backend, self._region)
+
+    @property
+    def verifies(self) -> bool:
+        return self._region is not None and self._region.verify and torch.is_grad_enabled()
 
     @graph_break
     def __call__(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -61,14 +68,14 @@ class Jit:
         result = self._region(fn, args, kwargs) if self._region else fn(*args, **kwargs)
         if failure is not None:  # only now is it sure that the fault is not the function's own
             failure.confirm()
-            self._cache.warnings.once(name_of(fn), failure)
+            self.cache.warnings.once(name_of(fn), failure)
         return result
 
     def _prepare(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Callable[[], Any] | None:
         """The rest of the call, or None if the function is to run as it is."""
-        if _must_see_each_op():
+        if must_see_each_op():
             return None
-        if self._region is not None and self._region.verify and torch.is_grad_enabled():
+        if self.verifies:
             raise RunAsIs(
                 "verify=True checks a replay, and a graph has none", "Turn it off once it has passed."
             )
@@ -77,11 +84,11 @@ class Jit:
             return None
         if (error := arguments.unhashable()) is not None:
             raise RunAsIs.because_of(error) if may_be_differentiated(arguments) else error
-        found = self._cache.find(arguments)
+        found = self.cache.find(arguments)
         return None if found is None else _choose(*found)
 
 
-def _must_see_each_op() -> bool:
+def must_see_each_op() -> bool:
     """Whether something is active that a graph would escape: a tracer, a mode, or bare forward AD."""
     if torch.is_anomaly_enabled():
         return True
@@ -121,14 +128,17 @@ def _run_directly(binding: Binding, inputs: list[Tensor], tensors: list[Tensor])
     return captured.output_of(results, tensors)
 
 
+def to_save(captured: Captured, i: int, tensor: Tensor) -> Tensor:
+    """Input `i` as an autograd node may take it."""
+    if i in captured.written or tensor.is_inference():  # a derivative starts from the values saved here
+        tensor = tensor.clone()
+    is_cut_off = tensor.grad_fn is not None and i in captured.unreached and not functorch.current_level()
+    return tensor.detach().requires_grad_() if is_cut_off else tensor  # its graph may have been used up
+
+
 def _run_as_a_program(binding: Binding, inputs: list[Tensor], tensors: list[Tensor]) -> Any:
-    captured, given = binding.captured, list(inputs)
-    for i, each in enumerate(inputs):
-        if i in captured.written or each.is_inference():  # a derivative starts from the values saved here
-            given[i] = each.clone()
-    for i in () if functorch.current_level() else captured.unreached:  # its graph may have been used up
-        if given[i].grad_fn is not None:
-            given[i] = given[i].detach().requires_grad_()
+    captured = binding.captured
+    given = [to_save(captured, i, each) for i, each in enumerate(inputs)]
     results: list[Any] = call(Staged(Call(binding, tensors), binding.root), given)
     if captured.edges.upstream:
         refuse_observers(results, captured.edges.upstream, binding.name)
@@ -174,4 +184,18 @@ def jit(fn: Any, *, backend: Backend = "eager") -> Any:
     def jitted(*args: Any, **kwargs: Any) -> Any:
         return caller(inner, args, kwargs)
 
+    vars(jitted)[_JIT] = jitted.__wrapped__, inner, caller  # type: ignore[attr-defined]
     return jitted
+
+
+def split_jit(fn: Any) -> tuple[Any, Jit | None]:
+    """What to capture for a call of `fn` and who does that, if it is a result of `jit`, or a partial of one."""
+    if type(fn) is partial:
+        inner, caller = split_jit(fn.func)
+        return partial(inner, *fn.args, **fn.keywords), caller
+    if isinstance(of_a_module := caller_of(type(fn)), Jit):
+        return fn, of_a_module
+    wrapped, inner, caller = vars(fn).get(_JIT, (None,) * 3) if inspect.isfunction(fn) else (None,) * 3
+    return (
+        (inner, caller) if caller and fn.__wrapped__ is wrapped else (fn, None)
+    )  # `functools.wraps` copies it

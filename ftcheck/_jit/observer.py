@@ -14,7 +14,7 @@ class GraphRun(NamedTuple):
 
     name: str  # such as "vjp(block)"
     graph: Graph
-    results: Sequence[Tensor | None]
+    results: Sequence[Tensor | None]  # none for the step of a loop, which is reported once for each pass
     is_backward: bool = False
     inputs_kept: Sequence[Tensor] = ()
     residuals: Sequence[Tensor] = ()

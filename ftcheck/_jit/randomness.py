@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Generator
+from torch import Generator, Tensor
 
 from ftcheck._jit.failures import Uncapturable
 from ftcheck._tape.ops import rng
@@ -106,26 +106,44 @@ class Draws:
         self._devices, self._generators = devices, generators
         self._start: RandomState | None = None
 
-    def _now(self) -> RandomState:
+    def now(self) -> RandomState:
         state = RandomState(self._devices)
         state.add_from(self._generators)
         return state
+
+    @property
+    def has_drawn(self) -> bool:
+        return self._start is not None
+
+    def packed(self) -> Tensor:
+        """The states before and after the first run, in a form that a graph can carry."""
+        assert self._start is not None
+        return torch.stack([self._start.packed(), self._end.packed()])
+
+    def unpack(self, packed: Tensor) -> None:
+        self._start, self._end, self._signature = self.now(), self.now(), None
+        self._start.unpack(packed[0])
+        self._end.unpack(packed[1])
 
     @contextmanager
     def around(self, signature: Hashable | None) -> Iterator[None]:
         """`signature` describes the draws of the run, if they are known."""
         if self._start is None:
-            start = self._now()
+            start = self.now()
             yield
-            self._start, self._end, self._signature = start, self._now(), signature
+            self._start, self._end, self._signature = start, self.now(), signature
             return
         with self._start.rewound():
             yield
             with outside_everything():
-                ends_alike = self._now() == self._end
+                ends_alike = self.now() == self._end
         if not ends_alike or (None not in (signature, self._signature) and signature != self._signature):
-            raise RematError(
-                "jit: a derivative of fn draws other random numbers than its forward pass did, so it would be "
-                "wrong. This happens if a backward formula draws, if another thread draws meanwhile, or if a "
-                "higher order needs another kernel. Use ftcheck.remat without jit there."
-            )
+            raise draws_differ()
+
+
+def draws_differ() -> RematError:
+    return RematError(
+        "jit: a derivative of fn draws other random numbers than its forward pass did, so it would be "
+        "wrong. This happens if a backward formula draws, if another thread draws meanwhile, or if a "
+        "higher order needs another kernel. Use ftcheck.remat without jit there."
+    )

@@ -62,7 +62,10 @@ class Meta(NamedTuple):
     def packed(self) -> "Meta":
         """As of a new contiguous tensor."""
         strides = accumulate(reversed(self.shape), lambda step, size: step * max(size, 1), initial=1)
-        return Meta(self.dtype, self.device, self.shape, tuple(strides)[-2::-1] if self.shape else ())
+        return Meta(self.dtype, self.device, tuple(self.shape), tuple(strides)[-2::-1] if self.shape else ())
+
+    def stacked(self, count: int) -> "Meta":
+        return self._replace(shape=(count, *self.shape)).packed()
 
     def dense_stride(self) -> tuple[int, ...]:
         """Its strides, unless they leave gaps or overlap."""

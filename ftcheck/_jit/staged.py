@@ -21,10 +21,8 @@ from ftcheck._jit.signature import is_plain, meta_of
 from ftcheck._jit.steps import Batched, Forward, Notes, Step, Tangent, Transposed, name_of
 from ftcheck._program.program import Batch, Mask, Program, Results, Reverse
 from ftcheck._torch.dispatch import innermost_mode, is_tracing, without_transforms
-from ftcheck._torch.functorch import current_level
 from ftcheck._torch.tensors import is_zero_tensor
 from ftcheck._util.state import Precision
-from ftcheck.policies import save_nothing
 
 
 @dataclass(eq=False, slots=True)
@@ -53,11 +51,7 @@ class Staged(Program):
         )
 
     def batched(self, batch: Batch) -> Program:
-        # A vmap that began after the forward pass, as jacrev's does, must repeat its numbers for each example.
-        is_new = self.exited is not None and batch.level >= self.exited
-        return self._then(
-            [Batched(batch.mask, batch.size, "same" if is_new else batch.randomness)], self.residuals
-        )
+        return self._then([Batched.of(batch, self.exited)], self.residuals)
 
     def tangent(self, mask: Mask) -> Program:
         return self._then([Tangent(mask)], None)
@@ -75,7 +69,7 @@ class Staged(Program):
         return staged
 
     def transposed(self, reverse: Reverse, used: Mask, residuals: list[Tensor]) -> Program:
-        step = Transposed(reverse.mask, reverse.level == current_level() == 0, used, Precision())
+        step = Transposed.of(reverse, used)
         self.derivative.last_backward[reverse.mask] = step
         return Staged(self.call, self.derivative.then(step), residuals, reverse.level)
 
@@ -95,13 +89,13 @@ class Staged(Program):
         call, count = self.call, len(self.call.captured.inputs)
         if len(inputs) > count:  # one layout for tangents and cotangents, so one graph for every layer
             with without_transforms():
-                inputs = [*inputs[:count], *map(_packed, inputs[count:])]
+                inputs = [*inputs[:count], *map(packed, inputs[count:])]
         can_trace = all(map(is_plain, inputs[count:])) and not (self._has(Transposed) and call.has_moved_on())
         if can_trace and call.backward and call.backward[0] is self.derivative and self.residuals is not None:
             traced, given, self.residuals[:] = call.backward[1], [*inputs, *self.residuals], []
             if len(given) == len(traced.graph.inputs) and traced.is_current() and traced.graph.fits(given):
                 return self._run(traced, given, repeats_draws=False)
-        if (found := self._traced(inputs) if can_trace else None) is None:
+        if (found := self.traced(inputs) if can_trace else None) is None:
             results = call.run_as_python(self.derivative.steps, inputs, notes := Notes())
             self.unbatched[:] = notes.unbatched
             return results
@@ -126,7 +120,7 @@ class Staged(Program):
             observer.graph_ran(GraphRun(name, graph, results, self._has(Transposed), *kept))
         return results
 
-    def _traced(self, inputs: Sequence[Tensor]) -> Traced | None:
+    def traced(self, inputs: Sequence[Tensor]) -> Traced | None:
         """None if this derivative cannot be captured."""
         captured, binding, steps = self.call.captured, self.call.binding, self.derivative.steps
         # Under torch.func, dropout lays its mask out in another way.
@@ -148,7 +142,7 @@ class Staged(Program):
     def _split(self, forward: Traced, inputs: Sequence[Tensor]) -> Traced | None:
         """This forward pass with residuals, or None if its backward pass is to start from the inputs."""
         binding, steps, results = self.call.binding, self.derivative.steps, forward.graph.results
-        if binding.region is not None and binding.region.policy == save_nothing:
+        if not self.call.keeps_residuals:
             return None
         at, first = next((i, step) for i, step in enumerate(steps) if type(step) is Forward)
         before = binding.root.then(*steps[:at])
@@ -186,7 +180,7 @@ class Staged(Program):
         return binding.cached(self.derivative, backward, inputs, make) if any(backward.used) else None
 
 
-def _packed(tensor: Tensor) -> Tensor:
+def packed(tensor: Tensor) -> Tensor:
     if is_zero_tensor(tensor):
         return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
     return tensor.resolve_conj().resolve_neg().contiguous() if tensor.layout is torch.strided else tensor

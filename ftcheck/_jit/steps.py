@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from ftcheck._program.program import Mask, Results
+from ftcheck._program.program import Batch, Mask, Results, Reverse
 from ftcheck._rules.routing import exact_layers
 from ftcheck._torch import functorch
 from ftcheck._transforms import levels
@@ -48,6 +48,14 @@ class Batched(NamedTuple):
     mask: Mask
     size: int
     randomness: Any
+    maps_all: bool = False  # even the results that are the same for all examples
+
+    @classmethod
+    def of(cls, batch: Batch, exited: int | None) -> "Batched":
+        """`exited` is the level of the newest backward pass among the steps so far."""
+        # A vmap that began after the forward pass, as jacrev's does, must repeat its numbers for each example.
+        is_new = exited is not None and batch.level >= exited
+        return cls(batch.mask, batch.size, "same" if is_new else batch.randomness)
 
     def run(self, fn: Function, notes: Notes, is_differentiated: bool, inputs: Sequence[Tensor]) -> Results:
         results: Results = []
@@ -57,7 +65,9 @@ class Batched(NamedTuple):
             results.extend(fn(_merged(inputs, self.mask, chosen)))
             level = functorch.current_level()
             mapped.extend(
-                i for i, each in enumerate(results) if each is not None and functorch.level_of(each) == level
+                i
+                for i, each in enumerate(results)
+                if each is not None and (self.maps_all or functorch.level_of(each) == level)
             )
             return [index, *(results[i] for i in mapped)]
 
@@ -150,6 +160,10 @@ class Transposed(NamedTuple):
     used: Mask
     precision: Precision  # of the backward pass
     joint: bool = False
+
+    @classmethod
+    def of(cls, reverse: Reverse, used: Mask) -> "Transposed":
+        return cls(reverse.mask, reverse.level == functorch.current_level() == 0, used, Precision())
 
     def run(self, fn: Function, notes: Notes, is_differentiated: bool, inputs: Sequence[Tensor]) -> Results:
         forward = _Pass(fn, inputs[: len(self.mask)], self.mask, self.used, self.is_plain)

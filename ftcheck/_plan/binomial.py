@@ -3,7 +3,9 @@
 Of all ways to reverse a loop with a given number of checkpoints, it repeats the fewest steps.
 """
 
+import itertools
 import math
+from collections.abc import Iterator
 
 
 def repeats(length: int, checkpoints: int) -> int:
@@ -16,3 +18,15 @@ def first_segment(length: int, checkpoints: int) -> int:
     sweeps = repeats(length, checkpoints)
     most = math.comb(checkpoints + sweeps - 1, checkpoints)
     return min(most, length - math.comb(checkpoints + sweeps - 2, checkpoints - 1))
+
+
+def segments(length: int, checkpoints: int) -> Iterator[int]:
+    """The lengths between the checkpoints of the forward pass. Each has one checkpoint less than the last."""
+    while length > 0:
+        yield (steps := first_segment(length, checkpoints) if length > 1 else 1)
+        length, checkpoints = length - steps, checkpoints - 1
+
+
+def fewest_checkpoints(length: int, sweeps: int) -> int:
+    """With which no step is repeated more often than this."""
+    return next(count for count in itertools.count(1) if math.comb(count + sweeps, count) >= length)

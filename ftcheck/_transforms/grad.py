@@ -68,7 +68,7 @@ def grad(
     evaluate = _evaluator(fn, argnums, has_aux, mode, "grad")
 
     @wraps(fn)
-    def gradient(*args: P.args, **kwargs: P.kwargs) -> Any:
+    def gradient(*args: Any, **kwargs: Any) -> Any:
         _, aux, gradients = evaluate(args, kwargs)
         return (gradients, aux) if has_aux else gradients
 
@@ -95,7 +95,7 @@ def value_and_grad(
     evaluate = _evaluator(fn, argnums, has_aux, mode, "value_and_grad")
 
     @wraps(fn)
-    def both(*args: P.args, **kwargs: P.kwargs) -> tuple[Any, Any]:
+    def both(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
         value, aux, gradients = evaluate(args, kwargs)
         return (value, aux) if has_aux else value, gradients
 

@@ -69,7 +69,7 @@ def jacrev(
     check_chunk_size(chunk_size, "jacrev")
 
     @wraps(fn)
-    def jacobian(*args: P.args, **kwargs: P.kwargs) -> Any:
+    def jacobian(*args: Any, **kwargs: Any) -> Any:
         inputs = Differentiated(args, argnums, "jacrev", real=True)
         call = Call(fn, args, kwargs, inputs, has_aux, "jacrev")
         reverse = Reverse(call, lambda output: check_differentiable(output, "jacrev", real=True))
@@ -116,7 +116,7 @@ def jacfwd(
     check_randomness(randomness, "jacfwd")
 
     @wraps(fn)
-    def jacobian(*args: P.args, **kwargs: P.kwargs) -> Any:
+    def jacobian(*args: Any, **kwargs: Any) -> Any:
         inputs = Differentiated(args, argnums, "jacfwd", real=True)
         if not inputs.tensors:
             raise ValueError("jacfwd: there is no tensor to differentiate")

@@ -147,7 +147,7 @@ def vmap(
     check_chunk_size(chunk_size, "vmap")
 
     @wraps(fn)
-    def vectorized(*args: P.args, **kwargs: P.kwargs) -> Any:
+    def vectorized(*args: Any, **kwargs: Any) -> Any:
         flat = Flat(args, "args")
         mapped = _mapped_dims(flat, in_dims)
         size, dims = _batch_size(flat, mapped), list(mapped.values())

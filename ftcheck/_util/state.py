@@ -74,7 +74,7 @@ class RandomState:
 
     def __init__(self, devices: Iterable[torch.device]) -> None:
         self._states: dict[int, tuple[Generator, Generator]] = {}
-        for device in {torch.device("cpu"), *devices}:
+        for device in sorted({torch.device("cpu"), *devices}, key=str):
             self.add_from([default_generator(device)])
 
     def add_from(self, arguments: Iterable[object]) -> None:
@@ -87,6 +87,15 @@ class RandomState:
         assert isinstance(other, RandomState)
         pairs = zip(self._states.values(), other._states.values(), strict=True)
         return all(torch.equal(ours.get_state(), theirs.get_state()) for (_, ours), (_, theirs) in pairs)
+
+    def packed(self) -> Tensor:
+        return torch.cat([then.get_state() for _, then in self._states.values()])
+
+    def unpack(self, packed: Tensor) -> None:
+        """Take on the states that `packed` gave for the same generators."""
+        sizes = [len(then.get_state()) for _, then in self._states.values()]
+        for (_, then), state in zip(self._states.values(), packed.split(sizes), strict=True):
+            then.set_state(state.clone())
 
     def rewind(self) -> None:
         for generator, then in self._states.values():

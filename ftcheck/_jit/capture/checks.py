@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from ftcheck._jit.capture import blame
 from ftcheck._jit.failures import RunAsIs, Uncapturable
 from ftcheck._jit.passes import nodes
+from ftcheck._jit.passes.nodes import newest
 from ftcheck._jit.randomness import GeneratorChecks
 from ftcheck._jit.state.watch import traced_by
 from ftcheck._tape import scopes
@@ -43,11 +44,6 @@ def out_of_sight(tensor: Any) -> Uncapturable:
 def uses_grad() -> Uncapturable:
     cause = f"at {user_site()}, fn uses the .grad of a tensor from outside, which a graph does not have"
     return Uncapturable(cause, "Pass and return gradients.")
-
-
-def newest(graph: fx.Graph) -> fx.Node:
-    node: fx.Node = next(reversed(graph.nodes))
-    return node
 
 
 class CheckOps(tracing.OnRealTensors):

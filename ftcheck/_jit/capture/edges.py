@@ -34,6 +34,7 @@ class Edges(NamedTuple):
     """The shape of the autograd graph of some results."""
 
     leaves: set[int]  # the ids of those that get a gradient
+    leaves_of: dict[int, set[int]]  # those that get one from each result
     has_custom_node: bool  # other than ftcheck's own
     upstream: list[tuple[int, int]]  # pairs of results, where the second is computed from the first
     has_separate_results: bool  # two of them share no node, so each may have a backward pass of its own
@@ -48,6 +49,7 @@ class Edges(NamedTuple):
         functions = filter(None, map(custom_function_of, everything))
         return cls(
             {id(node.variable) for node in leaves},
+            {i: {id(node.variable) for node in its & leaves} for i, its in zip(tracked, nodes, strict=True)},
             any(not each.__module__.startswith("ftcheck.") for each in functions),
             [(i, j) for i, each in tracked.items() for j in tracked if _edge(each) in below[j]],
             any(a & b <= leaves for a, b in combinations(nodes, 2)),

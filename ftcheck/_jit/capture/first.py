@@ -17,7 +17,7 @@ from ftcheck._jit.passes import nodes
 from ftcheck._jit.signature import Meta, atom_key, is_plain, meta_of, signature_of
 from ftcheck._jit.state.guard import Guard
 from ftcheck._jit.state.walk import Reads
-from ftcheck._jit.state.watch import Watch, current_watch, holds_a_fake, traced_by
+from ftcheck._jit.state.watch import Options, Watch, current_watch, holds_a_fake, traced_by
 from ftcheck._program.program import Results
 from ftcheck._torch import tracing
 from ftcheck._util.trees import Flat
@@ -51,6 +51,7 @@ class Captured:
     differentiated: list[int]  # by a `torch.autograd.grad` inside
     aliased: list[int]  # these three list results
     constant: list[int]
+    reaches: list[set[int]]  # for each result, the inputs that its gradient flows to
     new_leaves: dict[int, tuple[bool, bool]]  # whether it is a parameter, and whether it needs a gradient
     edges: Edges
     has_custom_backward: bool  # so the user's Python runs in the backward pass
@@ -93,15 +94,15 @@ class _Input(NamedTuple):
 class FirstCapture:
     """Makes a `Captured`."""
 
-    def __init__(self, arguments: Arguments) -> None:
-        self._arguments, self._reads = arguments, Reads()
+    def __init__(self, arguments: Arguments, options: Options) -> None:
+        self._arguments, self._options, self._reads = arguments, options, Reads()
         self._trace = Trace(each.device for each in arguments.tensors)
         self._inputs: dict[int, _Input] = {}  # by the id of the tensor, and by that of its fake
 
     def has_met_a_tracked_tensor(self) -> bool:
         return any(each.meta.requires_grad for each in self._inputs.values())
 
-    def run(self, backend: str) -> tuple[Captured, Guard]:
+    def run(self) -> tuple[Captured, Guard]:
         self._trace.run(self._call)
         for index, leaf in enumerate(self._output.leaves):
             if index not in self._output.indices and holds_a_fake(leaf):
@@ -114,7 +115,7 @@ class FirstCapture:
         if (outer := current_watch()) is not None:  # an outer capture swaps those for fakes of its own
             outer.absorb(self._reads)
             guard = Guard(self._reads, self._arguments.roots)
-        return self._summary(inputs, guard, backend), guard
+        return self._summary(inputs, guard), guard
 
     def _fake_of(self, tensor: Tensor) -> Tensor:
         if id(tensor) not in self._inputs:
@@ -127,7 +128,8 @@ class FirstCapture:
         return self._inputs[id(tensor)].fake
 
     def _call(self) -> Results:
-        arguments, watch = self._arguments, Watch(self._reads, self._fake_of, self._trace.generators.add)
+        arguments = self._arguments
+        watch = Watch(self._reads, self._fake_of, self._trace.generators.add, self._options)
         given = arguments.rebuild([self._fake_of(each) for each in arguments.tensors], arguments.roots)
         before = Flat(given, "arguments")
         watch.walk.words.update(each for each in before.leaves if type(each) is str)
@@ -189,7 +191,7 @@ class FirstCapture:
         if any(each.is_leaf and id(each) in self._edges.leaves for each in self._results):
             raise RunAsIs("fn returns a new leaf tensor with a result that is computed from it", "Pass it in.")
 
-    def _summary(self, tensors: list[_Input | None], guard: Guard, backend: str) -> Captured:
+    def _summary(self, tensors: list[_Input | None], guard: Guard) -> Captured:
         trace, position = self._trace, {each.node: i for i, each in reversed(list(enumerate(tensors))) if each}
         reached = self._edges.leaves | Edges.of(trace.fakes).leaves
         # A custom backward may use a tensor that no op of the forward pass has touched.
@@ -204,7 +206,7 @@ class FirstCapture:
         written = nodes.written_inputs(graph)
         results = [*self._results, *(inputs[i].fake for i in written)]
         captured = Captured(
-            graph=graph_of(trace.module, graph, backend),
+            graph=graph_of(trace.module, graph, self._options.backend),
             settings=self._arguments.settings,
             reads=self._reads,
             fingerprint=guard.fingerprint,
@@ -224,6 +226,10 @@ class FirstCapture:
             ],
             aliased=nodes.aliased(nodes.outputs_of(graph), nodes.inputs_of(graph)),
             constant=[i for i, each in enumerate(results) if each.grad_fn is None],
+            reaches=[
+                {i for i, each in enumerate(inputs) if id(each.fake) in self._edges.leaves_of.get(at, ())}
+                for at in range(len(results))
+            ],
             new_leaves={
                 i: (tracing.is_parameter(each), each.requires_grad)
                 for i, each in enumerate(self._results)

@@ -26,6 +26,11 @@ def copied(graph: fx.Graph) -> fx.Graph:
     return copy
 
 
+def newest(graph: fx.Graph) -> fx.Node:
+    node: fx.Node = next(iter(reversed(graph.nodes)))
+    return node
+
+
 def inputs_of(graph: fx.Graph) -> list[fx.Node]:
     return [node for node in graph.nodes if node.op == "placeholder"]
 

@@ -9,7 +9,7 @@ import types
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from torch import Tensor, nn
 from torch.autograd import Function
@@ -28,6 +28,13 @@ _STARTS_A_THREAD = {("threading", "start"), ("concurrent.futures.thread", "submi
 _DIFFER_IN_A_CAPTURE = frozenset(("initial_seed", "is_inference", "is_inference_mode_enabled"))
 _CACHE = type(functools.cache(id))
 _local = threading.local()
+
+
+class Options(NamedTuple):
+    """How a function is captured."""
+
+    backend: str
+    allows_logs: bool = True  # a list that it appends to then has an entry for each capture, not for each call
 
 
 def current_watch() -> "Watch | None":
@@ -64,8 +71,13 @@ class Watch:
     """Extends a walk by each line just before it runs, so that a tensor is swapped before it is used."""
 
     def __init__(
-        self, reads: Reads, swap: Callable[[Tensor], Tensor], on_generator: Callable[[Any], None]
+        self,
+        reads: Reads,
+        swap: Callable[[Tensor], Tensor],
+        on_generator: Callable[[Any], None],
+        options: Options,
     ) -> None:
+        self.options = options
         self.walk = Walk(reads, lambda tensor, _: swap(tensor), on_generator, self._swap_in)
         self._lines: set[tuple[int, int]] = set()
         self._inspected: set[Label] = set()
@@ -220,7 +232,7 @@ class Watch:
                 continue
             name = visit.label_of(next(iter(changes)))[1]
             where = f"`{name}`" + (f" at {self._sites[name]}" if name in self._sites else "")
-            if self._is_log(visit, changes):
+            if self.options.allows_logs and self._is_log(visit, changes):
                 if holds_a_fake([each for key, each in visit.box.read().items() if key in changes]):
                     raise RunAsIs(f"fn appends a tensor to {where}", "Return it instead.")
                 self.walk.reads.logs.add(visit.label)

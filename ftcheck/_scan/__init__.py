@@ -1,0 +1,1 @@
+"""`scan`, unrolled as a nest of regions or rolled as a program."""

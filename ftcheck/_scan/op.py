@@ -1,0 +1,86 @@
+"""A whole loop as one op, in an outer graph or on a tape."""
+
+import hashlib
+import itertools
+from collections.abc import Callable, Sequence
+from itertools import compress
+
+import torch
+from torch import Tensor
+
+from ftcheck._jit.callees import CALL, DRAW, by_digest
+from ftcheck._jit.graph import LOCK
+from ftcheck._jit.passes import nodes
+from ftcheck._jit.passes.layouts import laid_out
+from ftcheck._jit.signature import Meta
+from ftcheck._jit.steps import Batched, Step, Tangent, Transposed
+from ftcheck._program.program import Results
+from ftcheck._scan.body import Body
+from ftcheck._tape.scopes import current_region
+from ftcheck._torch import tracing
+from ftcheck._torch.dispatch import is_tracing, without_transforms
+
+
+def is_recorded() -> bool:
+    """Whether ops go into a graph or onto a tape, which must not grow with the length of a loop."""
+    return is_tracing() or current_region() is not None
+
+
+def result_metas(body: Body, length: int, steps: Sequence[Step]) -> list[Meta | None]:
+    """Those of a derivative of a loop. None where the result is sure to be missing."""
+    (carry, x, shared), is_first_order = body.split(body.value_metas), True
+    inputs = [*carry, *(each.stacked(length) for each in x), *shared]
+    results: list[Meta | None] = [*carry, *(each.stacked(length) for each in body.metas[body.carried :])]
+    for step in steps:
+        if isinstance(step, Batched):
+            inputs = [
+                each.stacked(step.size) if has else each for each, has in zip(inputs, step.mask, strict=True)
+            ]
+            results = [each and each.stacked(step.size) for each in results]
+        elif isinstance(step, Tangent):
+            inputs += list(compress(inputs, step.mask))
+            results += [each if each and each.is_inexact else None for each in results]
+        elif isinstance(step, Transposed):
+            reached = body.reached(step.mask, step.used) if is_first_order else step.mask
+            gradients = [each if has else None for each, has in zip(inputs, reached, strict=True)]
+            inputs += filter(None, compress(results, step.used))
+            results = list(compress(gradients, step.mask))
+        is_first_order &= not isinstance(step, Tangent | Transposed)
+    return results
+
+
+class LoopOp:
+    """An op's results are fixed before it runs, so it gives zeros for any that turn out to be missing."""
+
+    def __init__(
+        self, run: Callable[[Sequence[Tensor]], Results], results: list[Meta | None], name: str
+    ) -> None:
+        self._run, self._results = run, results
+        # Inductor's cache must find the same digest in the next process, but each op has a step of its own.
+        stem = hashlib.sha256(repr((name, results)).encode()).hexdigest()[:24]
+        with LOCK:
+            self.digest = next(each for i in itertools.count() if (each := f"{stem}-{i}") not in by_digest)
+            by_digest[self.digest] = self
+
+    def __call__(self, inputs: Sequence[Tensor], draws: bool) -> Results:
+        with without_transforms():
+            outputs = iter((DRAW if draws else CALL)(self.digest, list(inputs)))
+        if (region := current_region()) is not None:
+            region.hold(self)
+        if is_tracing():
+            nodes.newest(tracing.graph_being_traced()).meta["ftcheck_callee"] = self
+        return [each and next(outputs) for each in self._results]
+
+    def as_an_op(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        with tracing.outside_everything(), torch.no_grad():
+            pairs = zip(self._run(inputs), self._results, strict=True)
+            return [
+                meta.empty().zero_()
+                if each is None
+                else laid_out(each.resolve_conj().resolve_neg(), meta.stride)
+                for each, meta in pairs
+                if meta is not None
+            ]
+
+    def fake_results(self) -> list[Tensor]:
+        return [each.empty() for each in self._results if each is not None]

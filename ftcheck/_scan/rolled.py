@@ -1,0 +1,195 @@
+"""A rolled loop, as a program.
+
+Its value and its gradient call the step's graphs directly (`sweeps.py`). Every other derivative follows from one
+rule: a loop is a row of shorter loops, cut at the checkpoints. Each of those is one node that saves its first
+carry, so the rule applies again in the backward pass, down to single steps.
+"""
+
+import weakref
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from ftcheck._jit.signature import Meta
+from ftcheck._jit.steps import Batched, Forward, Notes, Step, Tangent, Transposed, derived
+from ftcheck._plan.binomial import fewest_checkpoints
+from ftcheck._program.call import call
+from ftcheck._program.program import Batch, Mask, Program, Results, Reverse
+from ftcheck._scan.body import Body
+from ftcheck._scan.op import LoopOp, is_recorded, result_metas
+from ftcheck._scan.span import Span
+from ftcheck._scan.sweeps import Checkpoint, Sweeps
+from ftcheck._torch import functorch
+from ftcheck._torch.autograd import hooks_removed
+from ftcheck._torch.dispatch import without_transforms
+from ftcheck._torch.tracing import outside_everything
+
+_DEEPEST = 8  # each level of the recursion holds a cotangent, so fewer checkpoints would save nothing
+_WIDEST = 64  # the parts of a row that has no backward pass
+
+# A backward pass must free them one by one, and autograd would free its saved tensors only at the end. So it
+# saves a token, and they live as long as that does.
+_checkpoints: "weakref.WeakKeyDictionary[UntypedStorage, list[Checkpoint]]" = weakref.WeakKeyDictionary()
+_TOKEN = Meta(torch.uint8, torch.device("cpu"), (), ())
+
+
+def loop(body: Body, span: Span, inputs: Sequence[Tensor]) -> list[Tensor]:
+    """From the first carry, the xs and the shared tensors, to the last carry and the ys."""
+    # Only a direct sweep can hand its checkpoints to the backward pass. Otherwise the nodes of a row hold them.
+    if is_recorded() or all(kind == "Grad" for kind, _ in functorch.active_levels()):
+        return call(_Rolled(_Loop(body, span)), inputs)  # type: ignore[return-value]
+    return _row(body, span, inputs)
+
+
+def _row(body: Body, span: Span, inputs: Sequence[Tensor]) -> list[Tensor]:
+    carry, xs, shared = body.split(inputs)
+    parts = span._replace(checkpoints=max(span.checkpoints, fewest_checkpoints(span.length, _DEEPEST))).split()
+    ys = []
+    for part, its_xs in zip(parts, span.split_xs(xs, parts), strict=True):
+        if part.length > 1:
+            outputs: Any = call(_Rolled(_Loop(body, part), is_in_a_row=True), [*carry, *its_xs, *shared])
+            ys.append(outputs[body.carried :])
+        else:
+            outputs = body(carry, [each.squeeze(0) for each in its_xs], shared)
+            ys.append([each.unsqueeze(0) for each in outputs[body.carried :]])
+            part.count(0)
+            part.progress.follow(part.start, outputs)
+        carry = outputs[: body.carried]
+    return [*carry, *map(torch.cat, zip(*(ys[::-1] if span.reverse else ys), strict=True))]
+
+
+class _Loop(NamedTuple):
+    """One derivative of a loop, as a function of plain tensors.
+
+    Two more tensors may follow its inputs or its results: the token, and then the states of the generators
+    around the first run, which later runs repeat.
+    """
+
+    body: Body
+    span: Span
+    steps: tuple[Step, ...] = ()
+    has_token: bool = False  # as an input of a backward pass, and as a result of a forward one
+    has_drawn: bool = False
+
+    def then(self, step: Step) -> "_Loop":
+        return self._replace(steps=(*self.steps, step), has_token=False)
+
+    @property
+    def is_backward(self) -> bool:
+        return any(type(step) is Transposed for step in self.steps)
+
+    def __call__(self, notes: Notes, inputs: Sequence[Tensor]) -> Results:
+        inputs, draws = list(inputs), self.body.new_call().draws if self.body.draws else None
+        if draws and self.has_drawn:
+            draws.unpack(inputs.pop())
+        takes_token, gives_token = self.has_token and self.is_backward, self.has_token and not self.is_backward
+        checkpoints = _checkpoints.pop(inputs.pop().untyped_storage(), []) if takes_token else []
+        with draws.around(None) if draws else nullcontext():
+            if (results := self._sweep(inputs, checkpoints)) is None:
+                checkpoints.clear()
+                results = self._by_rows(inputs, notes)
+        results = _unshared(results, [*inputs, *(each for _, carry, _ in checkpoints for each in carry)])
+        if gives_token:
+            results.append(token := _TOKEN.empty().zero_())
+            _checkpoints[token.untyped_storage()] = checkpoints
+        return [*results, draws.packed()] if draws and not self.has_drawn else results
+
+    def _sweep(self, inputs: Sequence[Tensor], checkpoints: list[Checkpoint]) -> Results | None:
+        first, *later = self.steps or [None]
+        if later or isinstance(first, Batched | Tangent):
+            return None
+        with without_transforms(), torch.no_grad():
+            sweeps = Sweeps(self.body, self.span, inputs[: self.body.count], first)
+            if isinstance(first, Transposed):
+                return sweeps.backward(inputs[self.body.count :], checkpoints)
+            return sweeps.forward(checkpoints if self.has_token else None)
+
+    def _by_rows(self, inputs: Sequence[Tensor], notes: Notes) -> Results:
+        steps = [step for step in self.steps if type(step) is not Forward or self.body.depends_on_tracking]
+        is_tracked = any(type(step) in (Forward, Transposed) for step in steps)
+        span = self.span if is_tracked else self.span._replace(checkpoints=_WIDEST)
+        with hooks_removed():
+            results = derived(partial(_row, self.body, span), steps, notes)([each.detach() for each in inputs])  # type: ignore[arg-type]
+        return [None if each is None else each.detach() for each in results]
+
+    def as_one_op(self, inputs: Sequence[Tensor]) -> Results:
+        metas = result_metas(self.body, self.span.length, self.steps)
+        metas += [_TOKEN] if self.has_token and not self.is_backward else []
+        if draws := self.body.draws and not self.has_drawn:
+            with outside_everything():
+                size = len(self.body.new_call().draws.now().packed())
+            metas.append(_TOKEN.stacked(size).stacked(2))
+        return LoopOp(lambda inputs: self(Notes(), inputs), metas, self.body.captured.graph.digest)(
+            inputs, draws
+        )
+
+
+def _unshared(results: Results, others: Sequence[Tensor]) -> Results:
+    """With memory of their own, since the caller may write to them."""
+    taken, own = {each.untyped_storage() for each in others}, []
+    for each in results:
+        own.append(each if each is None or each.untyped_storage() not in taken else each.clone())
+        taken.add(each if each is None else each.untyped_storage())
+    return own
+
+
+@dataclass(eq=False)
+class _Rolled(Program):
+    """A loop under the transforms that have been peeled so far. The lists are shared with its derivatives."""
+
+    loop: _Loop
+    is_in_a_row: bool = False  # so its first carry is all that it may hold
+    token: list[Tensor] = field(default_factory=list)
+    drawn: list[Tensor] = field(default_factory=list)
+    unbatched: list[frozenset[int]] = field(default_factory=list)
+    exited: int | None = None  # the level of the newest backward pass
+    constant: Sequence[int] = ()
+
+    @property
+    def draws(self) -> bool:
+        return self.loop.body.draws
+
+    def batched(self, batch: Batch) -> Program:
+        return replace(
+            self, loop=self.loop.then(Batched.of(batch, self.exited)._replace(maps_all=is_recorded()))
+        )
+
+    def tangent(self, mask: Mask) -> Program:
+        return replace(self, loop=self.loop.then(Tangent(mask)))
+
+    def forward(self, reverse: Reverse, residuals: list[Tensor]) -> Program:
+        loop = self.loop.then(Forward(reverse.mask, reverse.level == 0))
+        if self.loop.steps:  # a further level changes no value
+            return replace(self, loop=loop if loop.body.depends_on_tracking else self.loop, constant=())
+        constant = [i for i, is_tracked in enumerate(loop.body.tracked(reverse.mask)[1]) if not is_tracked]
+        return replace(
+            self, loop=loop._replace(has_token=not self.is_in_a_row), token=residuals, constant=constant
+        )
+
+    def transposed(self, reverse: Reverse, used: Mask, residuals: list[Tensor]) -> Program:
+        loop = self.loop.then(Transposed.of(reverse, used))
+        loop = loop._replace(span=loop.span._replace(is_replay=True), has_token=bool(residuals))
+        return replace(self, loop=loop, token=residuals, exited=reverse.level, constant=())
+
+    def constant_results(self) -> Sequence[int]:
+        return self.constant
+
+    def unbatched_results(self) -> frozenset[int]:
+        count = sum(type(step) is Batched for step in self.loop.steps)
+        return self.unbatched[count - 1] if self.unbatched else frozenset()
+
+    def run(self, inputs: Sequence[Tensor]) -> Results:
+        loop, notes = self.loop._replace(has_drawn=bool(self.drawn)), Notes()
+        given = [*inputs, *(self.token if loop.has_token else ()), *self.drawn]
+        results: list[Any] = loop.as_one_op(given) if is_recorded() else loop(notes, given)
+        self.unbatched[:] = notes.unbatched
+        if self.draws and not self.drawn:
+            self.drawn.append(results.pop())
+        if loop.has_token and not loop.is_backward:
+            self.token.append(results.pop())
+        return results

@@ -1,0 +1,101 @@
+"""`scan`: a loop whose backward pass holds a bounded number of carries. It is rolled where it can be."""
+
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from ftcheck._plan.binomial import fewest_checkpoints
+from ftcheck._scan import structure
+from ftcheck._scan.progress import Progress
+from ftcheck._scan.roll import Roller
+from ftcheck._scan.span import Span
+from ftcheck._scan.unrolled import unrolled
+from ftcheck._torch import functorch
+from ftcheck._torch.compiler import graph_break
+from ftcheck._transforms.common import check_callable, is_int
+from ftcheck._util.trees import Flat
+
+Carry = TypeVar("Carry")
+
+_MOST_SWEEPS = 100  # each is one more level of nested regions
+_SMALL = 48 * 2**20  # bytes of checkpoints that are not worth a repeated step
+
+
+def _room_for(carry: Flat, length: int) -> int:
+    """The checkpoints that cost little, up to as many as it takes to repeat each step only once."""
+    size = sum(each.numel() * each.element_size() for each in carry.tensors) * (functorch.batch_size() or 1)
+    return min(_SMALL // max(size, 1), fewest_checkpoints(length, 2))
+
+
+def _check_count(value: Any, name: str, least: int) -> None:
+    if value is not None and not is_int(value):
+        raise TypeError(f"scan: {name} must be an int or None, got {value!r}")
+    if value is not None and value < least:
+        raise ValueError(f"scan: {name} must be at least {least}, got {value}")
+
+
+@graph_break
+def scan(
+    step: Callable[[Carry, Any], tuple[Carry, Any]],
+    init: Carry,
+    xs: Any = None,
+    *,
+    length: int | None = None,
+    reverse: bool = False,
+    checkpoints: int | None = None,
+    progress: bool = False,
+) -> tuple[Carry, Any]:
+    """Loop `carry, y = step(carry, x)` over the first dimension of `xs`.
+
+    If `step` is jitted, or the scan is inside `jit`, the loop is rolled: the step is captured once, and only the
+    checkpoints and the ys grow with the length. Any other step is called once for each element.
+
+    Args:
+        step: Its carry must keep its structure, shapes and dtypes.
+        init: The first carry.
+        xs: A pytree of tensors of one length, or None with `length`.
+        length: The number of steps.
+        reverse: Go from the last element to the first. The ys stay in the order of `xs`.
+        checkpoints: The most carries to hold for the backward pass. The default is 1.5 log2(length). A
+            rolled loop holds up to sqrt(2 length) as long as they fit in 48 MiB.
+        progress: Show on stderr how far the forward and the backward pass have come.
+
+    Returns:
+        `(carry, ys)`: the last carry, and the ys stacked along a new first dimension.
+
+    >>> scan(lambda total, x: (total + x, total), torch.tensor(0), torch.tensor([1, 2, 3]))
+    (tensor(6), tensor([0, 1, 3]))
+    """
+    check_callable(step, "scan", "step")
+    _check_count(length, "length", 0)
+    _check_count(checkpoints, "checkpoints", 1)
+    if not isinstance(progress, bool):
+        raise TypeError(f"scan: progress must be a bool, got {progress!r}")
+    flat = Flat(xs, "xs")
+    length = structure.length_of(flat, length)
+    if length == 0:
+        return init, structure.no_ys(step, init, flat)
+    if checkpoints is not None and checkpoints < (least := fewest_checkpoints(length, _MOST_SWEEPS)):
+        raise ValueError(
+            f"scan: checkpoints={checkpoints} would repeat some of {length} steps more than {_MOST_SWEEPS} "
+            f"times. Pass at least {least}."
+        )
+    count = checkpoints or max(1, math.ceil(1.5 * math.log2(length)))
+    span = Span(0, length, count, reverse, Progress(length, progress))
+    if (roller := Roller.of(step)) is None:
+        return unrolled(step, init, flat, span)
+    count = checkpoints or max(count, _room_for(Flat(init, "carry"), length))
+    return _rolled(roller, init, flat, span._replace(checkpoints=count))
+
+
+def _rolled(roller: Roller, init: Any, xs: Flat, span: Span) -> tuple[Any, Any]:
+    if span.length == 1 or not any(isinstance(leaf, numbers.Number) for leaf in Flat(init, "carry").leaves):
+        return roller.scan(init, xs, span)
+    # Only the first step can tell which numbers turn into tensors, and of which dtype.
+    first, rest = span.split([1, span.length - 1])
+    its_xs, later_xs = (Flat(xs.rebuild(each), "xs") for each in span.split_xs(xs.tensors, [first, rest]))
+    carry, y = structure.checked_step(roller.step, init, its_xs.rebuild(each[0] for each in its_xs.tensors))
+    y = structure.copied(y)
+    carry, ys = roller.scan(carry, later_xs, rest._replace(checkpoints=span.checkpoints))
+    return carry, structure.join(y, ys, span.reverse)

@@ -1,0 +1,42 @@
+"""A run of consecutive steps, and how it divides into shorter ones."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ftcheck._plan.binomial import segments
+from ftcheck._scan.progress import Progress
+
+
+class Span(NamedTuple):
+    """Some steps of a scan. It is given just its own part of the xs."""
+
+    start: int  # how many steps come before it
+    length: int
+    checkpoints: int  # its first carry is one of them
+    reverse: bool
+    progress: Progress
+    is_replay: bool = False
+
+    def index_of(self, step: int) -> int:
+        """Where the x and the y of one of its steps are."""
+        return self.length - 1 - step if self.reverse else step
+
+    def count(self, step: int) -> None:
+        if not self.is_replay:
+            self.progress.forward(self.start + step)
+
+    def split(self, lengths: Iterable[int] | None = None) -> list["Span"]:
+        """Into these lengths, or at the checkpoints of the binomial schedule."""
+        parts, start = [], self.start
+        for i, length in enumerate(lengths or segments(self.length, self.checkpoints)):
+            parts.append(self._replace(start=start, length=length, checkpoints=max(1, self.checkpoints - i)))
+            start += length
+        return parts
+
+    def split_xs(self, xs: Sequence[Tensor], parts: Sequence["Span"]) -> list[list[Tensor]]:
+        """The xs of each part. Slicing would make the backward pass quadratic."""
+        order = -1 if self.reverse else 1
+        pieces = [each.split([part.length for part in parts[::order]])[::order] for each in xs]
+        return [[each[i] for each in pieces] for i in range(len(parts))]

@@ -1,0 +1,129 @@
+"""What a step must return, and how its ys are stacked."""
+
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ftcheck._torch.tracing import NEEDS_DATA, fake_tensors
+from ftcheck._transforms.common import is_array
+from ftcheck._util.trees import Flat
+
+Step = Callable[[Any, Any], Any]
+
+
+def _summary(leaf: Any) -> str:
+    if isinstance(leaf, Tensor):
+        return f"{str(leaf.dtype).removeprefix('torch.')}{list(leaf.shape)}"
+    return "None" if leaf is None else type(leaf).__name__
+
+
+def _check_alike(before: Flat, after: Any, name: str, rule: str) -> None:
+    try:
+        leaves = before.match(after, name)
+        Flat(after, name).match(before.rebuild(before.tensors), before.name)
+    except ValueError as error:
+        raise TypeError(f"scan: {rule}, but {error}") from None
+    for index, (old, new) in enumerate(zip(before.leaves, leaves, strict=True)):
+        is_scalar = isinstance(new, numbers.Number) or (isinstance(new, Tensor) and new.dim() == 0)
+        if _summary(old) != _summary(new) and not (isinstance(old, numbers.Number) and is_scalar):
+            path = before.path(index)
+            raise TypeError(
+                f"scan: {rule}, but {path} is {_summary(old)} and {name}{path.removeprefix(before.name)} "
+                f"is {_summary(new)}"
+            )
+
+
+def checked_step(step: Step, carry: Any, x: Any) -> tuple[Any, Any]:
+    before = Flat(carry, "carry")
+    return checked_result(before, step(carry, x))
+
+
+def checked_result(before: Flat, result: Any) -> tuple[Any, Any]:
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        raise TypeError(f"scan: step must return a pair (carry, y), got {_summary(result)}")
+    after = Flat(result[0], "new_carry")
+    if after.spec != before.spec or list(map(_summary, after.leaves)) != list(map(_summary, before.leaves)):
+        _check_alike(before, result[0], "new_carry", "the carry must keep its structure, shapes and dtypes")
+    return result[0], result[1]
+
+
+def copied(y: Any) -> Flat:
+    """A view of the carry would hold all of it, and see later writes to it."""
+    flat = Flat(y, "y")
+    for index in flat.indices:
+        flat.leaves[index] = flat.leaves[index].clone()
+    return flat
+
+
+def stack(ys: list[Flat]) -> Any:
+    first = ys[0]
+    summaries = list(map(_summary, first.leaves))
+    for y in ys:
+        if y.spec != first.spec or list(map(_summary, y.leaves)) != summaries:
+            _check_alike(first, y.rebuild(y.tensors), "later_y", "every step must give the same kind of y")
+    return first.spec.unflatten(_stack_leaf([y.leaves[i] for y in ys], first, i) for i in range(len(summaries)))
+
+
+def _stack_leaf(values: list[Any], first: Flat, index: int) -> Any:
+    if isinstance(values[-1], Tensor | numbers.Number):
+        like = next((each for each in values if isinstance(each, Tensor)), None)
+        return torch.stack([_as_tensor(each, like) for each in values])
+    if is_array(values[0]) or any(each != values[0] for each in values):
+        raise TypeError(f"scan: {first.path(index)} must be a tensor to be stacked, got {_summary(values[0])}")
+    return values[0]
+
+
+def _as_tensor(value: Any, like: Tensor | None) -> Tensor:
+    """A number takes the precision and the device of the tensors beside it."""
+    if isinstance(value, Tensor):
+        return value
+    if like is None:
+        return torch.tensor(value)
+    return torch.tensor(value, dtype=torch.result_type(like.new_empty(1), value), device=like.device)
+
+
+def join(first: Flat, later: Any, reverse: bool) -> Any:
+    """The y of one step, with the stacked ys of the steps after it."""
+    rest = Flat(later, "ys")
+    second = Flat(rest.rebuild(each[0] for each in rest.tensors), "y")
+    for index, leaf in enumerate(first.leaves if first.spec == rest.spec else ()):
+        if isinstance(leaf, numbers.Number) and index in rest.indices:
+            first.leaves[index] = _as_tensor(leaf, rest.leaves[index])
+    heads = Flat(stack([Flat(first.spec.unflatten(first.leaves), "y"), second]), "ys").tensors
+    pairs = zip(heads, rest.tensors, strict=True)
+    return rest.rebuild(torch.cat([tail, head[:1]] if reverse else [head[:1], tail]) for head, tail in pairs)
+
+
+def no_ys(step: Step, init: Any, xs: Flat) -> Any:
+    """With no step to take, only a trial can show what `ys` looks like. Fake tensors keep it harmless."""
+    carry = Flat(init, "init")
+    with torch.no_grad(), fake_tensors():
+        x = xs.rebuild(tensor.new_empty(tensor.shape[1:]) for tensor in xs.tensors)
+        try:
+            _, y = checked_step(step, carry.rebuild(tensor.clone() for tensor in carry.tensors), x)
+        except NEEDS_DATA:
+            return None
+        ys = Flat(stack([Flat(y, "y")]), "ys")
+        kinds = [(tensor.shape[1:], tensor.dtype, tensor.device) for tensor in ys.tensors]
+    return ys.rebuild(torch.empty(0, *shape, dtype=dtype, device=device) for shape, dtype, device in kinds)
+
+
+def length_of(xs: Flat, length: int | None) -> int:
+    lengths = {} if length is None else {"length": length}
+    for index, leaf in enumerate(xs.leaves):
+        if is_array(leaf) or isinstance(leaf, numbers.Number):
+            raise TypeError(f"scan: {xs.path(index)} must be a tensor to scan over, got {_summary(leaf)}")
+        if isinstance(leaf, Tensor):
+            if leaf.dim() == 0:
+                raise ValueError(f"scan: {xs.path(index)} is a scalar, which has no dimension to scan over")
+            lengths[f"the length of {xs.path(index)}"] = leaf.shape[0]
+    if not lengths:
+        raise ValueError("scan: pass length, or xs with a tensor in it")
+    (first, count), *others = lengths.items()
+    for other, different in others:
+        if different != count:
+            raise ValueError(f"scan: lengths must be equal, but {first} is {count} and {other} is {different}")
+    return count

@@ -1,0 +1,38 @@
+"""A scan that calls its step for each element: a nest of regions, laid out by the binomial schedule."""
+
+from typing import Any
+
+from ftcheck._scan import structure
+from ftcheck._scan.span import Span
+from ftcheck._transforms.remat import rematerialize
+from ftcheck._util.trees import Flat
+from ftcheck.policies import save_nothing
+
+
+class _Loop:
+    """The loop's state. No stack frame holds a carry, so only the checkpoints do."""
+
+    def __init__(self, step: structure.Step, init: Any, xs: Flat, span: Span) -> None:
+        self._step, self.carry, self._xs, self._span = step, init, xs, span
+        self._slices = [tensor.unbind() for tensor in xs.tensors]  # indexing would make backward quadratic
+        self.ys: list[Flat] = []
+
+    def advance(self) -> None:
+        span, step = self._span, len(self.ys)
+        x = self._xs.rebuild(each[span.index_of(step)] for each in self._slices)
+        self.carry, y = structure.checked_step(self._step, self.carry, x)
+        self.ys.append(structure.copied(y))
+        if span.progress.is_shown:
+            span.count(step)
+            span.progress.follow(span.start + step, [*Flat(self.carry, "carry").tensors, *self.ys[-1].tensors])
+
+    def sweep(self, span: Span) -> None:
+        for part in span.split():
+            body, args = (self.advance, ()) if part.length == 1 else (self.sweep, (part,))
+            rematerialize(body, save_nothing, False, args, {})
+
+
+def unrolled(step: structure.Step, init: Any, xs: Flat, span: Span) -> tuple[Any, Any]:
+    loop = _Loop(step, init, xs, span)
+    loop.sweep(span)
+    return loop.carry, structure.stack(loop.ys[::-1] if span.reverse else loop.ys)

@@ -136,11 +136,13 @@ def layer(name, policy, fn, remat):
         "chunks": lambda x: ft.vmap(fn, chunk_size=1)(torch.stack([x, x / 2])).sum(0),
         "stock_vmap": lambda x: torch.vmap(fn)(torch.stack([x, x / 2])).sum(0),
         "jit": lambda x: through_trees(jit(on_trees(fn)))(x),
+        "scan": lambda x: ft.scan(jit(lambda c, t: ((fn(c) + t).sin(), c)), x, x, checkpoints=2)[1].sum(0),
         "remat": through_trees(remat(on_trees(lambda x: fn(x.sin()).tanh()), policy=policy)),
     }[name]
 
 
-NAMES = ["grad", "vjp", "jvp", "jacrev", "jacfwd", "hvp", "vmap", "chunks", "stock_vmap", *["remat", "jit"] * 3]
+NAMES = ["grad", "vjp", "jvp", "jacrev", "jacfwd", "hvp", "vmap", "chunks", "stock_vmap"]
+NAMES += [*["remat", "jit"] * 3, *["scan"] * 2]
 
 
 @given(st.lists(st.tuples(st.sampled_from(NAMES), st.sampled_from(POLICIES)), min_size=1, max_size=4), POLICY)

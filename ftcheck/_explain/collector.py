@@ -191,7 +191,9 @@ class Collector(GraphObserver):
         named = list(self._graphs.items())
         for graph, _ in named:  # the list grows
             named += [
-                (each, f"ftcheck.call({each.digest!r})") for each in graph.callees if each not in dict(named)
+                (each.graph, f"{'' if each.graph is each else 'the step of '}ftcheck.call({each.digest!r})")
+                for each in graph.callees
+                if each.graph not in dict(named)
             ]
         return [graphs.as_text(name, graph.module) for graph, name in named]
 

@@ -2,22 +2,30 @@
 
 import weakref
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
+from ftcheck._jit.passes.nodes import newest
 from ftcheck._tape.ops.opclass import declare_pure
+from ftcheck._tape.scopes import current_region
+from ftcheck._torch.dispatch import is_tracing
 from ftcheck._torch.ops import Op
+from ftcheck._torch.tracing import graph_being_traced
 
 
 class Callee(Protocol):
-    """An op names it by its digest. Whatever holds the op must keep it alive."""
+    """A graph or a loop."""
 
     digest: str
 
+    @property
+    def graph(self) -> Any:
+        """The `Graph` to show for it."""
+
     def as_an_op(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        """Each result has memory of its own, laid out as in `fake_results`."""
+        """Each result has memory of its own, laid out as promised. The inputs may be overwritten afterwards."""
 
     def fake_results(self) -> list[Tensor]: ...
 
@@ -41,3 +49,13 @@ def _define(name: str, *tags: torch.Tag) -> Op:
 
 CALL = _define("call")
 DRAW = _define("draw", torch.Tag.nondeterministic_seeded)  # for a callee that draws new random numbers
+
+
+def call_as_an_op(callee: Callee, inputs: Sequence[Tensor], draws: bool = False) -> list[Tensor]:
+    """The op names it by its digest, so whatever records the op is made to hold it."""
+    outputs: list[Tensor] = (DRAW if draws else CALL)(callee.digest, list(inputs))
+    if (region := current_region()) is not None:
+        region.hold(callee)
+    if is_tracing():
+        newest(graph_being_traced()).meta["ftcheck_callee"] = callee
+    return outputs

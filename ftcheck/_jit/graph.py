@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from ftcheck._jit.callees import CALL, DRAW, by_digest
+from ftcheck._jit.callees import CALL, DRAW, by_digest, call_as_an_op
 from ftcheck._jit.passes import nodes
 from ftcheck._jit.passes.draws import isolate_draws
 from ftcheck._jit.passes.layouts import inputs_read_by_offset, laid_out, pin_layouts
@@ -54,6 +54,10 @@ class Graph:
         self.results = [next(remaining) if is_present else None for is_present in present]
         self.devices = {each.device for each in (*self.inputs, *self._outputs)}
 
+    @property
+    def graph(self) -> "Graph":
+        return self
+
     def fits(self, inputs: Sequence[Tensor]) -> bool:
         return all(inputs[i].storage_offset() == offset for i, offset in self.offsets.items())
 
@@ -66,9 +70,7 @@ class Graph:
                 with traced_by(None):
                     outputs = self.op_by_op(*inputs)  # so that policies see its ops
             else:
-                if region is not None:
-                    region.hold(self)
-                outputs = CALL(self.digest, inputs)
+                outputs = call_as_an_op(self, inputs)
         # The graph has no `detach` left, so an output may be an input itself.
         detached = iter([each.detach() if each.requires_grad else each for each in outputs])
         return [next(detached) if present else None for present in self._present]

@@ -101,14 +101,13 @@ class _Pass:
     """A forward pass in reverse mode. Plain autograd takes code that torch.func refuses."""
 
     def __init__(self, fn: Function, inputs: Sequence[Tensor], mask: Mask, used: Mask, is_plain: bool) -> None:
-        self._reached: set[int] = set()
-        self._reverse = None
+        self._reverse, self._chosen, self._live = None, list[Tensor](), dict[int, Tensor]()
 
         def body(chosen: list[Tensor]) -> tuple[list[Any], Results]:
-            self._chosen = chosen
+            self._chosen.extend(chosen)
             results = fn(_merged(inputs, mask, chosen))
             pairs = enumerate(compress(results, used))
-            self._live = {i: each for i, each in pairs if each is not None and each.requires_grad}
+            self._live.update({i: each for i, each in pairs if each is not None and each.requires_grad})
             return [*self._live.values()] or chosen[:1], results
 
         chosen = list(compress(inputs, mask))
@@ -132,14 +131,11 @@ class _Pass:
                 torch.autograd.grad(outputs, self._chosen, given, create_graph=create_graph, allow_unused=True)
             )
         # torch.func gives zeros where autograd gives nothing, and those could turn into NaN further on.
+        reached: set[int] = set()
         for i, each in enumerate(self._chosen):
-            each.register_hook(partial(self._note, i))
+            each.register_hook(lambda gradient, i=i: None if gradient is None else reached.add(i))
         gradients = self._reverse.pull(given, retain_graph=create_graph, create_graph=create_graph)
-        return [each if i in self._reached else None for i, each in enumerate(gradients)]
-
-    def _note(self, index: int, gradient: Tensor | None) -> None:
-        if gradient is not None:
-            self._reached.add(index)
+        return [each if i in reached else None for i, each in enumerate(gradients)]
 
 
 class Forward(NamedTuple):

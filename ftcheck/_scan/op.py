@@ -8,9 +8,8 @@ from itertools import compress
 import torch
 from torch import Tensor
 
-from ftcheck._jit.callees import CALL, DRAW, by_digest
-from ftcheck._jit.graph import LOCK
-from ftcheck._jit.passes import nodes
+from ftcheck._jit.callees import by_digest, call_as_an_op
+from ftcheck._jit.graph import LOCK, Graph
 from ftcheck._jit.passes.layouts import laid_out
 from ftcheck._jit.signature import Meta
 from ftcheck._jit.steps import Batched, Step, Tangent, Transposed
@@ -53,22 +52,18 @@ class LoopOp:
     """An op's results are fixed before it runs, so it gives zeros for any that turn out to be missing."""
 
     def __init__(
-        self, run: Callable[[Sequence[Tensor]], Results], results: list[Meta | None], name: str
+        self, run: Callable[[Sequence[Tensor]], Results], results: list[Meta | None], graph: Graph
     ) -> None:
-        self._run, self._results = run, results
+        self._run, self._results, self.graph = run, results, graph
         # Inductor's cache must find the same digest in the next process, but each op has a step of its own.
-        stem = hashlib.sha256(repr((name, results)).encode()).hexdigest()[:24]
+        stem = hashlib.sha256(repr((graph.digest, results)).encode()).hexdigest()[:24]
         with LOCK:
             self.digest = next(each for i in itertools.count() if (each := f"{stem}-{i}") not in by_digest)
             by_digest[self.digest] = self
 
     def __call__(self, inputs: Sequence[Tensor], draws: bool) -> Results:
         with without_transforms():
-            outputs = iter((DRAW if draws else CALL)(self.digest, list(inputs)))
-        if (region := current_region()) is not None:
-            region.hold(self)
-        if is_tracing():
-            nodes.newest(tracing.graph_being_traced()).meta["ftcheck_callee"] = self
+            outputs = iter(call_as_an_op(self, inputs, draws))
         return [each and next(outputs) for each in self._results]
 
     def as_an_op(self, inputs: Sequence[Tensor]) -> list[Tensor]:

@@ -6,7 +6,7 @@ carry, so the rule applies again in the backward pass, down to single steps.
 """
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -93,7 +93,10 @@ class _Loop(NamedTuple):
             if (results := self._sweep(inputs, checkpoints)) is None:
                 checkpoints.clear()
                 results = self._by_rows(inputs, notes)
-        results = _unshared(results, [*inputs, *(each for _, carry, _ in checkpoints for each in carry)])
+        # The caller may write to a result, and a compiled graph to an input that it has no more use for.
+        taken = {each.untyped_storage() for each in inputs}
+        for tensors in (*(each.carry for each in checkpoints), results):
+            tensors[:] = _unshared(tensors, taken)
         if gives_token:
             results.append(token := _TOKEN.empty().zero_())
             _checkpoints[token.untyped_storage()] = checkpoints
@@ -124,18 +127,13 @@ class _Loop(NamedTuple):
             with outside_everything():
                 size = len(self.body.new_call().draws.now().packed())
             metas.append(_TOKEN.stacked(size).stacked(2))
-        return LoopOp(lambda inputs: self(Notes(), inputs), metas, self.body.captured.graph.digest)(
-            inputs, draws
-        )
+        return LoopOp(lambda inputs: self(Notes(), inputs), metas, self.body.captured.graph)(inputs, draws)
 
 
-def _unshared(results: Results, others: Sequence[Tensor]) -> Results:
-    """With memory of their own, since the caller may write to them."""
-    taken, own = {each.untyped_storage() for each in others}, []
-    for each in results:
-        own.append(each if each is None or each.untyped_storage() not in taken else each.clone())
-        taken.add(each if each is None else each.untyped_storage())
-    return own
+def _unshared(tensors: Results, taken: set[UntypedStorage]) -> Iterator[Tensor | None]:
+    for each in tensors:
+        yield each if each is None or each.untyped_storage() not in taken else each.clone()
+        taken.update(() if each is None else [each.untyped_storage()])
 
 
 @dataclass(eq=False)

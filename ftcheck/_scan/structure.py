@@ -58,12 +58,14 @@ def copied(y: Any) -> Flat:
     return flat
 
 
-def stack(ys: list[Flat]) -> Any:
+def stack(ys: list[Flat], reverse: bool = False) -> Any:
+    """`ys` are in the order of the steps."""
     first = ys[0]
     summaries = list(map(_summary, first.leaves))
     for y in ys:
         if y.spec != first.spec or list(map(_summary, y.leaves)) != summaries:
             _check_alike(first, y.rebuild(y.tensors), "later_y", "every step must give the same kind of y")
+    ys = ys[::-1] if reverse else ys
     return first.spec.unflatten(_stack_leaf([y.leaves[i] for y in ys], first, i) for i in range(len(summaries)))
 
 

@@ -24,7 +24,7 @@ class Checkpoint(NamedTuple):
     """All that it takes to go on from a step."""
 
     step: int
-    carry: list[Tensor]
+    carry: Results  # None where it is still the first carry, which the backward pass is given anyway
     random: RandomState | None
 
 
@@ -73,7 +73,8 @@ class Sweeps:
         return carry
 
     def _checkpoint(self, step: int, carry: list[Tensor]) -> Checkpoint:
-        return Checkpoint(step, carry, self._body.new_call().draws.now() if self._body.draws else None)
+        kept = [None if each is first else each for each, first in zip(carry, self._init, strict=False)]
+        return Checkpoint(step, kept, self._body.new_call().draws.now() if self._body.draws else None)
 
     def forward(self, checkpoints: list[Checkpoint] | None) -> Results | None:
         """It lays down the first checkpoints of the backward pass, if it is given a list for them."""
@@ -87,7 +88,11 @@ class Sweeps:
             if checkpoints is not None:
                 checkpoints.append(self._checkpoint(start, carry))
             carry = self._advance(carry, range(start, start + part.length), ys)
-        _report("scan", self._step, kept=[each for _, kept, _ in checkpoints or () for each in kept])
+        _report(
+            "scan",
+            self._step,
+            kept=[each for _, kept, _ in checkpoints or () for each in kept if each is not None],
+        )
         return [*carry, *ys]
 
     def backward(self, cotangents: Sequence[Tensor], checkpoints: list[Checkpoint]) -> Results | None:
@@ -120,7 +125,8 @@ class Sweeps:
 
     def _restore(self, step: int, checkpoints: list[Checkpoint]) -> list[Tensor]:
         """The carry before this step, which is the last that is left, with the generators as they were then."""
-        start, carry, random = checkpoints[-1]
+        start, kept, random = checkpoints[-1]
+        carry = [first if each is None else each for each, first in zip(kept, self._init, strict=True)]
         if random is not None:
             random.rewind()
         while start < step:

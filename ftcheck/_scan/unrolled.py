@@ -35,4 +35,4 @@ class _Loop:
 def unrolled(step: structure.Step, init: Any, xs: Flat, span: Span) -> tuple[Any, Any]:
     loop = _Loop(step, init, xs, span)
     loop.sweep(span)
-    return loop.carry, structure.stack(loop.ys[::-1] if span.reverse else loop.ys)
+    return loop.carry, structure.stack(loop.ys, span.reverse)

@@ -194,7 +194,8 @@ def test_every_order_sees_the_forward_s_random_numbers(backend, wrap, float64):
 @pytest.mark.parametrize("nest", ["vmap(grad)", "grad(vmap)", "vmap(jacrev)", "no batched input", "in jit"])
 def test_random_numbers_under_vmap(nest, randomness, float64):
     generator, x = torch.Generator(), torch.randn(3, 8)
-    noisy = lambda x: F.dropout(x.sin()) * torch.rand(8, generator=generator)
+    options = {"generator": generator} if torch.__version__ >= "2.12" else {}  # or torch's tracer refuses it
+    noisy = lambda x: F.dropout(x.sin()) * torch.rand(8, **options)
     vmap = lambda f: ft.vmap(f, randomness=randomness)
     nests = {
         "vmap(grad)": lambda f: vmap(ft.value_and_grad(lambda x: f(x).sum())),

@@ -1,5 +1,6 @@
 """A whole step under `jit`, and the arguments that make it capture again."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -50,6 +51,29 @@ def test_a_captured_step_equals_the_eager_one_on_new_data(step, device, float64)
     for _ in range(2):
         args = {"w": torch.randn(4, 4)}, torch.randn(5, 4)
         assert_equal(jitted(*args), STEPS[step](*args), 1e-10)
+
+
+def test_a_finalizer_is_not_taken_for_the_function():
+    class Garbage:
+        def __del__(self):
+            ended[0] += 1
+
+    def fn(x):
+        return x + len([[] for _ in range(5000)])  # enough objects to start a collection
+
+    ended, jitted, garbage = [0], ft.jit(fn), Garbage()
+    gc.disable()
+    garbage.cycle = garbage
+    del garbage
+    threshold = gc.get_threshold()
+    gc.set_threshold(gc.get_count()[0] + 4000, 1, 1)
+    gc.enable()
+    try:
+        assert jitted(torch.zeros(())) == 5000
+    finally:
+        gc.set_threshold(*threshold)
+    gc.collect()
+    assert ended == [1]
 
 
 def test_replayed_views_survive_another_layout(device):

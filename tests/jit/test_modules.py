@@ -11,7 +11,6 @@ from measure import held_bytes
 from support import BACKENDS, MIB, assert_equal, no_remat
 from torch import nn
 from torch.func import functional_call
-from transformers import LlamaConfig, LlamaForCausalLM
 
 import ftcheck as ft
 
@@ -115,7 +114,8 @@ def test_a_lazy_module_and_a_parametrized_one():
 
 def llama(**options):
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "vocab_size": 16}
-    return LlamaForCausalLM(LlamaConfig(num_hidden_layers=3, **sizes, **options))
+    transformers = pytest.importorskip("transformers")
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=3, **sizes, **options))
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -1,3 +1,5 @@
+"""A plain step, and the checks that every scan makes."""
+
 import math
 
 import pytest

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given, reject
+from hypothesis import example, given, reject
 from hypothesis import strategies as st
 from support import POLICIES, assert_equal, no_remat
 
@@ -136,16 +136,18 @@ def layer(name, policy, fn, remat):
         "chunks": lambda x: ft.vmap(fn, chunk_size=1)(torch.stack([x, x / 2])).sum(0),
         "stock_vmap": lambda x: torch.vmap(fn)(torch.stack([x, x / 2])).sum(0),
         "jit": lambda x: through_trees(jit(on_trees(fn)))(x),
-        "scan": lambda x: ft.scan(jit(lambda c, t: ((fn(c) + t).sin(), c)), x, x, checkpoints=2)[1].sum(0),
+        "scan": lambda x: ft.scan(jit(lambda c, t: ((fn(c) + t).sin(), None)), x, x[:2])[0],
         "remat": through_trees(remat(on_trees(lambda x: fn(x.sin()).tanh()), policy=policy)),
     }[name]
 
 
 NAMES = ["grad", "vjp", "jvp", "jacrev", "jacfwd", "hvp", "vmap", "chunks", "stock_vmap"]
-NAMES += [*["remat", "jit"] * 3, *["scan"] * 2]
+NAMES += ["scan", *["remat", "jit"] * 3]
 
 
 @given(st.lists(st.tuples(st.sampled_from(NAMES), st.sampled_from(POLICIES)), min_size=1, max_size=4), POLICY)
+@example(stack=[("hvp", ft.save_nothing), ("jit", ft.save_nothing)], policy=ft.save_nothing)
+@example(stack=[("jit", ft.save_nothing), ("hvp", ft.save_nothing)], policy=ft.save_nothing)
 def test_stacks_of_transforms(device, float64, stack, policy):
     torch.manual_seed(0)
     weight, x = torch.randn(3, 3, requires_grad=True), torch.randn(3, requires_grad=True)

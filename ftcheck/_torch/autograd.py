@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ftcheck._torch import optional, private
 from ftcheck._torch.compiler import never_compile
-from ftcheck._torch.dispatch import Context, WithoutModes, no_modes
+from ftcheck._torch.dispatch import Context, WithoutModes, no_modes, without_transforms
 from ftcheck._torch.nodes import sequence_number
 
 Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
@@ -164,7 +164,7 @@ def save_edge(tensor: Tensor) -> Callable[[Tensor], Tensor]:
 
     def attach(data: Tensor) -> Tensor:
         _handoff.data = data
-        with WithoutModes():  # under a mode, the result has one wrapper too many
+        with WithoutModes(), without_transforms():  # or a mode would give the result one wrapper too many
             return unpack()
 
     return attach

@@ -13,6 +13,8 @@ from ftcheck._jit.callees import CALL, DRAW, by_digest, call_as_an_op
 from ftcheck._jit.passes import nodes
 from ftcheck._jit.passes.draws import isolate_draws
 from ftcheck._jit.passes.layouts import inputs_read_by_offset, laid_out, pin_layouts
+from ftcheck._jit.passes.products import rewrite_products
+from ftcheck._jit.passes.simplify import simplify
 from ftcheck._jit.signature import meta_of
 from ftcheck._jit.state.watch import traced_by
 from ftcheck._program.program import Results
@@ -87,11 +89,8 @@ class Graph:
         if self.backend == "eager" or is_empty or self._has_workspace:
             return self.op_by_op
         with LOCK, tracing.outside_everything(), torch.no_grad():
-            graph = (
-                isolate_draws(self.module.graph, self._outline)
-                if self.draws
-                else nodes.copied(self.module.graph)
-            )
+            graph = simplify(rewrite_products(self.module.graph))
+            graph = isolate_draws(graph, self._outline) if self.draws else graph
             try:
                 run = tracing.inductor(
                     fx.GraphModule(self.module, graph), [each.empty() for each in self.inputs]

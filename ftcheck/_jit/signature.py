@@ -50,6 +50,10 @@ class Meta(NamedTuple):
         return self.dtype.is_floating_point or self.dtype.is_complex
 
     @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
     def span(self) -> int:
         return Layout(self.dtype, torch.Size(self.shape), self.stride, 0).span
 

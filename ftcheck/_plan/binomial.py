@@ -16,8 +16,8 @@ def repeats(length: int, checkpoints: int) -> int:
 def first_segment(length: int, checkpoints: int) -> int:
     """How many steps to take before the next checkpoint."""
     sweeps = repeats(length, checkpoints)
-    most = math.comb(checkpoints + sweeps - 1, checkpoints)
-    return min(most, length - math.comb(checkpoints + sweeps - 2, checkpoints - 1))
+    share = -(-length * sweeps // (checkpoints + sweeps))  # so that all segments have room to spare alike
+    return min(share, length - math.comb(checkpoints + sweeps - 2, checkpoints - 1))
 
 
 def segments(length: int, checkpoints: int) -> Iterator[int]:

@@ -7,6 +7,7 @@ A closed-over tensor that the step writes, such as BatchNorm's mean, travels at 
 
 import copy
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from itertools import compress
 from typing import TypeVar
 
@@ -14,15 +15,17 @@ import networkx
 import torch
 from torch import Tensor
 
-from ftcheck._jit.binding import Binding, Call
+from ftcheck._jit.binding import Binding, Call, Traced
+from ftcheck._jit.failures import RunAsIs
+from ftcheck._jit.passes.partition import partition
 from ftcheck._jit.graph import Graph
 from ftcheck._jit.passes import nodes
 from ftcheck._jit.signature import Meta, meta_of
 from ftcheck._jit.staged import Staged
-from ftcheck._jit.steps import Step
+from ftcheck._jit.steps import Step, Transposed
 from ftcheck._program.call import call
 from ftcheck._program.program import Mask
-from ftcheck._torch import functorch
+from ftcheck._torch import functorch, ops
 from ftcheck._torch.dispatch import is_tracing
 
 T = TypeVar("T")
@@ -39,7 +42,7 @@ class _StepCall(Call):
 
 
 class Body:
-    """`tensors` are those of the captured call: `carried` for the carry, `scanned` for x, and the hidden ones."""
+    """`tensors` are the captured call's: `carried` for the carry, `scanned` for x, and the hidden ones."""
 
     def __init__(self, binding: Binding, tensors: Sequence[Tensor], carried: int, scanned: int) -> None:
         self.captured = captured = binding.captured
@@ -89,15 +92,51 @@ class Body:
         pool = [*values, *call(program, [values[at] for at in self.sources])]
         return [pool[at] for at in self.outputs]  # type: ignore[misc]
 
-    def graph(
-        self, steps: Sequence[Step], values: Sequence[Tensor], cotangents: Sequence[Tensor] = ()
-    ) -> Graph | None:
-        """That of a derivative of the step's program, if it can be captured."""
-        if cotangents and self._call.has_moved_on():
+    def graph(self, steps: Sequence[Step], values: Sequence[Tensor]) -> Graph | None:
+        """That of the step's program, its forward pass or its backward pass, if it can be captured."""
+        if any(type(step) is Transposed for step in steps) and self._call.has_moved_on():
             return None
-        program = Staged(self._call, self._call.binding.root.then(*steps))
-        traced = program.traced([*(values[at] for at in self.sources), *cotangents])
+        traced = Staged(self._call, self._call.binding.root.then(*steps)).traced(self._inputs(steps, values))
         return traced and traced.graph
+
+    def halves(self, step: Transposed, values: Sequence[Tensor]) -> tuple[Graph, Graph] | None:
+        """The step with residuals, and its backward pass from those. None if it would keep none."""
+        inputs, derivative = self._inputs([step], values), self._call.binding.root.then(step)
+
+        def make() -> Traced | None:
+            split = lambda joint: partition(joint, len(self.sources), self.result_count)
+            try:
+                early, late = self._call.trace([step._replace(joint=True)], list(map(meta_of, inputs)), split)
+            except (Exception, RunAsIs):
+                return None
+            return (
+                early._replace(backward=(derivative, late))
+                if len(early.graph.results) > self.result_count
+                else None
+            )
+
+        traced = self._call.binding.cached(derivative, "halves", inputs, make)
+        return (traced.graph, traced.backward[1].graph) if traced and traced.backward else None
+
+    def _inputs(self, steps: Sequence[Step], values: Sequence[Tensor]) -> list[Tensor]:
+        """With examples of the cotangents, for a backward pass."""
+        used = [i for step in steps if type(step) is Transposed for i, has in enumerate(step.used) if has]
+        cotangents = [self.metas[self.outputs.index(self.count + i)].empty() for i in used]
+        return [*(values[at] for at in self.sources), *cotangents]
+
+    @cached_property
+    def residual_share(self) -> float:
+        """About how many carries' worth of memory it takes to spare a step's backward pass its costly ops."""
+        costly = [
+            storage
+            for node in self.captured.graph.module.graph.nodes
+            if (op := nodes.op_of(node)) and ops.is_matmul(op) and (storage := nodes.storage_of(node))
+        ]
+        return sum(each.nbytes() for each in costly) / self.carry_bytes
+
+    @cached_property
+    def carry_bytes(self) -> int:
+        return max(1, sum(each.nbytes for each in self.metas[: self.carried]))
 
     def flow(self, mask: Mask) -> networkx.DiGraph | None:
         """An edge to each value from each output that passes it a gradient, and from a carry to the output that

@@ -19,13 +19,13 @@ from ftcheck._util.trees import Flat
 Carry = TypeVar("Carry")
 
 _MOST_SWEEPS = 100  # each is one more level of nested regions
-_SMALL = 48 * 2**20  # bytes of checkpoints that are not worth a repeated step
+_SMALL = 52 * 2**20  # bytes of checkpoints that are not worth a repeated step
 
 
 def _room_for(carry: Flat, length: int) -> int:
-    """The checkpoints that cost little, up to as many as it takes to repeat each step only once."""
+    """The checkpoints that cost little. With more than the root, no step would be repeated much less."""
     size = sum(each.numel() * each.element_size() for each in carry.tensors) * (functorch.batch_size() or 1)
-    return min(_SMALL // max(size, 1), fewest_checkpoints(length, 2))
+    return min(_SMALL // max(size, 1), math.isqrt(4 * length))
 
 
 def _check_count(value: Any, name: str, least: int) -> None:
@@ -58,7 +58,7 @@ def scan(
         length: The number of steps.
         reverse: Go from the last element to the first. The ys stay in the order of `xs`.
         checkpoints: The most carries to hold for the backward pass. The default is 1.5 log2(length). A
-            rolled loop holds up to sqrt(2 length) as long as they fit in 48 MiB.
+            rolled loop holds up to 2 sqrt(length) as long as they fit in 52 MiB.
         progress: Show on stderr how far the forward and the backward pass have come.
 
     Returns:

@@ -1,5 +1,6 @@
 """The two passes of a rolled loop under no transform, which call the step's graphs and nothing else."""
 
+import math
 from collections.abc import Sequence
 from itertools import compress
 from typing import Any, NamedTuple
@@ -15,9 +16,13 @@ from ftcheck._jit.steps import Forward, Transposed
 from ftcheck._plan.binomial import first_segment
 from ftcheck._program.program import Mask, Results
 from ftcheck._scan.body import Body
+from ftcheck._scan.pullbacks import Pullback, add_at, pullbacks
 from ftcheck._scan.span import Span
 from ftcheck._torch.dispatch import innermost_mode
 from ftcheck._util.state import RandomState
+
+
+_LONG = 64  # steps
 
 
 class Checkpoint(NamedTuple):
@@ -26,15 +31,7 @@ class Checkpoint(NamedTuple):
     step: int
     carry: Results  # None where it is still the first carry, which the backward pass is given anyway
     random: RandomState | None
-
-
-class _Pullback(NamedTuple):
-    """The backward pass of a step, for one pattern of missing cotangents."""
-
-    graph: Graph | None  # None if no result of the step's program has a cotangent
-    results: list[int]  # those that have one, among the values and results
-    values: list[int]  # that each result of the graph is the gradient of
-    recurs: bool = False
+    residuals: Sequence[Tensor] = ()  # of this step, where there is room for them
 
 
 class Sweeps:
@@ -47,9 +44,9 @@ class Sweeps:
         carry, self._xs, self._shared = body.split([each.detach() for each in inputs])
         self._init = [each.contiguous() for each in carry]
         self._tracked = body.tracked(first.mask)[0] if first else ()
-        self._mask = tuple(self._tracked[at] for at in body.sources) if first else ()
+        mask = tuple(self._tracked[at] for at in body.sources) if first else ()
         self._copies_x = True  # until it is known that no graph depends on where its inputs lie
-        steps = [Forward(self._mask, first.is_plain)] if first and any(self._mask) else []
+        steps = [Forward(mask, first.is_plain)] if first and any(mask) else []
         self._step = body.graph(steps, self._values(self._init, 0))
 
     def _values(self, carry: list[Tensor], step: int) -> list[Any]:
@@ -91,7 +88,7 @@ class Sweeps:
         _report(
             "scan",
             self._step,
-            kept=[each for _, kept, _ in checkpoints or () for each in kept if each is not None],
+            kept=[each for one in checkpoints or () for each in one.carry if each is not None],
         )
         return [*carry, *ys]
 
@@ -101,73 +98,85 @@ class Sweeps:
         body, span, given = self._body, self._span, iter(cotangents)
         flowing: Results = [next(given).detach() if is_used else None for is_used in self._first.used]
         of_carry, of_ys = flowing[: body.carried], flowing[body.carried :]
-        if self._step is None or (pullbacks := self._pullbacks(self._first)) is None:
+        if self._step is None or (found := self._pullbacks(self._first)) is None:
             return None
-        graphs = [self._step, *(each.graph for each in pullbacks.values() if each.graph)]
-        if any(each.draws != self._step.draws for each in graphs):
-            raise draws_differ()
-        self._copies_x, end = any(each.offsets for each in graphs), None
         totals: Results = [None] * body.count
-        checkpoints[:] = checkpoints or [self._checkpoint(0, self._init)]
+        checkpoints[:], end = checkpoints or [self._checkpoint(0, self._init)], None
+        keeping = next((each.forward for each in found.values() if each.forward), None)
         for step in reversed(range(span.length)):
-            values = self._values(self._restore(step, checkpoints), step)
+            carry, residuals = self._restore(step, checkpoints, keeping)
             flowing = [*of_carry, *[each if each is None else each[span.index_of(step)] for each in of_ys]]
-            gradients = self._pull(pullbacks[tuple([each is not None for each in flowing])], values, flowing)
+            pullback = found[tuple([each is not None for each in flowing])]
+            gradients = self._pull(pullback, self._values(carry, step), flowing, residuals)
             of_carry = gradients[: body.carried]
             self._accumulate(totals, gradients, step)
             end = end or self._checkpoint(span.length, [])
             span.progress.backward(span.start + step)
-            del values, flowing, gradients
+            del carry, residuals, flowing, gradients
         if end is not None and end.random is not None:
             end.random.rewind()
-        _report("vjp(scan)", graphs[-1], is_backward=True)
         return list(compress([*of_carry, *totals[body.carried :]], self._first.mask))
 
-    def _restore(self, step: int, checkpoints: list[Checkpoint]) -> list[Tensor]:
-        """The carry before this step, which is the last that is left, with the generators as they were then."""
-        start, kept, random = checkpoints[-1]
+    def _pullbacks(self, transposed: Transposed) -> dict[Mask, Pullback] | None:
+        body, (_, length, checkpoints, *_) = self._body, self._span
+        spare = (
+            math.comb(checkpoints + 2, 2) - length
+        )  # carries, beyond those it takes to repeat each step once
+        # Two more graphs must be captured, so a good part of a long loop must gain by them.
+        has_room = length > max(_LONG, 2 * checkpoints) and 0 < body.residual_share * length / 4 <= spare
+        found = pullbacks(body, transposed, self._values(self._init, 0), length, has_room)
+        assert self._step is not None
+        self._copies_x = bool(self._step.offsets)
+        for each in (found or {}).values():
+            if (first := each.forward or each.graph) is not None and each.graph is not None:
+                if first.draws != self._step.draws:
+                    raise draws_differ()
+                self._copies_x |= bool(first.offsets or each.graph.offsets)
+                _report("vjp(scan)", each.graph, is_backward=True)
+        return found
+
+    def _restore(
+        self, step: int, checkpoints: list[Checkpoint], keeping: Graph | None
+    ) -> tuple[list[Tensor], Sequence[Tensor]]:
+        """The carry and any residuals of the last step that is left, with the generators as they were then.
+
+        `keeping` is the step with residuals. It stands in for the plain one where all that is left has room.
+        """
+        body, (start, kept, random, _) = self._body, checkpoints[-1]
         carry = [first if each is None else each for each, first in zip(kept, self._init, strict=True)]
         if random is not None:
             random.rewind()
         while start < step:
-            length = first_segment(step + 1 - start, self._span.checkpoints + 1 - len(checkpoints))
-            carry, start = self._advance(carry, range(start, start + length)), start + length
-            checkpoints.append(self._checkpoint(start, carry))
-        checkpoints.pop()
-        return carry
+            free = self._span.checkpoints + 1 - len(checkpoints)
+            if keeping is not None and (step - start) * self._carries_kept_by(keeping) <= free:
+                pool = self._values(carry, start)
+                pool += keeping.compiled(*[pool[at] for at in body.sources])
+                checkpoints[-1] = checkpoints[-1]._replace(residuals=pool[body.count + body.result_count :])
+                carry, length = [pool[at].contiguous() for at in body.outputs[: body.carried]], 1
+            else:
+                length = first_segment(step + 1 - start, free)
+                carry = self._advance(carry, range(start, start + length))
+            checkpoints.append(self._checkpoint(start := start + length, carry))
+        return carry, checkpoints.pop().residuals
 
-    def _pullbacks(self, transposed: Transposed) -> dict[Mask, _Pullback] | None:
-        """One for each pattern that the pass will meet. A zero in place of a missing cotangent could turn NaN."""
-        body, used, found = self._body, transposed.used, dict[Mask, _Pullback]()
-        values, wanted = self._values(self._init, 0), list(compress(body.sources, self._mask))
-        while used not in found and len(found) < self._span.length:
-            present, graph, reached = set(compress(body.outputs, used)), None, []
-            results = sorted(at for at in present if at >= body.count)
-            if results and wanted:
-                mask = tuple(at in present for at in range(body.count, body.count + body.result_count))
-                examples = [body.metas[body.outputs.index(at)].empty() for at in results]
-                graph = body.graph([transposed._replace(mask=self._mask, used=mask)], values, examples)
-                if graph is None:
-                    return None
-                reached = list(compress(wanted, graph.results))
-            carried = [self._tracked[at] and (at in present or at in reached) for at in range(body.carried)]
-            before = (*carried, *used[body.carried :])
-            found[used], used = _Pullback(graph, results, reached), before
-        # The first few may run once each, which is not worth a compilation.
-        order = list(found)
-        recurring = order[order.index(used) :] if used in found else []
-        return {key: each._replace(recurs=key in recurring) for key, each in found.items()}
+    def _carries_kept_by(self, keeping: Graph) -> float:
+        residuals = keeping.results[self._body.result_count :]
+        return 1 + sum(each.nbytes for each in residuals if each) / self._body.carry_bytes
 
-    def _pull(self, pullback: _Pullback, values: list[Tensor], cotangents: Results) -> Results:
+    def _pull(
+        self, pullback: Pullback, values: list[Tensor], cotangents: Results, residuals: Sequence[Tensor]
+    ) -> Results:
         """From the cotangents of a step's outputs to those of its values."""
         body = self._body
         pool: list[Any] = [None] * (body.count + body.result_count)
-        _add(pool, body.outputs, cotangents)
+        add_at(pool, body.outputs, cotangents)
         if pullback.graph is not None:
-            run = pullback.graph.compiled if pullback.recurs else pullback.graph.op_by_op
-            given = [packed(pool[at]) for at in pullback.results]
+            inputs, given = [values[at] for at in body.sources], [packed(pool[at]) for at in pullback.results]
             given = list(map(_at_offset_zero, given)) if self._copies_x else given
-            _add(pool, pullback.values, run(*[values[at] for at in body.sources], *given))
+            if pullback.forward is not None:
+                given += residuals or pullback.forward.compiled(*inputs)[body.result_count :]
+            run = pullback.graph.compiled if pullback.recurs else pullback.graph.op_by_op
+            add_at(pool, pullback.values, list(run(*inputs, *given)))
         return [each if is_tracked else None for each, is_tracked in zip(pool, self._tracked, strict=False)]
 
     def _accumulate(self, totals: list[Any], gradients: Results, step: int) -> None:
@@ -181,12 +190,6 @@ class Sweeps:
                 totals[at][self._span.index_of(step)] = gradient
             else:
                 totals[at] = gradient.clone() if totals[at] is None else totals[at].add_(gradient)
-
-
-def _add(pool: list[Any], places: Sequence[int], terms: Sequence[Tensor | None]) -> None:
-    for at, term in zip(places, terms, strict=True):
-        if term is not None:
-            pool[at] = term if pool[at] is None else pool[at] + term
 
 
 def _at_offset_zero(tensor: Tensor) -> Tensor:

@@ -51,7 +51,7 @@ def convnet() -> nn.Module:
 
 
 def trainer(
-    model: nn.Module, data: Data, steps: int, grad: Callable, remat: Callable
+    model: nn.Module, data: Data, steps: int, grad: Callable, wrap_step: Callable
 ) -> Callable[[Tensor], Params]:
     """A differentiable function from the examples' weights to the trained parameters."""
 
@@ -59,9 +59,9 @@ def trainer(
         losses = F.cross_entropy(functional_call(model, params, data.images), data.labels, reduction="none")
         return (weights * losses).sum() / weights.sum()
 
-    @remat
+    @wrap_step
     def step(params: Params, velocity: Params, weights: Tensor) -> tuple[Params, Params]:
-        velocity = optree.tree_map(lambda v, g: 0.8 * v + g, velocity, grad(remat(loss))(params, weights))
+        velocity = optree.tree_map(lambda v, g: 0.8 * v + g, velocity, grad(loss)(params, weights))
         return optree.tree_map(lambda p, v: p - 0.15 * v, params, velocity), velocity
 
     def train(weights: Tensor) -> Params:
@@ -92,8 +92,8 @@ def main(examples: int = 1000, steps: int = 24, meta_steps: int = 10, output: st
     data, wrong, validation, test = load(examples, corrupted_share=0.4)
     model = convnet()
 
-    def objective(grad: Callable, remat: Callable) -> Callable[[Tensor], Tensor]:
-        train = trainer(model, data, steps, grad, remat)
+    def objective(grad: Callable, wrap_step: Callable) -> Callable[[Tensor], Tensor]:
+        train = trainer(model, data, steps, grad, wrap_step)
         predict = lambda scores: functional_call(model, train(scores.sigmoid()), validation.images)
         return lambda scores: F.cross_entropy(predict(scores), validation.labels)
 
@@ -101,7 +101,7 @@ def main(examples: int = 1000, steps: int = 24, meta_steps: int = 10, output: st
         params = trainer(model, data, 4 * steps, ft.grad, lambda fn: fn)(weights)
         return (functional_call(model, params, test.images).argmax(1) == test.labels).float().mean().item()
 
-    ours = objective(ft.grad, ft.remat)
+    ours = objective(ft.grad, lambda step: ft.jit(ft.remat(step)))
     scores, losses = torch.zeros(examples), []
     optimizer = torch.optim.Adam([scores], lr=0.4)
     for _ in (progress := trange(meta_steps, desc="meta-steps")):

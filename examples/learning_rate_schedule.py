@@ -1,4 +1,4 @@
-"""Learn a learning-rate schedule by differentiating through 1,000 steps of SGD with `scan`."""
+"""Learn a learning-rate schedule by differentiating through 10,000 steps of SGD, in a rolled `scan`."""
 
 import torch
 import torch.nn.functional as F
@@ -21,10 +21,11 @@ def loss(weights: Tensor, x: Tensor, y: Tensor) -> Tensor:
     return (x @ weights - y).square().mean()
 
 
-def main(steps: int = 1000, meta_steps: int = 15) -> tuple[float, float]:
+def main(steps: int = 10_000, meta_steps: int = 12) -> tuple[float, float]:
     torch.manual_seed(0)
     batches, test = regression(steps)
 
+    @ft.jit
     def step(weights: Tensor, inputs: tuple[Tensor, tuple[Tensor, Tensor]]) -> tuple[Tensor, None]:
         rate, batch = inputs
         return weights - rate * ft.grad(loss)(weights, *batch), None

@@ -8,7 +8,7 @@ from tqdm import tqdm
 import ftcheck as ft
 
 
-def main(length: int = 18, batch: int = 4, sentences: list[str] | None = None) -> Tensor:
+def main(length: int = 16, batch: int = 4, sentences: list[str] | None = None) -> Tensor:
     model, block = lm.load()
     ft.remat_modules(model, block)
     params = dict(model.named_parameters())

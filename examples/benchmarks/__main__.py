@@ -12,7 +12,7 @@ os.environ["TORCHINDUCTOR_CACHE_DIR"] = _cache.name
 
 import torch  # noqa: E402
 
-from benchmarks import budgets, scale, tables  # noqa: E402
+from benchmarks import budgets, fresh, loops, scale, tables  # noqa: E402
 
 PAGE = Path(__file__).parents[2] / "docs/performance.md"
 MARK = "<!-- Everything below is written by `make bench`. -->"
@@ -29,13 +29,16 @@ def main() -> None:
         f"on one {platform.machine()} core."
     ]
     for measure in (
+        fresh.first_calls,
         tables.gradient,
         lambda: tables.gradient(tables.TINY),
         tables.per_sample,
         tables.hvp,
         tables.meta_gradient,
-        tables.jit,
-        tables.scan,
+        loops.adam_steps,
+        loops.burgers_steps,
+        loops.schedule,
+        fresh.growth,
         lambda: budgets.budgets((PAGE.parent if write else Path.cwd()) / "budgets.png"),
         scale.scale,
     ):

@@ -1,5 +1,6 @@
-"""The same transformer in JAX: `jax.checkpoint` on each block, in a `lax.scan`, under `jax.jit`."""
+"""The same jobs in JAX, with `jax.checkpoint` and `lax.scan` under `jax.jit`."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
+from benchmarks.steps import adam, burgers
 from benchmarks.transformer import HEADS, Params
 
 jax.config.update("jax_platforms", "cpu")
@@ -40,14 +42,52 @@ _JOBS = {
 }
 
 
+def _nested_scan(step: Callable, init: Any, xs: Any) -> Any:
+    """Two levels of checkpoints, as near to the root of the length as divides it."""
+    outer = max(count for count in range(1, math.isqrt(len(xs)) + 1) if len(xs) % count == 0)
+    stretch = jax.checkpoint(lambda carry, part: jax.lax.scan(jax.checkpoint(step), carry, part))
+    return jax.lax.scan(stretch, init, xs.reshape(outer, -1, *xs.shape[1:]))[0]
+
+
+def _classifier_loss(params: Any, x: Any, y: Any, weights: Any) -> Any:
+    logits = jnp.tanh(jnp.tanh(x @ params[0]) @ params[1]) @ params[2]
+    return -(jnp.take_along_axis(jax.nn.log_softmax(logits), y[:, None], 1)[:, 0] * weights).mean()
+
+
+def _after_adam(weights: Any, params: Any, x: Any, y: Any, batches: Any) -> Any:
+    def step(state: Any, rows: Any) -> tuple[Any, None]:
+        return adam(
+            state, jax.grad(_classifier_loss)(state[0], x[rows], y[rows], weights[rows]), jnp.sqrt
+        ), None
+
+    zeros = [jnp.zeros_like(each) for each in params]
+    return _classifier_loss(_nested_scan(step, (params, zeros, zeros), batches)[0], x, y, 1.0)
+
+
+def _after_burgers(u: Any, times: Any) -> Any:
+    return jnp.square(_nested_scan(lambda u, _: (burgers(u, jnp.roll), None), u, times)).sum()
+
+
+_LOOPS = {"adam": jax.grad(_after_adam), "burgers": jax.grad(_after_burgers)}
+
+
+def _compiled(fn: Callable, args: Any) -> tuple[Callable[[], Any], int]:
+    """A run that waits for its result, and its peak by XLA's own accounting."""
+    compiled = jax.jit(fn).lower(*args).compile()
+    memory = compiled.memory_analysis()
+    return lambda: jax.block_until_ready(
+        compiled(*args)
+    ), memory.temp_size_in_bytes + memory.output_size_in_bytes
+
+
 def prepare(job: str, params: Params, x: torch.Tensor) -> tuple[Callable[[], Any], int, Params]:
-    """A compiled run, its peak by XLA's own accounting, and its result in torch's layout."""
-    args = (
-        {name: jnp.stack([layer[name].numpy() for layer in params]) for name in params[0]},
-        jnp.array(x.numpy()),
-    )
-    compiled = jax.jit(_JOBS[job]).lower(*args).compile()
-    memory, run = compiled.memory_analysis(), lambda: jax.block_until_ready(compiled(*args))
+    """A compiled run, its peak, and its result in torch's layout."""
+    layers = {name: jnp.stack([layer[name].numpy() for layer in params]) for name in params[0]}
+    run, peak = _compiled(_JOBS[job], (layers, jnp.array(x.numpy())))
     stacked = {name: torch.tensor(np.array(each)) for name, each in run().items()}
-    result = [{name: each[i] for name, each in stacked.items()} for i in range(len(params))]
-    return run, memory.temp_size_in_bytes + memory.output_size_in_bytes, result
+    return run, peak, [{name: each[i] for name, each in stacked.items()} for i in range(len(params))]
+
+
+def prepare_loop(job: str, *args: Any) -> tuple[Callable[[], Any], int, torch.Tensor]:
+    run, peak = _compiled(_LOOPS[job], jax.tree.map(lambda each: jnp.array(each.numpy()), args))
+    return run, peak, torch.tensor(np.array(run()))

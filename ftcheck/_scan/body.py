@@ -17,9 +17,9 @@ from torch import Tensor
 
 from ftcheck._jit.binding import Binding, Call, Traced
 from ftcheck._jit.failures import RunAsIs
-from ftcheck._jit.passes.partition import partition
 from ftcheck._jit.graph import Graph
 from ftcheck._jit.passes import nodes
+from ftcheck._jit.passes.partition import partition
 from ftcheck._jit.signature import Meta, meta_of
 from ftcheck._jit.staged import Staged
 from ftcheck._jit.steps import Step, Transposed

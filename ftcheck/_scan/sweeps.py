@@ -21,7 +21,6 @@ from ftcheck._scan.span import Span
 from ftcheck._torch.dispatch import innermost_mode
 from ftcheck._util.state import RandomState
 
-
 _LONG = 64  # steps
 
 

@@ -1,5 +1,7 @@
 """The benchmark runs, in small form. Its comparisons check that all ways give the same gradients."""
 
+import sys
+
 import pytest
 from benchmarks import budgets, fresh, loops, scale, tables
 from benchmarks.transformer import Size
@@ -14,12 +16,16 @@ def test_comparisons(table):
     assert "| 1.00 |" in table(SMALL, compiles=False).splitlines()[4]
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_a_long_rolled_run_hardly_grows_the_process():
+    assert 0 < float(fresh.growth([3000]).splitlines()[-1].split("|")[2]) < 30
+
+
 def test_the_other_sections(tmp_path):
     assert "| 1.00 |" in loops.adam_steps(4, 8, backends=["eager"]) and "| 1.00 |" in loops.burgers_steps(
         4, ["eager"]
     )
     assert "| 3 |" in loops.schedule(20, 3)
-    assert "| 30 |" in fresh.growth([30])
     assert "50 regions" in scale.scale((50,), (50,), 400)
     assert "| 0.00 |" in budgets.budgets(tmp_path / "plot.png", SMALL, (8,), (0.5,))
     assert (tmp_path / "plot.png").stat().st_size > 0

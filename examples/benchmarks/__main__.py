@@ -1,6 +1,7 @@
 import argparse
 import os
 import platform
+import sys
 import tempfile
 from pathlib import Path
 
@@ -38,7 +39,7 @@ def main() -> None:
         loops.adam_steps,
         loops.burgers_steps,
         loops.schedule,
-        fresh.growth,
+        *([fresh.growth] if sys.platform == "linux" else []),
         lambda: budgets.budgets((PAGE.parent if write else Path.cwd()) / "budgets.png"),
         scale.scale,
     ):

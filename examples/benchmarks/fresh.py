@@ -2,12 +2,11 @@
 
 import multiprocessing
 import os
-import resource
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -48,15 +47,17 @@ def first_calls() -> str:
     return tables.markdown("First calls with Inductor", ["", "cold", "cached"], rows)
 
 
+def _status(field: str) -> int:
+    """In bytes. `resource.getrusage` would report the peak of the parent process."""
+    return 1024 * int(Path("/proc/self/status").read_text().partition(f"{field}:")[2].split()[0])
+
+
 def _growth(steps: int) -> float:
-    peak = lambda: (
-        resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    )
     gradient, args = loops.rolled(loops.after_adam, "eager"), loops.adam_problem(steps, 64, 8)
     gradient(*args[:-1], args[-1][:10])
-    before = peak()
+    before = _status("VmRSS")
     gradient(*args)
-    return (peak() - before) / MIB
+    return (_status("VmHWM") - before) / MIB
 
 
 def growth(lengths: Sequence[int] = (2000, 20_000)) -> str:

@@ -37,7 +37,7 @@ def _after_sgd(params: Any, x: Any) -> Any:
 _JOBS = {
     "gradient": jax.grad(_loss),
     "per sample": jax.vmap(jax.grad(_loss), in_axes=(None, 0), out_axes=1),
-    "hvp": lambda params, x: jax.jvp(lambda p: jax.grad(_loss)(p, x), (params,), (params,))[1],
+    "hvp": lambda params, x, v: jax.jvp(lambda p: jax.grad(_loss)(p, x), (params,), (v,))[1],
     "meta": jax.grad(_after_sgd),
 }
 
@@ -83,7 +83,9 @@ def _compiled(fn: Callable, args: Any) -> tuple[Callable[[], Any], int]:
 def prepare(job: str, params: Params, x: torch.Tensor) -> tuple[Callable[[], Any], int, Params]:
     """A compiled run, its peak, and its result in torch's layout."""
     layers = {name: jnp.stack([layer[name].numpy() for layer in params]) for name in params[0]}
-    run, peak = _compiled(_JOBS[job], (layers, jnp.array(x.numpy())))
+    # Were the direction the parameters themselves, XLA would merge each product with its tangent.
+    direction = [jax.tree.map(lambda each: each[::-1], layers)] if job == "hvp" else []
+    run, peak = _compiled(_JOBS[job], (layers, jnp.array(x.numpy()), *direction))
     stacked = {name: torch.tensor(np.array(each)) for name, each in run().items()}
     return run, peak, [{name: each[i] for name, each in stacked.items()} for i in range(len(params))]
 

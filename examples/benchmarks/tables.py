@@ -2,25 +2,25 @@
 
 import importlib.util
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 
 import optree
 import torch
 from measure import MIB, best_seconds, peak_bytes
 
 import ftcheck as ft
-from benchmarks.transformer import Size, after_sgd, autograd, block, checkpointed, loss, selective
+from benchmarks.transformer import Params, Size, after_sgd, autograd, checkpointed, loss, selective
 
 LARGE, TINY = Size(12, 128, 4, 256), Size(12, 16, 1, 8)
 PER_SAMPLE, HVP, META = Size(12, 64, 4, 256), Size(12, 64, 2, 256), Size(8, 64, 2, 256)
 
 
 COMPILED = "`jit` on each block, with Inductor"
-_BLOCK = ft.jit(ft.remat(block), backend="inductor")
 
 
-def compiled(_: Callable) -> Callable:
-    return _BLOCK
+def compiled() -> Callable:
+    """It gives the same jitted block each time, so that a loss may be built anew in each call."""
+    return cache(lambda fn: ft.jit(ft.remat(fn), backend="inductor"))
 
 
 def markdown(title: str, header: list[str], rows: list[list[str]]) -> str:
@@ -82,26 +82,28 @@ def per_sample(size: Size = PER_SAMPLE, compiles: bool = True) -> str:
     return compare("Per-sample gradients", size, ways, "per sample", compiles)
 
 
-def _hvp(params: object, x: torch.Tensor, wrap: Callable = ft.remat) -> object:
-    return ft.hvp(lambda p: loss(wrap)(p, x), params, params)
+def _hvp(params: Params, x: torch.Tensor, wrap: Callable = ft.remat) -> object:
+    return ft.hvp(lambda p: loss(wrap)(p, x), params, params[::-1])
 
 
-def _stock_hvp(params: object, x: torch.Tensor) -> object:
-    return torch.func.jvp(torch.func.grad(lambda p: loss()(p, x)), (params,), (params,))[1]
+def _stock_hvp(params: Params, x: torch.Tensor) -> object:
+    return torch.func.jvp(torch.func.grad(lambda p: loss()(p, x)), (params,), (params[::-1],))[1]
 
 
 JOBS = {
-    "gradient": (LARGE, ft.grad(loss(compiled))),
-    "per sample": (PER_SAMPLE, ft.vmap(ft.grad(loss(compiled)), (None, 0))),
-    "hvp": (HVP, partial(_hvp, wrap=compiled)),
-    "meta": (META, ft.grad(after_sgd(ft.grad, compiled))),
+    "gradient": (LARGE, ft.grad(loss(compiled()))),
+    "per sample": (PER_SAMPLE, ft.vmap(ft.grad(loss(compiled())), (None, 0))),
+    "hvp": (HVP, partial(_hvp, wrap=compiled())),
+    "meta": (META, ft.grad(after_sgd(ft.grad, compiled()))),
 }
 
 
 def hvp(size: Size = HVP, compiles: bool = True) -> str:
-    def along(params: object, x: torch.Tensor) -> torch.Tensor:
+    def along(params: Params, x: torch.Tensor) -> torch.Tensor:
         slopes = autograd(loss(checkpointed), create_graph=True)(params, x)
-        return sum(optree.tree_leaves(optree.tree_map(lambda g, v: (g * v.detach()).sum(), slopes, params)))
+        return sum(
+            optree.tree_leaves(optree.tree_map(lambda g, v: (g * v.detach()).sum(), slopes, params[::-1]))
+        )
 
     ways = {
         "torch.func": _stock_hvp,

@@ -33,10 +33,7 @@ def recomputed(graph: fx.Graph, is_backward: bool) -> Iterator[OpCall]:
         if not isinstance(node.target, ops.Op) or nodes.is_view(node) or ops.is_uninitialized(node.target):
             continue
         if _is_replay(node) or (is_backward and nodes.IN_BACKWARD not in node.meta):
-            value = node.meta.get("val")
-            results = [
-                each for each in (value if isinstance(value, tuple | list) else [value]) if each is not None
-            ]
+            results = nodes.tensors_of(node)
             shapes, size = tuple(each.shape for each in results), sum(each.nbytes for each in results)
             yield OpCall(node.target, shapes, size, frozenset(), lambda node=node: _arguments(node), None)  # type: ignore[misc]
 

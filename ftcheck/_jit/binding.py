@@ -15,11 +15,11 @@ from ftcheck._jit.capture.first import Captured
 from ftcheck._jit.capture.trace import Trace
 from ftcheck._jit.failures import Warnings
 from ftcheck._jit.graph import LOCK, Graph, graph_of
+from ftcheck._jit.nests import Function, Notes, Transform, Transposed, derived
 from ftcheck._jit.randomness import Draws
 from ftcheck._jit.signature import Meta
 from ftcheck._jit.state.guard import Guard
 from ftcheck._jit.state.watch import Options, Watch, current_watch
-from ftcheck._jit.steps import Function, Notes, Step, Transposed, derived
 from ftcheck._program.program import Mask, Results
 from ftcheck._torch import tracing
 from ftcheck._transforms.remat import InRegion
@@ -32,21 +32,21 @@ _NOTHING = torch.empty(0, device="meta")
 class Derivative:
     """One nest of transforms over a captured function, in the tree of all that have been met."""
 
-    steps: tuple[Step, ...] = ()
-    children: dict[tuple[type, Step], "Derivative"] = field(default_factory=dict)
+    nest: tuple[Transform, ...] = ()
+    children: dict[tuple[type, Transform], "Derivative"] = field(default_factory=dict)
     traced: dict[Hashable, "Traced | None"] = field(default_factory=dict)  # by the layout of the inputs
     last_backward: dict[Mask, Transposed] = field(default_factory=dict)  # the best guess at the next one
 
-    def then(self, *steps: Step) -> "Derivative":
-        return reduce(Derivative._child, steps, self)
+    def then(self, *nest: Transform) -> "Derivative":
+        return reduce(Derivative._child, nest, self)
 
-    def _child(self, step: Step) -> "Derivative":
-        key = type(step), step
-        return self.children.get(key) or self.children.setdefault(key, Derivative((*self.steps, step)))
+    def _child(self, transform: Transform) -> "Derivative":
+        key = type(transform), transform
+        return self.children.get(key) or self.children.setdefault(key, Derivative((*self.nest, transform)))
 
     @cached_property
     def kinds(self) -> frozenset[type]:
-        return frozenset(map(type, self.steps))
+        return frozenset(map(type, self.nest))
 
 
 class Traced(NamedTuple):
@@ -129,12 +129,16 @@ class Call:
     def draws(self) -> Draws:
         return Draws(self.captured.graph.devices, self.binding.guard.generators)
 
-    def _function(self, steps: Sequence[Step], notes: Notes, exits: ExitStack, is_live: bool) -> Function:
+    def _function(self, nest: Sequence[Transform], notes: Notes, exits: ExitStack, is_live: bool) -> Function:
         """Until `exits` closes, a backward pass finds the state of the call, or if `is_live` that of now."""
         binding, captured = self.binding, self.captured
         roots, count = self._roots, binding.arguments.count
         # Any other derivative starts from the inputs alone, where the region would only repeat more work.
-        region = binding.region if any(type(step) is Transposed and step.joint for step in steps) else None
+        region = (
+            binding.region
+            if any(type(transform) is Transposed and transform.joint for transform in nest)
+            else None
+        )
 
         def fn(inputs: Sequence[Tensor]) -> Results:
             inputs = [each.clone() if i in captured.written else each for i, each in enumerate(inputs)]
@@ -152,11 +156,11 @@ class Call:
                 exits.enter_context(binding.guard.with_stand_ins({id(real()): new for real, new in pairs}))
             return captured.results_of(output, inputs)
 
-        return derived(fn, steps, notes)
+        return derived(fn, nest, notes)
 
     def trace(
         self,
-        steps: Sequence[Step],
+        nest: Sequence[Transform],
         metas: Sequence[Meta],
         split: Callable[[fx.Graph], Sequence[fx.Graph]] = lambda graph: [graph],
     ) -> list[Traced]:
@@ -170,7 +174,7 @@ class Call:
                 reads, lambda tensor: tensor, trace.generators.add, Options(self.captured.graph.backend)
             )
             with watch.following(guard.roots), ExitStack() as exits:
-                return self._function(steps, notes, exits, False)(inputs)
+                return self._function(nest, notes, exits, False)(inputs)
 
         with guard.reinstated([_NOTHING] * len(guard.sources)):
             trace.run(body)
@@ -181,7 +185,7 @@ class Call:
         )
         return [Traced(graph, notes.unbatched, None if more.is_empty else more) for graph in graphs]
 
-    def run_as_python(self, steps: Sequence[Step], inputs: Sequence[Tensor], notes: Notes) -> Results:
+    def run_as_python(self, nest: Sequence[Transform], inputs: Sequence[Tensor], notes: Notes) -> Results:
         with (
             self.draws.around(None) if self.captured.graph.draws else nullcontext(),
             LOCK,
@@ -189,5 +193,5 @@ class Call:
             ExitStack() as exits,
         ):
             leaves = [each.detach().requires_grad_(each.requires_grad) for each in inputs]
-            results = self._function(steps, notes, exits, True)(leaves)
+            results = self._function(nest, notes, exits, True)(leaves)
             return [None if each is None else each.detach() for each in results]

@@ -14,7 +14,6 @@ from ftcheck._jit.passes import nodes
 from ftcheck._jit.passes.draws import isolate_draws
 from ftcheck._jit.passes.layouts import inputs_read_by_offset, laid_out, pin_layouts
 from ftcheck._jit.passes.products import rewrite_products
-from ftcheck._jit.passes.simplify import simplify
 from ftcheck._jit.signature import meta_of
 from ftcheck._jit.state.watch import traced_by
 from ftcheck._program.program import Results
@@ -89,7 +88,7 @@ class Graph:
         if self.backend == "eager" or is_empty or self._has_workspace:
             return self.op_by_op
         with LOCK, tracing.outside_everything(), torch.no_grad():
-            graph = simplify(rewrite_products(self.module.graph))
+            graph = rewrite_products(self.module.graph)
             graph = isolate_draws(graph, self._outline) if self.draws else graph
             try:
                 run = tracing.inductor(
@@ -130,9 +129,8 @@ class Graph:
 
 
 def _describe_draw(node: Any) -> tuple[object, ...]:
-    value = () if node.target is DRAW else node.meta.get("val")  # a loop's results are not what it draws
-    tensors = value if isinstance(value, tuple | list) else [value]
-    layouts = [(each.dtype, each.shape, each.stride()) for each in tensors if isinstance(each, Tensor)]
+    tensors = [] if node.target is DRAW else nodes.tensors_of(node)  # a loop's results are not what it draws
+    layouts = [(each.dtype, each.shape, each.stride()) for each in tensors]
     return str(node.target.overloadpacket).rstrip("_"), *layouts
 
 

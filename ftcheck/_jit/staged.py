@@ -15,10 +15,10 @@ from torch import Tensor
 
 from ftcheck._jit.binding import Call, Derivative, Traced
 from ftcheck._jit.failures import RunAsIs
+from ftcheck._jit.nests import Batched, Forward, Notes, Tangent, Transform, Transposed, name_of
 from ftcheck._jit.observer import GraphObserver, GraphRun
 from ftcheck._jit.passes.partition import partition
 from ftcheck._jit.signature import is_plain, meta_of
-from ftcheck._jit.steps import Batched, Forward, Notes, Step, Tangent, Transposed, name_of
 from ftcheck._program.program import Batch, Mask, Program, Results, Reverse
 from ftcheck._torch.dispatch import innermost_mode, is_tracing, without_transforms
 from ftcheck._torch.tensors import is_zero_tensor
@@ -44,8 +44,8 @@ class Staged(Program):
     def _has(self, *kinds: type) -> bool:
         return not self.derivative.kinds.isdisjoint(kinds)
 
-    def _then(self, steps: Sequence[Step], residuals: list[Tensor] | None) -> "Staged":
-        derivative = self.derivative.then(*steps)
+    def _then(self, nest: Sequence[Transform], residuals: list[Tensor] | None) -> "Staged":
+        derivative = self.derivative.then(*nest)
         return Staged(
             self.call, derivative, residuals, self.exited, self.unbatched, self.constant, self.is_saved
         )
@@ -59,31 +59,31 @@ class Staged(Program):
     def forward(self, reverse: Reverse, residuals: list[Tensor]) -> Program:
         captured, is_first = self.call.captured, not self._has(Forward, Transposed)
         # A further level changes no value, so it needs no graph of its own, unless it draws with other kernels.
-        steps = [Forward(reverse.mask, reverse.level == 0)] if is_first or self.draws else []
+        nest = [Forward(reverse.mask, reverse.level == 0)] if is_first or self.draws else []
         if self._has(Transposed):
-            staged = self._then(steps, self.residuals)
+            staged = self._then(nest, self.residuals)
         else:
-            staged = self._then(steps, residuals if is_first and not self._has(Tangent) else None)
+            staged = self._then(nest, residuals if is_first and not self._has(Tangent) else None)
         is_known = not self._has(Tangent, Transposed) and all(compress(captured.requires_grad, reverse.mask))
         staged.constant, staged.is_saved = captured.constant if is_known else (), True
         return staged
 
     def transposed(self, reverse: Reverse, used: Mask, residuals: list[Tensor]) -> Program:
-        step = Transposed.of(reverse, used)
-        self.derivative.last_backward[reverse.mask] = step
-        return Staged(self.call, self.derivative.then(step), residuals, reverse.level)
+        transform = Transposed.of(reverse, used)
+        self.derivative.last_backward[reverse.mask] = transform
+        return Staged(self.call, self.derivative.then(transform), residuals, reverse.level)
 
     def constant_results(self) -> Sequence[int]:
         return self.constant
 
     def has_separate_results(self) -> bool:
-        return self.call.captured.edges.has_separate_results and not self.derivative.steps
+        return self.call.captured.edges.has_separate_results and not self.derivative.nest
 
     def aliased_results(self) -> Sequence[int]:
         return () if self._has(Transposed) else self.call.captured.aliased
 
     def unbatched_results(self) -> frozenset[int]:
-        return self.unbatched[sum(type(step) is Batched for step in self.derivative.steps) - 1]
+        return self.unbatched[sum(type(transform) is Batched for transform in self.derivative.nest) - 1]
 
     def run(self, inputs: Sequence[Tensor]) -> Results:
         call, count = self.call, len(self.call.captured.inputs)
@@ -96,7 +96,7 @@ class Staged(Program):
             if len(given) == len(traced.graph.inputs) and traced.is_current() and traced.graph.fits(given):
                 return self._run(traced, given, repeats_draws=False)
         if (found := self.traced(inputs) if can_trace else None) is None:
-            results = call.run_as_python(self.derivative.steps, inputs, notes := Notes())
+            results = call.run_as_python(self.derivative.nest, inputs, notes := Notes())
             self.unbatched[:] = notes.unbatched
             return results
         if self.residuals is None or self._has(Transposed) or (split := self._split(found, inputs)) is None:
@@ -115,37 +115,39 @@ class Staged(Program):
         with self.call.draws.around(graph.draws) if repeats_draws else nullcontext():
             results = graph(inputs, keep_aliases=bool(self.aliased_results()))
         if (observer := innermost_mode(GraphObserver)) is not None:
-            name = name_of(self.derivative.steps, self.call.binding.name)
+            name = name_of(self.derivative.nest, self.call.binding.name)
             kept: Any = inputs if self.is_saved else (), results[length:] if length else ()
             observer.graph_ran(GraphRun(name, graph, results, self._has(Transposed), *kept))
         return results
 
     def traced(self, inputs: Sequence[Tensor]) -> Traced | None:
         """None if this derivative cannot be captured."""
-        captured, binding, steps = self.call.captured, self.call.binding, self.derivative.steps
+        captured, binding, nest = self.call.captured, self.call.binding, self.derivative.nest
         # Under torch.func, dropout lays its mask out in another way.
-        is_the_function = all(type(step) is Forward and (step.is_plain or not self.draws) for step in steps)
+        is_the_function = all(
+            type(transform) is Forward and (transform.is_plain or not self.draws) for transform in nest
+        )
         if is_the_function and not captured.written and captured.graph.fits(inputs):
             return Traced(captured.graph)
 
         def make() -> Traced | None:
             try:
-                return self.call.trace(steps, [meta_of(each) for each in inputs])[0]
+                return self.call.trace(nest, [meta_of(each) for each in inputs])[0]
             except (Exception, RunAsIs) as failure:
                 if is_tracing():
                     raise
-                binding.warnings.once(name_of(steps, binding.name), failure)
+                binding.warnings.once(name_of(nest, binding.name), failure)
                 return None
 
         return binding.cached(self.derivative, None, inputs, make)
 
     def _split(self, forward: Traced, inputs: Sequence[Tensor]) -> Traced | None:
         """This forward pass with residuals, or None if its backward pass is to start from the inputs."""
-        binding, steps, results = self.call.binding, self.derivative.steps, forward.graph.results
+        binding, nest, results = self.call.binding, self.derivative.nest, forward.graph.results
         if not self.call.keeps_residuals:
             return None
-        at, first = next((i, step) for i, step in enumerate(steps) if type(step) is Forward)
-        before = binding.root.then(*steps[:at])
+        at, first = next((i, transform) for i, transform in enumerate(nest) if type(transform) is Forward)
+        before = binding.root.then(*nest[:at])
         if (backward := before.last_backward.get(first.mask)) is None:
             mask = [
                 i not in self.constant and each is not None and each.is_inexact
@@ -155,10 +157,10 @@ class Staged(Program):
 
         def make() -> Traced | None:
             used = list(compress(range(len(results)), backward.used))
-            vmaps: Any = steps[at + 1 :]  # they map over the cotangents too, wherever they do over the results
+            vmaps: Any = nest[at + 1 :]  # they map over the cotangents too, wherever they do over the results
             after = [
-                step._replace(mask=(*step.mask, *(i not in unbatched for i in used)))
-                for step, unbatched in zip(vmaps, forward.unbatched[at:], strict=True)
+                transform._replace(mask=(*transform.mask, *(i not in unbatched for i in used)))
+                for transform, unbatched in zip(vmaps, forward.unbatched[at:], strict=True)
             ]
             metas = [
                 *map(meta_of, inputs),
@@ -166,7 +168,7 @@ class Staged(Program):
             ]
             try:
                 early, late = self.call.trace(
-                    (*steps[:at], backward._replace(joint=True), *after),
+                    (*nest[:at], backward._replace(joint=True), *after),
                     metas,
                     lambda joint: partition(joint, len(inputs), len(results)),
                 )

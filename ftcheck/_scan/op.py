@@ -10,10 +10,11 @@ from torch import Tensor
 
 from ftcheck._jit.callees import by_digest, call_as_an_op
 from ftcheck._jit.graph import LOCK, Graph
+from ftcheck._jit.nests import Batched, Tangent, Transform, Transposed
 from ftcheck._jit.passes.layouts import laid_out
 from ftcheck._jit.signature import Meta
-from ftcheck._jit.steps import Batched, Step, Tangent, Transposed
 from ftcheck._program.program import Results
+from ftcheck._scan import flow
 from ftcheck._scan.body import Body
 from ftcheck._tape.scopes import current_region
 from ftcheck._torch import tracing
@@ -25,26 +26,27 @@ def is_recorded() -> bool:
     return is_tracing() or current_region() is not None
 
 
-def result_metas(body: Body, length: int, steps: Sequence[Step]) -> list[Meta | None]:
+def result_metas(body: Body, length: int, nest: Sequence[Transform]) -> list[Meta | None]:
     """Those of a derivative of a loop. None where the result is sure to be missing."""
-    (carry, x, shared), is_first_order = body.split(body.value_metas), True
+    (carry, x, shared), is_first_order = body.split(body.operand_metas), True
     inputs = [*carry, *(each.stacked(length) for each in x), *shared]
     results: list[Meta | None] = [*carry, *(each.stacked(length) for each in body.metas[body.carried :])]
-    for step in steps:
-        if isinstance(step, Batched):
+    for transform in nest:
+        if isinstance(transform, Batched):
             inputs = [
-                each.stacked(step.size) if has else each for each, has in zip(inputs, step.mask, strict=True)
+                each.stacked(transform.size) if has else each
+                for each, has in zip(inputs, transform.mask, strict=True)
             ]
-            results = [each and each.stacked(step.size) for each in results]
-        elif isinstance(step, Tangent):
-            inputs += list(compress(inputs, step.mask))
+            results = [each and each.stacked(transform.size) for each in results]
+        elif isinstance(transform, Tangent):
+            inputs += list(compress(inputs, transform.mask))
             results += [each if each and each.is_inexact else None for each in results]
-        elif isinstance(step, Transposed):
-            reached = body.reached(step.mask, step.used) if is_first_order else step.mask
+        elif isinstance(transform, Transposed):
+            reached = flow.reached(body, transform.mask, transform.used) if is_first_order else transform.mask
             gradients = [each if has else None for each, has in zip(inputs, reached, strict=True)]
-            inputs += filter(None, compress(results, step.used))
-            results = list(compress(gradients, step.mask))
-        is_first_order &= not isinstance(step, Tangent | Transposed)
+            inputs += filter(None, compress(results, transform.used))
+            results = list(compress(gradients, transform.mask))
+        is_first_order &= not isinstance(transform, Tangent | Transposed)
     return results
 
 

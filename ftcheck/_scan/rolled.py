@@ -1,8 +1,8 @@
 """A rolled loop, as a program.
 
-Its value and its gradient call the step's graphs directly (`sweeps.py`). Every other derivative follows from one
-rule: a loop is a row of shorter loops, cut at the checkpoints. Each of those is one node that saves its first
-carry, so the rule applies again in the backward pass, down to single steps.
+Its value and its gradient call the step's graphs directly (`sweeps.py`). Every other derivative follows from
+one rule: a loop is a row of shorter loops, cut at the checkpoints. Each of those is one node that saves its
+first carry, so the rule applies again in the backward pass, down to single steps.
 """
 
 import weakref
@@ -15,11 +15,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, UntypedStorage
 
+from ftcheck._jit.nests import Batched, Forward, Notes, Tangent, Transform, Transposed, derived
 from ftcheck._jit.signature import Meta
-from ftcheck._jit.steps import Batched, Forward, Notes, Step, Tangent, Transposed, derived
 from ftcheck._plan.binomial import fewest_checkpoints
 from ftcheck._program.call import call
 from ftcheck._program.program import Batch, Mask, Program, Results, Reverse
+from ftcheck._scan import flow
 from ftcheck._scan.body import Body
 from ftcheck._scan.op import LoopOp, is_recorded, result_metas
 from ftcheck._scan.span import Span
@@ -72,16 +73,16 @@ class _Loop(NamedTuple):
 
     body: Body
     span: Span
-    steps: tuple[Step, ...] = ()
+    nest: tuple[Transform, ...] = ()
     has_token: bool = False  # as an input of a backward pass, and as a result of a forward one
     has_drawn: bool = False
 
-    def then(self, step: Step) -> "_Loop":
-        return self._replace(steps=(*self.steps, step), has_token=False)
+    def then(self, transform: Transform) -> "_Loop":
+        return self._replace(nest=(*self.nest, transform), has_token=False)
 
     @property
     def is_backward(self) -> bool:
-        return any(type(step) is Transposed for step in self.steps)
+        return any(type(each) is Transposed for each in self.nest)
 
     def __call__(self, notes: Notes, inputs: Sequence[Tensor]) -> Results:
         inputs, draws = list(inputs), self.body.new_call().draws if self.body.draws else None
@@ -103,7 +104,7 @@ class _Loop(NamedTuple):
         return [*results, draws.packed()] if draws and not self.has_drawn else results
 
     def _sweep(self, inputs: Sequence[Tensor], checkpoints: list[Checkpoint]) -> Results | None:
-        first, *later = self.steps or [None]
+        first, *later = self.nest or [None]
         if later or isinstance(first, Batched | Tangent):
             return None
         with without_transforms(), torch.no_grad():
@@ -113,15 +114,15 @@ class _Loop(NamedTuple):
             return sweeps.forward(checkpoints if self.has_token else None)
 
     def _by_rows(self, inputs: Sequence[Tensor], notes: Notes) -> Results:
-        steps = [step for step in self.steps if type(step) is not Forward or self.body.depends_on_tracking]
-        is_tracked = any(type(step) in (Forward, Transposed) for step in steps)
+        nest = [each for each in self.nest if type(each) is not Forward or self.body.depends_on_tracking]
+        is_tracked = any(type(each) in (Forward, Transposed) for each in nest)
         span = self.span if is_tracked else self.span._replace(checkpoints=_WIDEST)
         with hooks_removed():
-            results = derived(partial(_row, self.body, span), steps, notes)([each.detach() for each in inputs])  # type: ignore[arg-type]
+            results = derived(partial(_row, self.body, span), nest, notes)([each.detach() for each in inputs])  # type: ignore[arg-type]
         return [None if each is None else each.detach() for each in results]
 
     def as_one_op(self, inputs: Sequence[Tensor]) -> Results:
-        metas = result_metas(self.body, self.span.length, self.steps)
+        metas = result_metas(self.body, self.span.length, self.nest)
         metas += [_TOKEN] if self.has_token and not self.is_backward else []
         if draws := self.body.draws and not self.has_drawn:
             with outside_everything():
@@ -162,9 +163,11 @@ class _Rolled(Program):
 
     def forward(self, reverse: Reverse, residuals: list[Tensor]) -> Program:
         loop = self.loop.then(Forward(reverse.mask, reverse.level == 0))
-        if self.loop.steps:  # a further level changes no value
+        if self.loop.nest:  # a further level changes no value
             return replace(self, loop=loop if loop.body.depends_on_tracking else self.loop, constant=())
-        constant = [i for i, is_tracked in enumerate(loop.body.tracked(reverse.mask)[1]) if not is_tracked]
+        constant = [
+            i for i, is_tracked in enumerate(flow.tracked(loop.body, reverse.mask)[1]) if not is_tracked
+        ]
         return replace(
             self, loop=loop._replace(has_token=not self.is_in_a_row), token=residuals, constant=constant
         )
@@ -178,7 +181,7 @@ class _Rolled(Program):
         return self.constant
 
     def unbatched_results(self) -> frozenset[int]:
-        count = sum(type(step) is Batched for step in self.loop.steps)
+        count = sum(type(each) is Batched for each in self.loop.nest)
         return self.unbatched[count - 1] if self.unbatched else frozenset()
 
     def run(self, inputs: Sequence[Tensor]) -> Results:

@@ -1,14 +1,13 @@
 """`scan`: a loop whose backward pass holds a bounded number of carries. It is rolled where it can be."""
 
 import math
-import numbers
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from ftcheck._plan.binomial import fewest_checkpoints
 from ftcheck._scan import structure
 from ftcheck._scan.progress import Progress
-from ftcheck._scan.roll import Roller
+from ftcheck._scan.roller import Roller
 from ftcheck._scan.span import Span
 from ftcheck._scan.unrolled import unrolled
 from ftcheck._torch import functorch
@@ -48,8 +47,8 @@ def scan(
 ) -> tuple[Carry, Any]:
     """Loop `carry, y = step(carry, x)` over the first dimension of `xs`.
 
-    If `step` is jitted, or the scan is inside `jit`, the loop is rolled: the step is captured once, and only the
-    checkpoints and the ys grow with the length. Any other step is called once for each element.
+    If `step` is jitted, or the scan is inside `jit`, the loop is rolled: the step is captured once, and only
+    the checkpoints and the ys grow with the length. Any other step is called once for each element.
 
     Args:
         step: Its carry must keep its structure, shapes and dtypes.
@@ -86,16 +85,4 @@ def scan(
     if (roller := Roller.of(step)) is None:
         return unrolled(step, init, flat, span)
     count = checkpoints or max(count, _room_for(Flat(init, "carry"), length))
-    return _rolled(roller, init, flat, span._replace(checkpoints=count))
-
-
-def _rolled(roller: Roller, init: Any, xs: Flat, span: Span) -> tuple[Any, Any]:
-    if span.length == 1 or not any(isinstance(leaf, numbers.Number) for leaf in Flat(init, "carry").leaves):
-        return roller.scan(init, xs, span)
-    # Only the first step can tell which numbers turn into tensors, and of which dtype.
-    first, rest = span.split([1, span.length - 1])
-    its_xs, later_xs = (Flat(xs.rebuild(each), "xs") for each in span.split_xs(xs.tensors, [first, rest]))
-    carry, y = structure.checked_step(roller.step, init, its_xs.rebuild(each[0] for each in its_xs.tensors))
-    y = structure.copied(y)
-    carry, ys = roller.scan(carry, later_xs, rest._replace(checkpoints=span.checkpoints))
-    return carry, structure.join(y, ys, span.reverse)
+    return roller.scan(init, flat, span._replace(checkpoints=count))

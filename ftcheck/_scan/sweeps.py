@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 from ftcheck._jit.graph import Graph
+from ftcheck._jit.nests import Forward, Transposed
 from ftcheck._jit.observer import GraphObserver, GraphRun
 from ftcheck._jit.randomness import draws_differ
 from ftcheck._jit.staged import packed
-from ftcheck._jit.steps import Forward, Transposed
 from ftcheck._plan.binomial import first_segment
 from ftcheck._program.program import Mask, Results
+from ftcheck._scan import flow
 from ftcheck._scan.body import Body
 from ftcheck._scan.pullbacks import Pullback, add_at, pullbacks
 from ftcheck._scan.span import Span
@@ -42,13 +43,13 @@ class Sweeps:
         self._body, self._span, self._first = body, span, first
         carry, self._xs, self._shared = body.split([each.detach() for each in inputs])
         self._init = [each.contiguous() for each in carry]
-        self._tracked = body.tracked(first.mask)[0] if first else ()
+        self._tracked = flow.tracked(body, first.mask)[0] if first else ()
         mask = tuple(self._tracked[at] for at in body.sources) if first else ()
         self._copies_x = True  # until it is known that no graph depends on where its inputs lie
-        steps = [Forward(mask, first.is_plain)] if first and any(mask) else []
-        self._step = body.graph(steps, self._values(self._init, 0))
+        nest = [Forward(mask, first.is_plain)] if first and any(mask) else []
+        self._step = body.graph(nest, self._operands(self._init, 0))
 
-    def _values(self, carry: list[Tensor], step: int) -> list[Any]:
+    def _operands(self, carry: list[Tensor], step: int) -> list[Any]:
         at = self._span.index_of(step)
         if self._copies_x:
             carry, x = list(map(_at_offset_zero, carry)), [_at_offset_zero(each[at]) for each in self._xs]
@@ -60,7 +61,7 @@ class Sweeps:
         run, sources, body, span = self._step.compiled, self._body.sources, self._body, self._span
         to_carry, to_ys = body.outputs[: body.carried], body.outputs[body.carried :]
         for step in steps:
-            pool = self._values(carry, step)
+            pool = self._operands(carry, step)
             pool += run(*[pool[at] for at in sources])
             carry = [pool[at].contiguous() for at in to_carry]
             for stacked, at in zip(ys, to_ys, strict=False):
@@ -106,7 +107,7 @@ class Sweeps:
             carry, residuals = self._restore(step, checkpoints, keeping)
             flowing = [*of_carry, *[each if each is None else each[span.index_of(step)] for each in of_ys]]
             pullback = found[tuple([each is not None for each in flowing])]
-            gradients = self._pull(pullback, self._values(carry, step), flowing, residuals)
+            gradients = self._pull(pullback, self._operands(carry, step), flowing, residuals)
             of_carry = gradients[: body.carried]
             self._accumulate(totals, gradients, step)
             end = end or self._checkpoint(span.length, [])
@@ -123,7 +124,7 @@ class Sweeps:
         )  # carries, beyond those it takes to repeat each step once
         # Two more graphs must be captured, so a good part of a long loop must gain by them.
         has_room = length > max(_LONG, 2 * checkpoints) and 0 < body.residual_share * length / 4 <= spare
-        found = pullbacks(body, transposed, self._values(self._init, 0), length, has_room)
+        found = pullbacks(body, transposed, self._operands(self._init, 0), length, has_room)
         assert self._step is not None
         self._copies_x = bool(self._step.offsets)
         for each in (found or {}).values():
@@ -148,7 +149,7 @@ class Sweeps:
         while start < step:
             free = self._span.checkpoints + 1 - len(checkpoints)
             if keeping is not None and (step - start) * self._carries_kept_by(keeping) <= free:
-                pool = self._values(carry, start)
+                pool = self._operands(carry, start)
                 pool += keeping.compiled(*[pool[at] for at in body.sources])
                 checkpoints[-1] = checkpoints[-1]._replace(residuals=pool[body.count + body.result_count :])
                 carry, length = [pool[at].contiguous() for at in body.outputs[: body.carried]], 1
@@ -163,19 +164,19 @@ class Sweeps:
         return 1 + sum(each.nbytes for each in residuals if each) / self._body.carry_bytes
 
     def _pull(
-        self, pullback: Pullback, values: list[Tensor], cotangents: Results, residuals: Sequence[Tensor]
+        self, pullback: Pullback, operands: list[Tensor], cotangents: Results, residuals: Sequence[Tensor]
     ) -> Results:
-        """From the cotangents of a step's outputs to those of its values."""
+        """From the cotangents of a step's outputs to those of its operands."""
         body = self._body
         pool: list[Any] = [None] * (body.count + body.result_count)
         add_at(pool, body.outputs, cotangents)
         if pullback.graph is not None:
-            inputs, given = [values[at] for at in body.sources], [packed(pool[at]) for at in pullback.results]
+            inputs, given = [operands[at] for at in body.sources], [packed(pool[at]) for at in pullback.results]
             given = list(map(_at_offset_zero, given)) if self._copies_x else given
             if pullback.forward is not None:
                 given += residuals or pullback.forward.compiled(*inputs)[body.result_count :]
             run = pullback.graph.compiled if pullback.recurs else pullback.graph.op_by_op
-            add_at(pool, pullback.values, list(run(*inputs, *given)))
+            add_at(pool, pullback.operands, list(run(*inputs, *given)))
         return [each if is_tracked else None for each, is_tracked in zip(pool, self._tracked, strict=False)]
 
     def _accumulate(self, totals: list[Any], gradients: Results, step: int) -> None:

@@ -12,6 +12,7 @@ from ftcheck._jit.passes import nodes
 from ftcheck._jit.passes.draws import isolate_draws
 from ftcheck._jit.passes.layouts import inputs_read_by_offset, laid_out, pin_layouts
 from ftcheck._jit.passes.partition import partition
+from ftcheck._jit.passes.products import rewrite_products
 from ftcheck._jit.passes.simplify import simplify
 from ftcheck._jit.passes.zeros import fold_zeros
 
@@ -106,3 +107,38 @@ def test_isolated_draws_give_the_same_numbers():
     want = fn(X)
     torch.manual_seed(0)
     assert_equal(run(graph, X)[:-1], want)
+
+
+def tangent_of_scores(a, b, c, d):
+    return [((a @ b + c @ d) * 0.3).sin()]
+
+
+def with_a_write_between(a, b, c, d):
+    first = (a := a.clone()) @ b
+    a.zero_()
+    return [first + c @ d]
+
+
+@pytest.mark.parametrize(
+    "fn, inner, products",
+    [
+        (tangent_of_scores, 2, 1),
+        (tangent_of_scores, 32, 2),
+        (with_a_write_between, 2, 2),
+        (lambda a, b, c, d: [(kept := a @ b) * 0.5 + c @ d, kept], 2, 2),
+        (lambda a, b, c, d: [torch.add(a @ b, c @ d, alpha=2)], 2, 2),
+        (lambda a, b, c, d: [a[:1] @ b + c @ d], 2, 2),
+    ],
+)
+def test_only_wide_products_that_nothing_else_reads_are_merged(fn, inner, products, float64):
+    inputs = [torch.randn(shape) for shape in [(32, inner), (inner, 32)] * 2]
+    graph = purely(rewrite_products, traced(fn, *inputs))
+    assert names(graph).count("mm") == products
+    assert_equal(run(graph, *inputs), fn(*inputs), 1e-12)
+
+
+def test_a_scale_moves_to_the_small_operand(float64):
+    fn, inputs = lambda q, k: [q @ k.mT * 0.3], torch.randn(2, 2, 3, 32, 2).unbind()
+    graph = purely(rewrite_products, traced(fn, *inputs))
+    assert names(graph).index("mul") < names(graph).index("bmm") and names(graph).count("mul") == 1
+    assert_equal(run(graph, *inputs), fn(*inputs), 1e-12)

@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 import torch
 from measure import held_bytes, op_count, peak_bytes
-from support import leaf, no_remat
+from support import assert_equal, leaf, no_remat
 
 import ftcheck as ft
 
@@ -91,3 +91,19 @@ def test_python_objects_do_not_grow():
 
     objects(10)
     assert objects(2000)[0] < objects(20)[0] + 100
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.2])
+def test_room_to_spare_goes_to_residuals_unless_the_step_has_remat(dropout, device, float64):
+    weight, h = leaf(32, 32), torch.randn(64, 32)
+    step = lambda h, _: (h + 0.1 * torch.dropout(h @ weight, dropout, True).tanh(), None)
+
+    def gradient(step):
+        torch.manual_seed(1)
+        return torch.autograd.grad(total(h, 100, 20, step), weight), torch.rand(1)
+
+    runs = [partial(gradient, ft.jit(each)) for each in (step, ft.remat(step))]
+    assert_equal([run() for run in runs], [gradient(step)] * 2, 1e-9)
+    with_residuals, without = (op_count(run, "mm") for run in runs)
+    assert with_residuals <= without - (50 if dropout else 75)  # a mask takes room too
+    assert peak_bytes(runs[0], device) <= (20 + 10) * h.nbytes

@@ -242,6 +242,12 @@ def test_a_python_number_keeps_its_precision_and_finds_the_device(wrap, reverse,
     assert_equal((carry, ys, twos.tolist()), (want[2] + 1, want.flip(0) if reverse else want, [2, 2, 2]))
 
 
+def test_a_step_sees_its_dict_in_the_order_that_the_last_one_gave():
+    step = lambda c, _: ({"b": c["b"] + 1, "a": c["a"] * 2}, torch.stack(list(c.values())))
+    init = {"a": torch.tensor(1.0), "b": torch.tensor(5.0)}
+    assert_equal(ft.scan(ft.jit(step), init, length=4), ft.scan(step, init, length=4))
+
+
 def counts_its_steps():
     count = 0
 

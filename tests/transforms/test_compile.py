@@ -120,3 +120,22 @@ def test_a_graph_break_inside_a_region_falls_back_to_the_tape_and_not_to_torch()
 def test_compiling_a_gradient_is_exact(grad):
     x, loss = torch.randn(8, 64), lambda remat: lambda x: remat(block)(x).sum()
     assert_equal(compiled(grad(loss(ft.remat)))(x), torch.func.grad(loss(no_remat))(x), 1e-5)
+
+
+@pytest.mark.parametrize("wrap", [no_remat, ft.jit])
+def test_a_test_time_training_layer_breaks_the_graph_and_runs(wrap):
+    class Layer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.fast = nn.Parameter(torch.randn(4, 4))
+
+        def forward(self, x):
+            def step(w, token):
+                w = w - 0.1 * ft.grad(lambda w: (token @ w - token).square().sum())(w)
+                return w, token @ w
+
+            return ft.vmap(lambda tokens: ft.scan(wrap(step), self.fast, tokens)[1])(x.sin()).cos()
+
+    layer, x = Layer(), torch.randn(2, 5, 4)
+    gradient = lambda f: torch.autograd.grad(f(x).sum(), layer.fast)
+    assert_equal(gradient(torch.compile(layer, backend="aot_eager")), gradient(layer), 1e-5)

@@ -61,6 +61,14 @@ def storage_of(node: fx.Node | None) -> UntypedStorage | None:
     return value.untyped_storage() if isinstance(value, Tensor) else None
 
 
+def tensors_of(node: fx.Node) -> list[Tensor]:
+    """Its fake results."""
+    value = node.meta.get("val")
+    return [
+        each for each in (value if isinstance(value, tuple | list) else [value]) if isinstance(each, Tensor)
+    ]
+
+
 def _argument(node: fx.Node, parameter: ops.Parameter) -> Any:
     position, name = parameter
     return node.args[position] if position < len(node.args) else node.kwargs.get(name)

@@ -9,6 +9,7 @@ import torch
 from torch import fx
 
 from ftcheck._jit.passes import nodes
+from ftcheck._jit.passes.simplify import simplify
 from ftcheck._torch.ops import RESHAPES, aten
 
 _PRODUCTS = (aten.mm.default, aten.bmm.default)
@@ -16,35 +17,22 @@ _WIDE = 4  # how many times larger than its operands a result must be
 
 
 def rewrite_products(graph: fx.Graph) -> fx.Graph:
-    """`a @ b + c @ d` becomes `[a c] @ [b; d]`, which every tangent of a product is, and `a @ b * s` `a * s @ b`."""
+    """`(a @ b) * s` becomes `(a * s) @ b`, and `a @ b + c @ d`, as in a tangent, becomes `[a c] @ [b; d]`."""
     graph = nodes.copied(graph)
     written = nodes.written_storages(graph)
     for node in list(graph.nodes):
-        if (
-            node.kwargs
-            or node.target not in (aten.add.Tensor, aten.mul.Tensor)
-            or nodes.storage_of(node) in written
-        ):
+        if node.target not in (aten.add.Tensor, aten.mul.Tensor) or node.kwargs:
             continue
         left, right = node.args
-        first = _wide_product(left, node, written)
-        if first and node.target is aten.mul.Tensor and type(right) is float:
+        first, second = (_wide_product(each, node, written) for each in node.args)
+        if first and node.target is aten.mul.Tensor and type(right) is float and 1e-6 < abs(right) < 1:
             first.update_arg(0, _call(first, aten.mul.Tensor, first.args[0], right))
-        elif first and node.target is aten.add.Tensor and (second := _wide_product(right, node, written)):
-            if not (left is first and right is second and first is not second):
-                continue
-            (a, b), (c, d) = first.args, second.args
-            left = _call(
-                node,
-                first.target,
-                _call(node, aten.cat.default, [a, c], -1),
-                _call(node, aten.cat.default, [b, d], -2),
-            )
-        else:
-            continue
-        node.replace_all_uses_with(left)
-        graph.erase_node(node)
-    return graph
+            node.replace_all_uses_with(node.all_input_nodes[0])
+        elif first and second and node.target is aten.add.Tensor and (left, right) == (first, second):
+            pairs = zip(first.args, second.args, (-1, -2), strict=True)
+            joined = [_call(node, aten.cat.default, [a, b], dim) for a, b, dim in pairs]
+            node.replace_all_uses_with(_call(node, first.target, *joined))
+    return simplify(graph)
 
 
 def _wide_product(arg: Any, user: fx.Node, written: set[Any]) -> fx.Node | None:
@@ -62,7 +50,7 @@ def _wide_product(arg: Any, user: fx.Node, written: set[Any]) -> fx.Node | None:
     result, operands = arg.meta["val"], [each.meta["val"] for each in arg.args]
     is_wide = result.numel() >= _WIDE * sum(each.numel() for each in operands)
     is_precise = result.dtype is user.meta["val"].dtype and result.dtype in (torch.float32, torch.float64)
-    is_unchanged = written.isdisjoint(map(nodes.storage_of, (arg, *arg.args)))
+    is_unchanged = written.isdisjoint(map(nodes.storage_of, (user, arg, *arg.args)))
     return arg if is_wide and is_precise and is_unchanged else None
 
 

@@ -1,4 +1,4 @@
-"""The steps from a function to one of its derivatives, each a transform of a function of tensors.
+"""The transforms that lead from a function of tensors to one of its derivatives, innermost first in a nest.
 
 Derivatives are traced from the Python. A graph has lost the custom backwards, hooks and `no_grad` they need.
 """
@@ -27,7 +27,7 @@ Function = Callable[[Sequence[Tensor]], Results]
 
 @dataclass
 class Notes:
-    """What the steps learn as they run."""
+    """What the transforms learn as they run."""
 
     unbatched: list[frozenset[int]] = field(default_factory=list)  # the results without each batch
     end_forward: Callable[[], None] = lambda: None
@@ -52,7 +52,7 @@ class Batched(NamedTuple):
 
     @classmethod
     def of(cls, batch: Batch, exited: int | None) -> "Batched":
-        """`exited` is the level of the newest backward pass among the steps so far."""
+        """`exited` is the level of the newest backward pass in the nest so far."""
         # A vmap that began after the forward pass, as jacrev's does, must repeat its numbers for each example.
         is_new = exited is not None and batch.level >= exited
         return cls(batch.mask, batch.size, "same" if is_new else batch.randomness)
@@ -149,7 +149,7 @@ class Forward(NamedTuple):
 
 
 class Transposed(NamedTuple):
-    """`vjp`. A `joint` step gives the results too, before the gradients."""
+    """`vjp`. A `joint` one gives the results too, before the gradients."""
 
     mask: Mask
     is_plain: bool
@@ -169,18 +169,20 @@ class Transposed(NamedTuple):
             return results + forward.pull(inputs[len(self.mask) :], is_differentiated)
 
 
-Step = Batched | Tangent | Forward | Transposed
+Transform = Batched | Tangent | Forward | Transposed
 
 
-def derived(fn: Function, steps: Sequence[Step], notes: Notes) -> Function:
-    for i, step in enumerate(steps):
-        fn = partial(step.run, fn, notes, any(type(later) in (Tangent, Transposed) for later in steps[i + 1 :]))
+def derived(fn: Function, nest: Sequence[Transform], notes: Notes) -> Function:
+    for i, transform in enumerate(nest):
+        fn = partial(
+            transform.run, fn, notes, any(type(later) in (Tangent, Transposed) for later in nest[i + 1 :])
+        )
     return fn
 
 
-def name_of(steps: Sequence[Step], name: str) -> str:
+def name_of(nest: Sequence[Transform], name: str) -> str:
     """As the user would have written the nest."""
-    for step in steps:
-        if word := {Batched: "vmap", Tangent: "jvp", Transposed: "vjp"}.get(type(step)):
+    for transform in nest:
+        if word := {Batched: "vmap", Tangent: "jvp", Transposed: "vjp"}.get(type(transform)):
             name = f"{word}({name})"
     return name

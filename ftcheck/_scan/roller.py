@@ -1,0 +1,139 @@
+"""Capture the step of a scan and roll the loop, or else unroll it."""
+
+import numbers
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ftcheck._jit.arguments import Arguments
+from ftcheck._jit.cache import Cache
+from ftcheck._jit.failures import RunAsIs
+from ftcheck._jit.jit import must_see_each_op, split_jit, to_save
+from ftcheck._jit.signature import is_plain, meta_of
+from ftcheck._jit.state.watch import Options, current_watch, traced_by
+from ftcheck._scan import checks, structure
+from ftcheck._scan.body import Body
+from ftcheck._scan.rolled import loop
+from ftcheck._scan.span import Span
+from ftcheck._scan.unrolled import unrolled
+from ftcheck._tape.scopes import name_of
+from ftcheck._torch.dispatch import Bare, no_torch_function
+from ftcheck._torch.functorch import down_to
+from ftcheck._util.trees import Flat, key_orders
+
+
+class _Captured(NamedTuple):
+    """A step that can be rolled."""
+
+    body: Body
+    tensors: list[Tensor]  # the first carry, the xs, and the hidden inputs
+    carry: Flat  # these two are the structures that it returns
+    y: Flat
+
+
+class Roller(NamedTuple):
+    """For a step that is jitted, or that is met during a capture."""
+
+    step: structure.Step
+    fn: structure.Step  # what to capture
+    cache: Cache
+    is_jitted: bool
+
+    @classmethod
+    def of(cls, step: structure.Step) -> "Roller | None":
+        with traced_by(None):
+            fn, jit = split_jit(step)
+        if must_see_each_op() or (jit is not None and jit.verifies):
+            return None
+        if jit is not None:
+            return cls(step, fn, jit.cache, True)
+        if (watch := current_watch()) is not None:
+            return cls(step, fn, Cache(Options(watch.options.backend, allows_logs=False), None), False)
+        return None
+
+    def scan(self, init: Any, xs: Flat, span: Span, is_first: bool = True) -> tuple[Any, Any]:
+        carry, captured, failure = Flat(init, "carry"), None, None
+        may_peel = is_first and span.length > 1
+        if may_peel and any(isinstance(leaf, numbers.Number) for leaf in carry.leaves):
+            return self._peel(init, xs, span)
+        try:
+            with traced_by(None), no_torch_function():
+                captured = self._capture(carry, xs)
+        except RunAsIs as error:  # a copy, without the frames and fake tensors of its traceback
+            failure = RunAsIs(error.cause, error.advice, quiet=error.quiet)
+        except Exception as error:
+            failure = RunAsIs.because_of(error)
+        if captured is not None:
+            return _run(captured, span)
+        if may_peel and failure is not None and failure.quiet:
+            return self._peel(init, xs, span)
+        result = unrolled(self.step, init, xs, span)
+        if failure is not None and self.is_jitted:  # only now is it sure that the fault is not the step's own
+            self.cache.warnings.once(name_of(self.fn), failure, "is called for each element of its scan")
+        return result
+
+    def _peel(self, init: Any, xs: Flat, span: Span) -> tuple[Any, Any]:
+        """Take the first step alone: it may turn numbers into tensors, reorder a dict or fill a cache."""
+        first, rest = span.split([1, span.length - 1])
+        its_xs, later_xs = span.split_xs(xs.tensors, [first, rest])
+        carry, y = structure.checked_step(self.step, init, xs.rebuild(each[0] for each in its_xs))
+        copy, rest = structure.copied(y), rest._replace(checkpoints=span.checkpoints)
+        first.count(0)
+        first.progress.follow(0, [*Flat(carry, "carry").tensors, *copy.tensors])
+        carry, ys = self.scan(carry, Flat(xs.rebuild(later_xs), "xs"), rest, is_first=False)
+        return carry, structure.join(copy, ys, span.reverse)
+
+    def _capture(self, before: Flat, xs: Flat) -> _Captured | None:
+        given = [*before.tensors, *xs.tensors]
+        if not all(map(is_plain, given)):
+            return None
+        carry, x = [_example(each, 0) for each in before.tensors], [_example(each, 1) for each in xs.tensors]
+        found = self.cache.find(Arguments(self.fn, (before.rebuild(carry), xs.rebuild(x)), {}))
+        if found is None:
+            return None
+        captured, tensors = found.binding.captured, [*given, *found.tensors[len(given) :]]
+        if captured.obstacle is not None:
+            raise RunAsIs.because_of(captured.obstacle)
+        body = Body(found.binding, found.tensors, len(carry), len(x))
+        with down_to(0), Bare():
+            metas = *body.metas[: body.visible], *body.metas[body.carried :]
+            output = captured.output.rebuild(
+                each._replace(device=torch.device("meta")).empty() for each in metas
+            )
+        after, y = structure.checked_result(before, output)
+        if key_orders(after) != key_orders(before.rebuild(carry)) or Flat(after, "carry").spec != before.spec:
+            raise RunAsIs("it changes the order or the class of a dict in the carry", "Keep them.", quiet=True)
+        checks.carry(body, before, Flat(after, "carry"))
+        checks.writes(body, tensors)
+        checks.inner_gradients(body, tensors)
+        checks.draws(body, found.binding.guard.generators)
+        return (
+            _Captured(body, tensors, Flat(after, "carry"), Flat(y, "y"))
+            if body.count and body.outputs
+            else None
+        )
+
+
+def _example(tensor: Tensor, first_dim: int) -> Tensor:
+    """A tensor of its own, in the one layout that all steps get. At some step it may need a gradient."""
+    meta = meta_of(tensor)._replace(shape=tensor.shape[first_dim:]).packed()
+    with down_to(0), Bare():
+        example = meta.empty()
+        example.requires_grad = meta.is_inexact and torch.is_grad_enabled()
+    return example
+
+
+def _run(captured: _Captured, span: Span) -> tuple[Any, Any]:
+    body, tensors = captured.body, captured.tensors
+    with no_torch_function():
+        inputs = [tensors[at].clone() if tensors[at].is_inference() else tensors[at] for at in body.order]
+        for i, at in enumerate(body.sources):
+            if body.order[at] >= body.visible + body.scanned and at not in body.outputs:  # a hidden input
+                inputs[at] = to_save(body.captured, i, inputs[at])
+        results = loop(body, span, inputs)
+    for at, value in zip(body.written, results[body.visible :], strict=False):
+        tensors[at].copy_(value)
+    stacked = lambda leaf: torch.tensor(leaf).repeat(span.length) if isinstance(leaf, numbers.Number) else leaf
+    ys = captured.y.rebuild(results[body.carried :], list(map(stacked, captured.y.leaves)))
+    return captured.carry.rebuild(results[: body.visible]), ys

@@ -43,7 +43,8 @@ def _define(name: str, *tags: torch.Tag) -> Op:
     torch.library.register_fake(
         f"ftcheck::{name}", lambda digest, _: by_digest[digest].fake_results(), lib=_library
     )
-    declare_pure(op := getattr(torch.ops.ftcheck, name).default)
+    op: Op = getattr(torch.ops.ftcheck, name).default
+    declare_pure(op)
     return op
 
 

@@ -105,15 +105,12 @@ class Draws:
     def __init__(self, devices: Iterable[torch.device], generators: Sequence[Any]) -> None:
         self._devices, self._generators = devices, generators
         self._start: RandomState | None = None
+        self._signature: Hashable | None = None
 
     def now(self) -> RandomState:
         state = RandomState(self._devices)
         state.add_from(self._generators)
         return state
-
-    @property
-    def has_drawn(self) -> bool:
-        return self._start is not None
 
     def packed(self) -> Tensor:
         """The states before and after the first run, in a form that a graph can carry."""
@@ -121,7 +118,7 @@ class Draws:
         return torch.stack([self._start.packed(), self._end.packed()])
 
     def unpack(self, packed: Tensor) -> None:
-        self._start, self._end, self._signature = self.now(), self.now(), None
+        self._start, self._end = self.now(), self.now()
         self._start.unpack(packed[0])
         self._end.unpack(packed[1])
 

@@ -58,7 +58,7 @@ def _row(body: Body, span: Span, inputs: Sequence[Tensor]) -> list[Tensor]:
         else:
             outputs = body(carry, [each.squeeze(0) for each in its_xs], shared)
             ys.append([each.unsqueeze(0) for each in outputs[body.carried :]])
-            part.count(0)
+            part.report(0)
             part.progress.follow(part.start, outputs)
         carry = outputs[: body.carried]
     return [*carry, *map(torch.cat, zip(*(ys[::-1] if span.reverse else ys), strict=True))]

@@ -79,7 +79,7 @@ class Roller(NamedTuple):
         its_xs, later_xs = span.split_xs(xs.tensors, [first, rest])
         carry, y = structure.checked_step(self.step, init, xs.rebuild(each[0] for each in its_xs))
         copy, rest = structure.copied(y), rest._replace(checkpoints=span.checkpoints)
-        first.count(0)
+        first.report(0)
         first.progress.follow(0, [*Flat(carry, "carry").tensors, *copy.tensors])
         carry, ys = self.scan(carry, Flat(xs.rebuild(later_xs), "xs"), rest, is_first=False)
         return carry, structure.join(copy, ys, span.reverse)

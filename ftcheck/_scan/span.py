@@ -23,7 +23,7 @@ class Span(NamedTuple):
         """Where the x and the y of one of its steps are."""
         return self.length - 1 - step if self.reverse else step
 
-    def count(self, step: int) -> None:
+    def report(self, step: int) -> None:
         if not self.is_replay:
             self.progress.forward(self.start + step)
 

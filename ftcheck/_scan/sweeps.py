@@ -66,7 +66,7 @@ class Sweeps:
             carry = [pool[at].contiguous() for at in to_carry]
             for stacked, at in zip(ys, to_ys, strict=False):
                 stacked[span.index_of(step)] = pool[at]
-            span.count(step)
+            span.report(step)
         return carry
 
     def _checkpoint(self, step: int, carry: list[Tensor]) -> Checkpoint:

@@ -23,7 +23,7 @@ class _Loop:
         self.carry, y = structure.checked_step(self._step, self.carry, x)
         self.ys.append(structure.copied(y))
         if span.progress.is_shown:
-            span.count(step)
+            span.report(step)
             span.progress.follow(span.start + step, [*Flat(self.carry, "carry").tensors, *self.ys[-1].tensors])
 
     def sweep(self, span: Span) -> None:

@@ -43,7 +43,9 @@ class Edges(NamedTuple):
     def of(cls, results: Sequence[Tensor]) -> "Edges":
         tracked = {i: each for i, each in enumerate(results) if each.grad_fn is not None}
         below = {i: _edges_below([each]) for i, each in tracked.items()}
-        nodes = [{tracked[i].grad_fn, *(node for node, _ in edges)} for i, edges in below.items()]
+        nodes: list[set[Any]] = [
+            {tracked[i].grad_fn, *(node for node, _ in edges)} for i, edges in below.items()
+        ]
         everything: set[Any] = set().union(*nodes)
         leaves = {node for node in everything if hasattr(node, "variable")}
         functions = filter(None, map(custom_function_of, everything))

@@ -55,6 +55,7 @@ class Traced(NamedTuple):
     graph: Graph
     unbatched: Sequence[frozenset[int]] = ()
     guard: Guard | None = None  # on what only the backward pass reads, if there is any such state
+    constant: Sequence[int] = ()  # the results that its first forward pass did not track
     backward: "tuple[Derivative, Traced] | None" = None  # if `graph` returns residuals, what starts from them
 
     def is_current(self) -> bool:
@@ -167,6 +168,7 @@ class Call:
         """One for each graph that `split` makes of the whole."""
         guard, trace = self.binding.guard, Trace(each.device for each in metas)
         notes, reads = Notes(end_forward=trace.end_forward), self.captured.reads.copy()
+        trace.calls.earlier_answers = self.captured.answers
 
         def body() -> Results:
             inputs = [trace.new_input(each) for each in metas]
@@ -183,7 +185,10 @@ class Call:
             graph_of(trace.module, each, self.captured.graph.backend)
             for each in split(trace.graph(trace.inputs))
         )
-        return [Traced(graph, notes.unbatched, None if more.is_empty else more) for graph in graphs]
+        return [
+            Traced(graph, notes.unbatched, None if more.is_empty else more, notes.constant or ())
+            for graph in graphs
+        ]
 
     def run_as_python(self, nest: Sequence[Transform], inputs: Sequence[Tensor], notes: Notes) -> Results:
         with (

@@ -19,6 +19,7 @@ class Callee(Protocol):
     """A graph or a loop."""
 
     digest: str
+    draws: tuple[object, ...]  # what must be equal for two of them to draw the same numbers
 
     @property
     def graph(self) -> Any:

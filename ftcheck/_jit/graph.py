@@ -40,7 +40,9 @@ class Graph:
         self.inputs = [meta_of(node.meta["val"]) for node in inputs]
         self._outputs = [meta_of(node.meta["val"]) for node in outputs]
         self.offsets = {i: self.inputs[i].offset for i in inputs_read_by_offset(graph)}
-        self.draws = tuple([_describe_draw(node) for node in graph.nodes if nodes.draws(node)])
+        self.draws: tuple[object, ...] = tuple(
+            [_describe_draw(node) for node in graph.nodes if nodes.draws(node)]
+        )
         self.callees = [by_digest[node.args[0]] for node in graph.nodes if node.target in (CALL, DRAW)]
         self._aliased = nodes.aliased(outputs, inputs)
         storages = [nodes.storage_of(node) for node in outputs]
@@ -129,8 +131,9 @@ class Graph:
 
 
 def _describe_draw(node: Any) -> tuple[object, ...]:
-    tensors = [] if node.target is DRAW else nodes.tensors_of(node)  # a loop's results are not what it draws
-    layouts = [(each.dtype, each.shape, each.stride()) for each in tensors]
+    if node.target is DRAW:
+        return by_digest[node.args[0]].draws
+    layouts = [(each.dtype, each.shape, each.stride()) for each in nodes.tensors_of(node)]
     return str(node.target.overloadpacket).rstrip("_"), *layouts
 
 

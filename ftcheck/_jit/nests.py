@@ -30,6 +30,7 @@ class Notes:
     """What the transforms learn as they run."""
 
     unbatched: list[frozenset[int]] = field(default_factory=list)  # the results without each batch
+    constant: list[int] | None = None  # the results that the first forward pass does not track
     end_forward: Callable[[], None] = lambda: None
 
 
@@ -106,6 +107,7 @@ class _Pass:
         def body(chosen: list[Tensor]) -> tuple[list[Any], Results]:
             self._chosen.extend(chosen)
             results = fn(_merged(inputs, mask, chosen))
+            self.constant = [i for i, each in enumerate(results) if each is not None and not each.requires_grad]
             pairs = enumerate(compress(results, used))
             self._live.update({i: each for i, each in pairs if each is not None and each.requires_grad})
             return [*self._live.values()] or chosen[:1], results
@@ -145,7 +147,9 @@ class Forward(NamedTuple):
     is_plain: bool
 
     def run(self, fn: Function, notes: Notes, is_differentiated: bool, inputs: Sequence[Tensor]) -> Results:
-        return list(_Pass(fn, inputs, self.mask, (), self.is_plain).results)
+        forward = _Pass(fn, inputs, self.mask, (), self.is_plain)
+        notes.constant = forward.constant if notes.constant is None else notes.constant
+        return list(forward.results)
 
 
 class Transposed(NamedTuple):

@@ -68,6 +68,14 @@ class Meta(NamedTuple):
         strides = accumulate(reversed(self.shape), lambda step, size: step * max(size, 1), initial=1)
         return Meta(self.dtype, self.device, tuple(self.shape), tuple(strides)[-2::-1] if self.shape else ())
 
+    @property
+    def is_contiguous(self) -> bool:
+        triples = zip(self.shape, self.stride, self.packed().stride, strict=True)
+        return all(size == 1 or stride == packed for size, stride, packed in triples)
+
+    def unstacked(self) -> "Meta":
+        return self._replace(shape=self.shape[1:], stride=self.stride[1:])
+
     def stacked(self, count: int) -> "Meta":
         return self._replace(shape=(count, *self.shape)).packed()
 

@@ -35,6 +35,7 @@ class Staged(Program):
     exited: int | None = None  # the level of the newest backward pass
     unbatched: list[frozenset[int]] = field(default_factory=list)  # `run` tells the programs on the way
     constant: Sequence[int] = ()
+    untracked: list[int] = field(default_factory=list)  # `run` tells them this too
     is_saved: bool = False  # some level keeps its inputs
 
     @property
@@ -47,7 +48,14 @@ class Staged(Program):
     def _then(self, nest: Sequence[Transform], residuals: list[Tensor] | None) -> "Staged":
         derivative = self.derivative.then(*nest)
         return Staged(
-            self.call, derivative, residuals, self.exited, self.unbatched, self.constant, self.is_saved
+            self.call,
+            derivative,
+            residuals,
+            self.exited,
+            self.unbatched,
+            self.constant,
+            self.untracked,
+            self.is_saved,
         )
 
     def batched(self, batch: Batch) -> Program:
@@ -65,7 +73,9 @@ class Staged(Program):
         else:
             staged = self._then(nest, residuals if is_first and not self._has(Tangent) else None)
         is_known = not self._has(Tangent, Transposed) and all(compress(captured.requires_grad, reverse.mask))
-        staged.constant, staged.is_saved = captured.constant if is_known else (), True
+        # Below a vmap or a jvp, the capture could not see what is tracked, so its own graph must tell.
+        staged.constant = captured.constant if is_known else self.untracked if is_first else ()
+        staged.is_saved = True
         return staged
 
     def transposed(self, reverse: Reverse, used: Mask, residuals: list[Tensor]) -> Program:
@@ -97,8 +107,9 @@ class Staged(Program):
                 return self._run(traced, given, repeats_draws=False)
         if (found := self.traced(inputs) if can_trace else None) is None:
             results = call.run_as_python(self.derivative.nest, inputs, notes := Notes())
-            self.unbatched[:] = notes.unbatched
+            self.unbatched[:], self.untracked[:] = notes.unbatched, notes.constant or ()
             return results
+        self.untracked[:] = found.constant
         if self.residuals is None or self._has(Transposed) or (split := self._split(found, inputs)) is None:
             return self._run(found, inputs)
         length = len(found.graph.results)

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ftcheck._jit.binding import Binding, Call, Traced
+from ftcheck._jit.callees import DRAW
 from ftcheck._jit.failures import RunAsIs
 from ftcheck._jit.graph import Graph
 from ftcheck._jit.nests import Transform, Transposed
@@ -61,11 +62,30 @@ class Body:
         outputs = [next(results) if at is None else new.get(at) or order.index(at) for at in captured.returned]
         self.outputs = [*outputs[:carried], *new.values(), *outputs[carried:]]  # among the operands and results
         self.metas: list[Meta] = [metas[at].packed() for at in self.outputs]  # type: ignore[union-attr]
-        self.draws = bool(captured.graph.draws)
+        self.draws, self.generators = bool(captured.graph.draws), binding.guard.generators
+        self.drawn = [
+            each
+            for node in captured.graph.module.graph.nodes
+            if nodes.draws(node) and node.target is not DRAW
+            for each in nodes.tensors_of(node)
+        ]
+        # For a tensor that is not contiguous, torch.func lays a dropout mask out otherwise than plain autograd.
+        has_a_loop = any(node.target is DRAW for node in captured.graph.module.graph.nodes)
+        self.draws_by_level = has_a_loop or not all(each.is_contiguous() for each in self.drawn)
+        self.requires_grad = [tensors[at].requires_grad for at in order]
         # Dropout may pick another kernel then, and `torch.autograd.grad` fails otherwise.
         self.depends_on_tracking = self.draws or bool(captured.differentiated)
         has_region = any(nodes.IN_REGION in node.meta for node in captured.graph.module.graph.nodes)
         self._reads_offsets = has_region or bool(captured.graph.offsets)
+
+    @property
+    def results_require_grad(self) -> list[bool]:
+        """For each output, in the capture."""
+        constant = self.captured.constant
+        return [
+            self.requires_grad[at] if at < self.count else at - self.count not in constant
+            for at in self.outputs
+        ]
 
     def split(self, operands: Sequence[T]) -> tuple[list[T], list[T], list[T]]:
         """Into the carry, the x, and the shared ones."""

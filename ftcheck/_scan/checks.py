@@ -1,17 +1,15 @@
 """What a step must be like for a rolled loop to equal the unrolled one. Each check raises `RunAsIs`."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor
 
-from ftcheck._jit.callees import DRAW
 from ftcheck._jit.capture.edges import is_entangled
 from ftcheck._jit.failures import RunAsIs
-from ftcheck._jit.passes import nodes
-from ftcheck._jit.signature import atom_key, overlap
+from ftcheck._jit.signature import atom_key, meta_of, overlap
 from ftcheck._scan.body import Body
 from ftcheck._scan.op import is_recorded
+from ftcheck._torch import functorch
 from ftcheck._util.trees import Flat
 
 
@@ -34,6 +32,16 @@ def writes(body: Body, tensors: Sequence[Tensor]) -> None:
     used = [tensors[at] for at in (*body.written, *range(given), *body.shared)]
     if overlap(used, range(len(body.written))):
         raise RunAsIs("it writes to memory that it also reads as another tensor", "Use a clone().")
+    if any(body.results_require_grad[body.visible : body.carried]):
+        raise RunAsIs(
+            "it writes a value that needs a gradient to a tensor from outside", "Put that in the carry."
+        )
+    if body.written and any(map(_is_tracked_unseen, used)):
+        raise RunAsIs("it writes to a tensor from outside, under several transforms", "Put that in the carry.")
+
+
+def _is_tracked_unseen(tensor: Tensor) -> bool:
+    return functorch.is_tracked(tensor) and not tensor.requires_grad
 
 
 def inner_gradients(body: Body, tensors: Sequence[Tensor]) -> None:
@@ -50,17 +58,20 @@ def inner_gradients(body: Body, tensors: Sequence[Tensor]) -> None:
             raise RunAsIs("its torch.autograd.grad may reach into earlier steps", "Use ftcheck.grad.")
 
 
-def draws(body: Body, generators: Sequence[Any]) -> None:
-    graph, drawn = body.captured.graph, []
-    for node in graph.module.graph.nodes:
-        if nodes.draws(node) and node.target is not DRAW:
-            drawn += nodes.tensors_of(node)
-    # torch.func and plain autograd lay the numbers out differently, and a step may be repeated under either.
-    if not all(each.is_contiguous() for each in drawn):
-        raise RunAsIs("it draws random numbers for a tensor that is not contiguous", "Call contiguous() first.")
+def draws(body: Body, tensors: Sequence[Tensor]) -> None:
+    if not body.draws:
+        return
+    # A mask is laid out as its tensor is, and every step gets contiguous ones.
+    carry, xs = tensors[: body.visible], tensors[body.visible : body.visible + body.scanned]
+    given = [*map(meta_of, carry), *(meta_of(each).unstacked() for each in xs)]
+    results = [
+        body.captured.graph.results[at - body.count] for at in body.outputs[: body.visible] if at >= body.count
+    ]
+    if not all(each and each.is_contiguous for each in (*given, *results)):
+        raise RunAsIs("it draws random numbers, and its carry or x is not contiguous", "Call contiguous().")
     # A tape rewinds one generator for an op.
-    has_several = bool(generators) or len(graph.devices | {each.device for each in drawn}) > 1
-    if body.draws and has_several and is_recorded():
+    devices = body.captured.graph.devices | {each.device for each in body.drawn}
+    if is_recorded() and (body.generators or len(devices) > 1):
         raise RunAsIs(
             "it may draw from a generator other than its device's default", "Pass the noise in as xs."
         )

@@ -9,28 +9,28 @@ from ftcheck._program.program import Mask
 from ftcheck._scan.body import Body
 
 
+def is_known(body: Body, mask: Mask) -> bool:
+    """Whether the capture tracked all of these inputs. It sees only the innermost level."""
+    return all(compress(body.requires_grad, mask))
+
+
 def tracked(body: Body, mask: Mask) -> tuple[Mask, Mask]:
     """The operands and the outputs that need a gradient at some step, if the loop's inputs in `mask` do."""
-    if (flow := _flow(body, mask)) is None:
-        outputs = tuple(each.is_inexact for each in body.metas)
-        return (*outputs[: body.visible], *mask[body.visible :]), outputs
-    found = _reachable(flow.reverse(), compress(range(body.count), mask))
+    found = _reachable(_flow(body).reverse(), compress(range(body.count), mask))
     return found[: body.count], found[body.count :]
 
 
 def reached(body: Body, mask: Mask, used: Mask) -> Mask:
     """The inputs in `mask` that the cotangents of the `used` outputs may flow to."""
-    if (flow := _flow(body, mask)) is None:
+    if not is_known(body, mask):
         return mask
-    found = _reachable(flow, compress(range(body.count, len(flow)), used))
+    found = _reachable(_flow(body), (body.count + i for i, is_used in enumerate(used) if is_used))
     return tuple(wanted and is_found for wanted, is_found in zip(mask, found, strict=False))
 
 
-def _flow(body: Body, mask: Mask) -> networkx.DiGraph | None:
-    """Its nodes are the operands and then the outputs. None if the capture did not track all of `mask`."""
+def _flow(body: Body) -> networkx.DiGraph:
+    """Its nodes are the operands and then the outputs."""
     captured, flow = body.captured, networkx.DiGraph()
-    if any(mask[at] and not known for at, known in zip(body.sources, captured.requires_grad, strict=True)):
-        return None
     flow.add_nodes_from(range(body.count + len(body.outputs)))
     flow.add_edges_from((i, body.count + i) for i in range(body.carried))  # to the step before
     for i, at in enumerate(body.outputs, body.count):

@@ -54,9 +54,13 @@ class LoopOp:
     """An op's results are fixed before it runs, so it gives zeros for any that turn out to be missing."""
 
     def __init__(
-        self, run: Callable[[Sequence[Tensor]], Results], results: list[Meta | None], graph: Graph
+        self,
+        run: Callable[[Sequence[Tensor]], Results],
+        results: list[Meta | None],
+        graph: Graph,
+        draws: tuple[object, ...],
     ) -> None:
-        self._run, self._results, self.graph = run, results, graph
+        self._run, self._results, self.graph, self.draws = run, results, graph, draws
         # Inductor's cache must find the same digest in the next process, but each op has a step of its own.
         stem = hashlib.sha256(repr((graph.digest, results)).encode()).hexdigest()[:24]
         with LOCK:
@@ -74,7 +78,7 @@ class LoopOp:
             return [
                 meta.empty().zero_()
                 if each is None
-                else laid_out(each.resolve_conj().resolve_neg(), meta.stride)
+                else laid_out(each.to_dense().resolve_conj().resolve_neg(), meta.stride)
                 for each, meta in pairs
                 if meta is not None
             ]

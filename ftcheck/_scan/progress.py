@@ -20,12 +20,17 @@ class Progress:
         self._length, self.is_shown = length, is_shown
         self._last: tuple[str, int] = "", 0
         self._started = self._written = 0.0
+        self._first = 0
 
     def forward(self, step: int) -> None:
         self._show("forward", step + 1)
 
     def backward(self, step: int) -> None:
-        self._show("backward", self._length - step)
+        self._show("backward", self._length - (step if step > self._first else 0))
+
+    def skip_the_first(self) -> None:
+        """That step is taken outside the loop, and will not report."""
+        self._first = 1
 
     def follow(self, step: int, results: Iterable[Tensor]) -> None:
         """Count the step when a gradient arrives at one of its results."""

@@ -10,12 +10,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
 
 from ftcheck._jit.nests import Batched, Forward, Notes, Tangent, Transform, Transposed, derived
+from ftcheck._jit.randomness import draws_differ
 from ftcheck._jit.signature import Meta
 from ftcheck._plan.binomial import fewest_checkpoints
 from ftcheck._program.call import call
@@ -42,7 +44,8 @@ _TOKEN = Meta(torch.uint8, torch.device("cpu"), (), ())
 def loop(body: Body, span: Span, inputs: Sequence[Tensor]) -> list[Tensor]:
     """From the first carry, the xs and the shared tensors, to the last carry and the ys."""
     # Only a direct sweep can hand its checkpoints to the backward pass. Otherwise the nodes of a row hold them.
-    if is_recorded() or all(kind == "Grad" for kind, _ in functorch.active_levels()):
+    has_sweeps = not body.draws_by_level and all(kind == "Grad" for kind, _ in functorch.active_levels())
+    if has_sweeps or is_recorded():
         return call(_Rolled(_Loop(body, span)), inputs)  # type: ignore[return-value]
     return _row(body, span, inputs)
 
@@ -84,6 +87,11 @@ class _Loop(NamedTuple):
     def is_backward(self) -> bool:
         return any(type(each) is Transposed for each in self.nest)
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether its steps run outside torch.func."""
+        return all(isinstance(each, Forward | Transposed) and each.is_plain for each in self.nest)
+
     def __call__(self, notes: Notes, inputs: Sequence[Tensor]) -> Results:
         inputs, draws = list(inputs), self.body.new_call().draws if self.body.draws else None
         if draws and self.has_drawn:
@@ -95,7 +103,7 @@ class _Loop(NamedTuple):
                 checkpoints.clear()
                 results = self._by_rows(inputs, notes)
         # The caller may write to a result, and a compiled graph to an input that it has no more use for.
-        taken = {each.untyped_storage() for each in inputs}
+        taken = {each.untyped_storage() for each in inputs if each.layout is torch.strided}
         for tensors in (*(each.carry for each in checkpoints), results):
             tensors[:] = _unshared(tensors, taken)
         if gives_token:
@@ -107,6 +115,8 @@ class _Loop(NamedTuple):
         first, *later = self.nest or [None]
         if later or isinstance(first, Batched | Tangent):
             return None
+        if first and (self.body.draws_by_level or not flow.is_known(self.body, first.mask)):
+            return None
         with without_transforms(), torch.no_grad():
             sweeps = Sweeps(self.body, self.span, inputs[: self.body.count], first)
             if isinstance(first, Transposed):
@@ -117,8 +127,13 @@ class _Loop(NamedTuple):
         nest = [each for each in self.nest if type(each) is not Forward or self.body.depends_on_tracking]
         is_tracked = any(type(each) in (Forward, Transposed) for each in nest)
         span = self.span if is_tracked else self.span._replace(checkpoints=_WIDEST)
+        leaves = [each.detach() for each in inputs]
+        for each in nest:  # it cannot do this itself inside a later vmap
+            if isinstance(each, Forward | Transposed) and each.is_plain:
+                for leaf in compress(leaves, each.mask):
+                    leaf.requires_grad_()
         with hooks_removed():
-            results = derived(partial(_row, self.body, span), nest, notes)([each.detach() for each in inputs])  # type: ignore[arg-type]
+            results = derived(partial(_row, self.body, span), nest, notes)(leaves)  # type: ignore[arg-type]
         return [None if each is None else each.detach() for each in results]
 
     def as_one_op(self, inputs: Sequence[Tensor]) -> Results:
@@ -128,13 +143,19 @@ class _Loop(NamedTuple):
             with outside_everything():
                 size = len(self.body.new_call().draws.now().packed())
             metas.append(_TOKEN.stacked(size).stacked(2))
-        return LoopOp(lambda inputs: self(Notes(), inputs), metas, self.body.captured.graph)(inputs, draws)
+        layouts = (self.is_plain,) if self.body.draws_by_level else ()
+        return LoopOp(lambda inputs: self(Notes(), inputs), metas, self.body.captured.graph, layouts)(
+            inputs, draws
+        )
 
 
 def _unshared(tensors: Results, taken: set[UntypedStorage]) -> Iterator[Tensor | None]:
     for each in tensors:
-        yield each if each is None or each.untyped_storage() not in taken else each.clone()
-        taken.update(() if each is None else [each.untyped_storage()])
+        if each is None or each.layout is not torch.strided:
+            yield each
+        else:
+            yield each.clone() if each.untyped_storage() in taken else each
+            taken.add(each.untyped_storage())
 
 
 @dataclass(eq=False)
@@ -145,6 +166,7 @@ class _Rolled(Program):
     is_in_a_row: bool = False  # so its first carry is all that it may hold
     token: list[Tensor] = field(default_factory=list)
     drawn: list[Tensor] = field(default_factory=list)
+    drew_plainly: list[bool] = field(default_factory=list)
     unbatched: list[frozenset[int]] = field(default_factory=list)
     exited: int | None = None  # the level of the newest backward pass
     constant: Sequence[int] = ()
@@ -163,14 +185,14 @@ class _Rolled(Program):
 
     def forward(self, reverse: Reverse, residuals: list[Tensor]) -> Program:
         loop = self.loop.then(Forward(reverse.mask, reverse.level == 0))
+        body = loop.body
+        constant = [] if loop.is_backward else list(range(body.visible, body.carried))  # see `checks.writes`
         if self.loop.nest:  # a further level changes no value
-            return replace(self, loop=loop if loop.body.depends_on_tracking else self.loop, constant=())
-        constant = [
-            i for i, is_tracked in enumerate(flow.tracked(loop.body, reverse.mask)[1]) if not is_tracked
-        ]
-        return replace(
-            self, loop=loop._replace(has_token=not self.is_in_a_row), token=residuals, constant=constant
-        )
+            return replace(self, loop=loop if body.depends_on_tracking else self.loop, constant=constant)
+        if flow.is_known(body, reverse.mask):
+            constant = [i for i, is_tracked in enumerate(flow.tracked(body, reverse.mask)[1]) if not is_tracked]
+        loop = loop._replace(has_token=not self.is_in_a_row)
+        return replace(self, loop=loop, token=residuals, constant=constant)
 
     def transposed(self, reverse: Reverse, used: Mask, residuals: list[Tensor]) -> Program:
         loop = self.loop.then(Transposed.of(reverse, used))
@@ -186,6 +208,9 @@ class _Rolled(Program):
 
     def run(self, inputs: Sequence[Tensor]) -> Results:
         loop, notes = self.loop._replace(has_drawn=bool(self.drawn)), Notes()
+        self.drew_plainly[:] = self.drew_plainly or [loop.is_plain]
+        if loop.body.draws_by_level and self.drew_plainly != [loop.is_plain]:
+            raise draws_differ()
         given = [*inputs, *(self.token if loop.has_token else ()), *self.drawn]
         results: list[Any] = loop.as_one_op(given) if is_recorded() else loop(notes, given)
         self.unbatched[:] = notes.unbatched

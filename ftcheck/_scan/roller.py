@@ -1,6 +1,9 @@
 """Capture the step of a scan and roll the loop, or else unroll it."""
 
+import inspect
 import numbers
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -10,8 +13,9 @@ from ftcheck._jit.arguments import Arguments
 from ftcheck._jit.cache import Cache
 from ftcheck._jit.failures import RunAsIs
 from ftcheck._jit.jit import must_see_each_op, split_jit, to_save
-from ftcheck._jit.signature import is_plain, meta_of
+from ftcheck._jit.signature import Meta, is_plain, meta_of
 from ftcheck._jit.state.watch import Options, current_watch, traced_by
+from ftcheck._program.program import Mask
 from ftcheck._scan import checks, structure
 from ftcheck._scan.body import Body
 from ftcheck._scan.rolled import loop
@@ -20,6 +24,7 @@ from ftcheck._scan.unrolled import unrolled
 from ftcheck._tape.scopes import name_of
 from ftcheck._torch.dispatch import Bare, no_torch_function
 from ftcheck._torch.functorch import down_to
+from ftcheck._transforms.remat import split_region
 from ftcheck._util.trees import Flat, key_orders
 
 
@@ -43,13 +48,15 @@ class Roller(NamedTuple):
     @classmethod
     def of(cls, step: structure.Step) -> "Roller | None":
         with traced_by(None):
-            fn, jit = split_jit(step)
+            inner, region = split_region(step) if inspect.isfunction(step) else (step, None)
+            # A rolled loop recomputes its step in any case.
+            fn, jit = split_jit(step if region is None or region.verify else inner)
         if must_see_each_op() or (jit is not None and jit.verifies):
             return None
         if jit is not None:
             return cls(step, fn, jit.cache, True)
         if (watch := current_watch()) is not None:
-            return cls(step, fn, Cache(Options(watch.options.backend, allows_logs=False), None), False)
+            return cls(step, step, Cache(Options(watch.options.backend, allows_logs=False), None), False)
         return None
 
     def scan(self, init: Any, xs: Flat, span: Span, is_first: bool = True) -> tuple[Any, Any]:
@@ -70,7 +77,9 @@ class Roller(NamedTuple):
             return self._peel(init, xs, span)
         result = unrolled(self.step, init, xs, span)
         if failure is not None and self.is_jitted:  # only now is it sure that the fault is not the step's own
-            self.cache.warnings.once(name_of(self.fn), failure, "is called for each element of its scan")
+            self.cache.warnings.once(
+                name_of(getattr(self.fn, "func", self.fn)), failure, "is called for each element of its scan"
+            )
         return result
 
     def _peel(self, init: Any, xs: Flat, span: Span) -> tuple[Any, Any]:
@@ -79,8 +88,7 @@ class Roller(NamedTuple):
         its_xs, later_xs = span.split_xs(xs.tensors, [first, rest])
         carry, y = structure.checked_step(self.step, init, xs.rebuild(each[0] for each in its_xs))
         copy, rest = structure.copied(y), rest._replace(checkpoints=span.checkpoints)
-        first.report(0)
-        first.progress.follow(0, [*Flat(carry, "carry").tensors, *copy.tensors])
+        span.progress.skip_the_first()
         carry, ys = self.scan(carry, Flat(xs.rebuild(later_xs), "xs"), rest, is_first=False)
         return carry, structure.join(copy, ys, span.reverse)
 
@@ -88,39 +96,74 @@ class Roller(NamedTuple):
         given = [*before.tensors, *xs.tensors]
         if not all(map(is_plain, given)):
             return None
-        carry, x = [_example(each, 0) for each in before.tensors], [_example(each, 1) for each in xs.tensors]
-        found = self.cache.find(Arguments(self.fn, (before.rebuild(carry), xs.rebuild(x)), {}))
-        if found is None:
+        if (found := self._find_steady(before, xs)) is None:
             return None
-        captured, tensors = found.binding.captured, [*given, *found.tensors[len(given) :]]
-        if captured.obstacle is not None:
-            raise RunAsIs.because_of(captured.obstacle)
-        body = Body(found.binding, found.tensors, len(carry), len(x))
+        body, hidden = found
+        captured, tensors = body.captured, [*given, *hidden]
+        if not all(map(is_plain, hidden)):
+            return None
         with down_to(0), Bare():
             metas = *body.metas[: body.visible], *body.metas[body.carried :]
             output = captured.output.rebuild(
                 each._replace(device=torch.device("meta")).empty() for each in metas
             )
         after, y = structure.checked_result(before, output)
-        if key_orders(after) != key_orders(before.rebuild(carry)) or Flat(after, "carry").spec != before.spec:
+        if (
+            key_orders(after) != key_orders(before.rebuild(before.tensors))
+            or Flat(after, "carry").spec != before.spec
+        ):
             raise RunAsIs("it changes the order or the class of a dict in the carry", "Keep them.", quiet=True)
         checks.carry(body, before, Flat(after, "carry"))
         checks.writes(body, tensors)
         checks.inner_gradients(body, tensors)
-        checks.draws(body, found.binding.guard.generators)
+        checks.draws(body, tensors)
         return (
             _Captured(body, tensors, Flat(after, "carry"), Flat(y, "y"))
             if body.count and body.outputs
             else None
         )
 
+    def _find_steady(self, carry: Flat, xs: Flat) -> tuple[Body, list[Tensor]] | None:
+        """A capture that tracks each carry that needs a gradient at any step, with its hidden inputs."""
+        bodies, tracked = {}, tuple(each.requires_grad for each in carry.tensors)
+        while tracked not in bodies:
+            if (found := self._find(carry, tracked, xs)) is None:
+                return None
+            bodies[tracked] = found
+            tracked = tuple(found[0].results_require_grad[: len(tracked)])
+            if not torch.is_grad_enabled():
+                return found
+        ever = tuple(map(any, zip(*bodies, strict=True)))
+        if (found := bodies.get(ever) or self._find(carry, ever, xs)) is None:
+            return None
+        if any(body.captured.answers != found[0].captured.answers for body, _ in bodies.values()):
+            raise RunAsIs("it reads a requires_grad that changes from step to step", "Pass a flag.", quiet=True)
+        return found
 
-def _example(tensor: Tensor, first_dim: int) -> Tensor:
-    """A tensor of its own, in the one layout that all steps get. At some step it may need a gradient."""
-    meta = meta_of(tensor)._replace(shape=tensor.shape[first_dim:]).packed()
-    with down_to(0), Bare():
-        example = meta.empty()
-        example.requires_grad = meta.is_inexact and torch.is_grad_enabled()
+    def _find(self, carry: Flat, tracked: Mask, xs: Flat) -> tuple[Body, list[Tensor]] | None:
+        """For examples, each a tensor of its own in the one layout that all steps get."""
+        with down_to(0), Bare():
+            carried = [_example(meta_of(each), has) for each, has in zip(carry.tensors, tracked, strict=True)]
+            x = [_example(meta_of(each).unstacked(), each.requires_grad) for each in xs.tensors]
+        fn, args = self.fn, (carry.rebuild(carried), xs.rebuild(x))
+        if type(fn) is partial:  # its tensors are arguments then, so no cache holds on to them
+            fn, args = _bound_step, (*args, fn.func, fn.args, fn.keywords)
+        if (found := self.cache.find(Arguments(fn, args, {}))) is None:
+            return None
+        if found.binding.captured.obstacle is not None:
+            raise RunAsIs.because_of(found.binding.captured.obstacle)
+        if len(found.binding.captured.returned) < len(carried):
+            return None  # the unrolled loop will say what is wrong
+        return Body(found.binding, found.tensors, len(carried), len(x)), found.tensors[len(carried) + len(x) :]
+
+
+def _bound_step(carry: Any, x: Any, fn: Callable[..., Any], args: Any, keywords: Any) -> Any:
+    return fn(*args, carry, x, **keywords)
+
+
+def _example(meta: Meta, requires_grad: bool) -> Tensor:
+    example = meta.packed().empty()
+    example.requires_grad = requires_grad
     return example
 
 

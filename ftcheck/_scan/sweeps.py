@@ -107,6 +107,8 @@ class Sweeps:
             carry, residuals = self._restore(step, checkpoints, keeping)
             flowing = [*of_carry, *[each if each is None else each[span.index_of(step)] for each in of_ys]]
             pullback = found[tuple([each is not None for each in flowing])]
+            if body.draws and end is None and pullback.graph is None:  # or the generators would stop short
+                self._advance(carry, range(step, step + 1))
             gradients = self._pull(pullback, self._operands(carry, step), flowing, residuals)
             of_carry = gradients[: body.carried]
             self._accumulate(totals, gradients, step)

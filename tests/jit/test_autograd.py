@@ -6,7 +6,7 @@ import types
 
 import pytest
 import torch
-from support import assert_equal, assert_exact, leaf
+from support import assert_equal, assert_exact, leaf, no_remat
 from torch import nn
 from torch.nn.utils import prune
 
@@ -149,3 +149,14 @@ def test_each_call_returns_an_object_of_its_own():
     jitted = ft.jit(lambda x: (x * 2, set()))
     with pytest.warns(UserWarning, match="returns a new set"):
         assert jitted(leaf())[1] is not jitted(leaf())[1]
+
+
+def test_a_derivative_takes_the_branch_on_requires_grad_that_the_call_took(float64):
+    def outer(jit):
+        fn = jit(lambda x, w: (x * w).sin() if w.requires_grad else (x * w).exp())
+        return ft.grad(lambda w: sum(map(torch.sum, ft.value_and_grad(lambda x: fn(x, w * 1).sum())(x))))(
+            x.cos()
+        )
+
+    x = torch.randn(3)
+    assert_equal(outer(ft.jit), outer(no_remat), 1e-12)

@@ -138,3 +138,20 @@ def test_a_kv_cache_runs_uncaptured_with_one_warning():
     assert len(caught) == 1
     assert_equal(got.past_key_values.layers[2].keys, want.past_key_values.layers[2].keys)
     assert_equal(got.logits, want.logits)
+
+
+def test_blocks_that_are_alike_share_their_derivatives_under_torch_func():
+    class Block(nn.Linear):
+        def forward(self, x):
+            CAPTURES.append(None)
+            return super().forward(x).tanh()
+
+    def captures(depth):
+        model = nn.Sequential(*(Block(3, 3) for _ in range(depth)))
+        ft.remat_modules(model, Block, jit="eager")
+        params = {name: each.detach() for name, each in model.named_parameters()}
+        CAPTURES.clear()
+        ft.hvp(lambda p: functional_call(model, p, torch.ones(3)).sum(), params, params)
+        return len(CAPTURES)
+
+    assert captures(8) == captures(3)

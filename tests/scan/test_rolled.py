@@ -1,11 +1,13 @@
 """A rolled scan equals the unrolled one, in every nest and wherever the `jit` stands."""
 
+import gc
+import weakref
 from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
-from support import BACKENDS, assert_equal, assert_is_gradient, leaf, no_remat
+from support import BACKENDS, assert_equal, assert_is_gradient, leaf, logged, no_remat
 from torch import nn
 
 import ftcheck as ft
@@ -43,7 +45,6 @@ FORMS = {
     "jit around the scan": lambda f, nest, jit: nest(jit(partial(f, no_remat))),
     "jit around the nest": lambda f, nest, jit: jit(nest(partial(f, no_remat))),
 }
-CALLS = []
 
 
 def recurrence(wrap, a, dropout=0.0, reverse=False):
@@ -286,7 +287,7 @@ def test_under_jit_a_log_has_an_entry_for_each_step():
     "step, init, words",
     [
         (lambda c, x: ((c[0] * c[1], c[1] + 1), None), (torch.ones(2), 1), r"carry\[1\] changes"),
-        (lambda c, x: (c + F.dropout(c.T).T, None), torch.ones(2, 3), "not contiguous"),
+        (lambda c, x: (c + F.dropout(c), None), torch.ones(2, 3).T, "not contiguous"),
         (lambda c, x: (c.add_(x), None), torch.ones(2, dtype=torch.int64), "writes to its carry"),
     ],
 )
@@ -304,17 +305,118 @@ def test_a_wrong_carry_is_the_usual_error():
         ft.scan(ft.jit(lambda c, _: (c[:1], None)), torch.ones(3), length=3)
 
 
-def test_a_partial_of_a_jitted_step_is_captured_once_and_reads_its_own_tensors():
-    step = ft.jit(lambda w, h, _: (CALLS.append(None) or h * w, None))
-    CALLS.clear()
-    assert [ft.scan(partial(step, torch.tensor(w)), torch.tensor(1), length=3)[0] for w in (2, 3)] == [8, 27]
-    assert len(CALLS) == 1
+@pytest.mark.parametrize("nest", ["grad", "hvp"])
+def test_a_partial_of_a_jitted_step_is_captured_once_and_holds_no_tensor(nest, float64):
+    jitted, counts, bound = ft.jit(step := logged(lambda w, h, _: ((h * w).sin(), None))), [], []
+    for _ in range(3):
+        w, x = torch.randn(2, 3).clone().unbind()
+        bound.append(weakref.ref(w))
+        f = lambda step, w=w: NESTS[nest](lambda h: ft.scan(partial(step, w), h, length=3)[0].sum())
+        step.log.clear()
+        got = f(jitted)(x)
+        counts.append(len(step.log))
+        assert_equal(got, f(step)(x), 1e-9)
+    gc.collect()
+    assert counts[1:] == [0, 0] and [each() for each in bound[:2]] == [None, None]
+
+
+def frozen(wrap, a):
+    step = lambda c, _: ([p.sin() * a if p.requires_grad else p for p in c], None)
+    return sum(ft.scan(wrap(step), [a, torch.ones(3)], length=3)[0]).prod()
+
+
+def thawing(wrap, a):
+    step = lambda c, _: ((c[1] * 2, c[2] * 3, c[0].sin() if c[0].requires_grad else c[0] + 1), None)
+    return sum(ft.scan(wrap(step), (torch.ones(3), torch.ones(3), a), length=7)[0]).prod()
+
+
+def accumulating(wrap, a):
+    total = torch.zeros(())
+    ft.scan(wrap(lambda h, _: (h * a, total.add_(h.sum()).detach())), a, length=4)
+    return total
+
+
+@pytest.mark.filterwarnings("ignore:jit")
+@pytest.mark.parametrize("nest", ["grad", "hvp", "two backwards"])
+@pytest.mark.parametrize("form", ["jitted step", "jit around the nest"])
+@pytest.mark.parametrize("program", [thawing, accumulating])
+def test_what_needs_a_gradient_may_change_along_the_loop(program, form, nest, float64):
+    assert_rolls_exactly(program, form, nest)
+
+
+def leapfrog(wrap, a):
+    return ft.scan(wrap(lambda c, _: ((c[1], c[0] + c[1].sin() * torch.rand(3)), None)), (a, a), length=3)[0][
+        0
+    ].sum()
+
+
+def transposed_dropout(wrap, a):
+    step = lambda h, _: ((h + F.dropout(h.sin().T).T).contiguous(), None)
+    return ft.scan(wrap(step), a[:, None] * a.cos(), length=6, checkpoints=2)[0].sin().sum()
+
+
+def statistics_in_the_xs(wrap, a):
+    step = lambda h, x: (F.batch_norm(h, *x).sin(), None)
+    return ft.scan(wrap(step), a[:, None] * a, (torch.zeros(4, 3), torch.ones(4, 3)))[0].sum()
+
+
+@pytest.mark.parametrize("nest", ["grad", "two backwards", "hvp"])
+@pytest.mark.parametrize("program", [frozen, leapfrog, transposed_dropout, statistics_in_the_xs])
+def test_steps_that_could_tell_one_run_from_another(program, nest, float64):
+    assert_rolls_exactly(program, "jitted step", nest)
+
+
+@pytest.mark.parametrize("nest", ["grad", "two backwards"])
+def test_dropout_on_a_transposed_tensor_inside_jit(nest, float64):
+    assert_rolls_exactly(transposed_dropout, "jit around the scan", nest)
+
+
+def test_batched_cotangents(float64):
+    x = leaf(3)
+    jacobian = lambda wrap: torch.autograd.grad(
+        ft.scan(wrap(lambda h, _: (h.sin() * x, None)), x, length=7)[0], x, torch.eye(3), is_grads_batched=True
+    )
+    assert_equal(jacobian(ft.jit), jacobian(no_remat), 1e-12)
+
+
+@pytest.mark.parametrize("form", ["jitted step", "jit around the scan"])
+@pytest.mark.filterwarnings("ignore:jit")
+def test_a_mask_that_would_be_laid_out_otherwise_is_refused(form):
+    y = FORMS[form](transposed_dropout, NESTS["value"], ft.jit)(x := leaf(3))
+    with pytest.raises(ft.RematError, match="draws other random numbers"):
+        torch.autograd.grad(y, x, torch.ones(2), is_grads_batched=True)
+
+
+@pytest.mark.filterwarnings("ignore:jit")
+def test_sparse_gradients():
+    table, rows = nn.Embedding(5, 3, sparse=True), torch.tensor([[0], [3], [0]])
+    ft.scan(ft.jit(lambda h, i: (h + table(i), None)), torch.ones(1, 3), rows)[0].sum().backward()
+    assert table.weight.grad.to_dense()[:, 0].tolist() == [2, 0, 0, 1, 0]
+
+
+@pytest.mark.filterwarnings("ignore:jit.*under several transforms")
+def test_an_ensemble_with_batch_norm(float64):
+    def run(wrap):
+        torch.manual_seed(0)
+        cell, h, xs = Cell(), torch.randn(4, 3), torch.randn(5, 4, 3)
+        params, buffers = torch.func.stack_module_state([cell, Cell()])
+        step = wrap(lambda state, h, x: torch.func.functional_call(cell, state, (h, x)))
+        ft.vmap(lambda *state: ft.scan(partial(step, state), h, xs)[1])(params, buffers).sum().backward()
+        return buffers, [each.grad for each in params.values()]
+
+    assert_equal(run(ft.jit), run(no_remat), 1e-9)
+
+
+def test_remat_around_a_jitted_step_is_rolled():
+    h, _ = ft.scan(ft.remat(ft.jit(lambda h, _: (h.sin(), None))), x := leaf(), length=9)
+    assert [node.variable for node, _ in h.grad_fn.next_functions] == [x]
 
 
 @pytest.mark.parametrize("nest", ["grad", "vmap(grad)"])
 @pytest.mark.parametrize("form", ["plain step", *FORMS])
 def test_progress_covers_both_passes(form, nest, capsys):
-    f = lambda wrap, x: ft.scan(wrap(lambda h, _: (h.sin(), None)), x, length=9, progress=True)[0].sum()
+    step = lambda c, _: ((c[0].sin(), c[1] + c[0].sum()), None)
+    f = lambda wrap, x: ft.scan(wrap(step), (x, 0.0), length=9, progress=True)[0][1]
     FORMS.get(form, FORMS["jitted step"])(f, NESTS[nest], ft.jit if form in FORMS else no_remat)(torch.ones(2))
     lines = [line.split("\r")[-1].split() for line in capsys.readouterr().err.split("\n")[:-1]]
     assert [(words[1], words[3]) for words in (lines[0], lines[-1])] == [

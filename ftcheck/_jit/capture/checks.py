@@ -30,6 +30,7 @@ _READS_MEMORY = (Tensor.data_ptr, Tensor.__dlpack__, Tensor.untyped_storage, Ten
 _READS_VALUES = (Tensor.tolist, Tensor.numpy, Tensor.__array__)
 _FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
 _PRINTS = (Tensor.__format__, Tensor.__repr__)
+_REQUIRES_GRAD = vars(Tensor.__base__)["requires_grad"].__get__
 _HOOKS = (Tensor.register_hook, Tensor.retain_grad)
 _UNLIKE_IN_A_FAKE = (*_HOOKS, Tensor.storage_offset, Tensor.is_leaf, Tensor.grad_fn, Tensor.retains_grad)
 
@@ -90,13 +91,21 @@ class CheckCalls(TorchFunctionMode):
         super().__init__()
         self._inputs, self._fail = inputs, fail
         self.differentiated: list[Tensor] = []  # what `torch.autograd.grad` was asked for
+        self.answers: list[bool] = []  # to each time that the user's code has read a `requires_grad`
+        self.earlier_answers: Sequence[bool] = ()  # a derivative tracks other tensors, yet must branch alike
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         if func is torch.autograd.grad and blame.is_called_by_the_user():
             self.differentiated += args[1]
         if (failure := self.check(func, args)) is not None:
             self._fail(failure)
-        return func(*args, **(kwargs or {}))
+        result = func(*args, **(kwargs or {}))
+        if func == _REQUIRES_GRAD and blame.is_called_by_the_user():
+            count = len(self.answers)
+            self.answers.append(
+                result := self.earlier_answers[count] if count < len(self.earlier_answers) else result
+            )
+        return result
 
     def check(self, func: Any, args: Sequence[Any]) -> BaseException | None:
         attribute: Any = func.__self__ if type(func) is MethodWrapperType else None

@@ -53,6 +53,7 @@ class Captured:
     constant: list[int]
     reaches: list[set[int]]  # for each result, the inputs that its gradient flows to
     new_leaves: dict[int, tuple[bool, bool]]  # whether it is a parameter, and whether it needs a gradient
+    answers: list[bool]  # that it got for `requires_grad`
     edges: Edges
     has_custom_backward: bool  # so the user's Python runs in the backward pass
     obstacle: RunAsIs | None = None  # why the function cannot be called again for a derivative
@@ -138,6 +139,7 @@ class FirstCapture:
                 with arguments.settings.restored():
                     self._output = Flat(arguments.roots[0](*given[0], **given[1]), "output")
                 with traced_by(None):
+                    self._answers = list(self._trace.calls.answers)
                     self._results = [each for each in self._output.tensors if id(each) not in self._inputs]
                     self._edges = Edges.of(self._results)
                 has_hooks = not self._reads.attributes.isdisjoint(("register_hook", "register_prehook"))
@@ -235,6 +237,7 @@ class FirstCapture:
                 for i, each in enumerate(self._results)
                 if each.is_leaf and (each.requires_grad or tracing.is_parameter(each))
             },
+            answers=self._answers,
             edges=self._edges,
             has_custom_backward=self._is_custom,
         )

@@ -31,10 +31,12 @@ _FOLLOWED = (
 def is_followed(module: str) -> bool:
     """Whether what this module's code reads can depend on the user's objects."""
     package = module.partition(".")[0]
-    return module.startswith(_FOLLOWED) or not (package in _UNFOLLOWED or _is_standard(package))
+    is_generated = module.startswith("namedtuple_")  # its `__new__`
+    return module.startswith(_FOLLOWED) or not (is_generated or package in _UNFOLLOWED or is_standard(package))
 
 
-def _is_standard(package: str) -> bool:
+@functools.cache
+def is_standard(package: str) -> bool:
     """A user's module may have such a name too."""
     file = getattr(sys.modules.get(package), "__file__", None)
     return package in sys.stdlib_module_names and (not file or file.startswith(os.path.dirname(os.__file__)))

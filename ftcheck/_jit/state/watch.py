@@ -17,7 +17,7 @@ from torch.autograd import Function
 from ftcheck._jit.failures import RunAsIs
 from ftcheck._jit.state import boxes
 from ftcheck._jit.state.boxes import MISSING, Box, Contents
-from ftcheck._jit.state.lines import Chain, Label, Line, is_followed, lines_of, words_in
+from ftcheck._jit.state.lines import Chain, Label, Line, is_followed, is_standard, lines_of, words_in
 from ftcheck._jit.state.walk import Reads, Visit, Walk, is_same
 from ftcheck._torch.functorch import data_of
 from ftcheck._torch.tensors import FakeTensor
@@ -169,7 +169,8 @@ class Watch:
         if is_torchs:  # of its globals, only the tables of hooks change
             self.walk.add_globals(scope, [name for name in line.globals if name.endswith("_hooks")])
             return
-        self.walk.add_globals(scope, line.globals)
+        if not is_standard(scope.get("__name__", "").partition(".")[0]):  # whose globals never change
+            self.walk.add_globals(scope, line.globals)
         for name in line.imports:
             spellings = name, name.partition(".")[0], f"{scope.get('__package__')}.{name}"
             self.walk.add_globals(sys.modules, spellings)

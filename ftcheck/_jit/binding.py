@@ -15,8 +15,8 @@ from ftcheck._jit.capture.first import Captured
 from ftcheck._jit.capture.trace import Trace
 from ftcheck._jit.failures import Warnings
 from ftcheck._jit.graph import LOCK, Graph, graph_of
-from ftcheck._jit.nests import Function, Notes, Transform, Transposed, derived
-from ftcheck._jit.randomness import Draws
+from ftcheck._jit.nests import Function, Notes, Transform, Transposed, derived, is_plain_nest
+from ftcheck._jit.randomness import Draws, draws_differ
 from ftcheck._jit.signature import Meta
 from ftcheck._jit.state.guard import Guard
 from ftcheck._jit.state.watch import Options, Watch, current_watch
@@ -107,6 +107,7 @@ class Call:
         pairs = zip(tensors, self.captured.input_of, strict=True)
         self._untouched = [each if i is None else None for each, i in pairs]
         self.backward: tuple[Derivative, Traced] | None = None  # what its residuals are for
+        self.is_plain: bool | None = None  # whether its first run was outside torch.func
         self._roots = binding.guard.roots
         hidden = tensors[binding.arguments.count :] if self.captured.has_custom_backward else ()
         self._hidden = list(map(weakref.ref, hidden))
@@ -191,6 +192,8 @@ class Call:
         ]
 
     def run_as_python(self, nest: Sequence[Transform], inputs: Sequence[Tensor], notes: Notes) -> Results:
+        if self.captured.graph.draws_by_level and self.is_plain != is_plain_nest(nest):
+            raise draws_differ()
         with (
             self.draws.around(None) if self.captured.graph.draws else nullcontext(),
             LOCK,

@@ -61,6 +61,17 @@ class Graph:
     def graph(self) -> "Graph":
         return self
 
+    @cached_property
+    def draws_by_level(self) -> bool:
+        """Whether the function may draw otherwise under torch.func, where a dropout mask is contiguous."""
+        return any(
+            bool(by_digest[node.args[0]].draws)
+            if node.target is DRAW
+            else not all(map(Tensor.is_contiguous, nodes.tensors_of(node)))
+            for node in self.module.graph.nodes
+            if nodes.draws(node)
+        )
+
     def fits(self, inputs: Sequence[Tensor]) -> bool:
         return all(inputs[i].storage_offset() == offset for i, offset in self.offsets.items())
 

@@ -184,6 +184,11 @@ def derived(fn: Function, nest: Sequence[Transform], notes: Notes) -> Function:
     return fn
 
 
+def is_plain_nest(nest: Sequence[Transform]) -> bool:
+    """Whether the function runs outside torch.func."""
+    return all(isinstance(each, Forward | Transposed) and each.is_plain for each in nest)
+
+
 def name_of(nest: Sequence[Transform], name: str) -> str:
     """As the user would have written the nest."""
     for transform in nest:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ftcheck._jit.binding import Call, Derivative, Traced
 from ftcheck._jit.failures import RunAsIs
-from ftcheck._jit.nests import Batched, Forward, Notes, Tangent, Transform, Transposed, name_of
+from ftcheck._jit.nests import Batched, Forward, Notes, Tangent, Transform, Transposed, is_plain_nest, name_of
 from ftcheck._jit.observer import GraphObserver, GraphRun
 from ftcheck._jit.passes.partition import partition
 from ftcheck._jit.signature import is_plain, meta_of
@@ -97,6 +97,8 @@ class Staged(Program):
 
     def run(self, inputs: Sequence[Tensor]) -> Results:
         call, count = self.call, len(self.call.captured.inputs)
+        if call.is_plain is None:
+            call.is_plain = is_plain_nest(self.derivative.nest)
         if len(inputs) > count:  # one layout for tangents and cotangents, so one graph for every layer
             with without_transforms():
                 inputs = [*inputs[:count], *map(packed, inputs[count:])]

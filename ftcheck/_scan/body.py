@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 
 from ftcheck._jit.binding import Binding, Call, Traced
-from ftcheck._jit.callees import DRAW
 from ftcheck._jit.failures import RunAsIs
 from ftcheck._jit.graph import Graph
 from ftcheck._jit.nests import Transform, Transposed
@@ -63,15 +62,7 @@ class Body:
         self.outputs = [*outputs[:carried], *new.values(), *outputs[carried:]]  # among the operands and results
         self.metas: list[Meta] = [metas[at].packed() for at in self.outputs]  # type: ignore[union-attr]
         self.draws, self.generators = bool(captured.graph.draws), binding.guard.generators
-        self.drawn = [
-            each
-            for node in captured.graph.module.graph.nodes
-            if nodes.draws(node) and node.target is not DRAW
-            for each in nodes.tensors_of(node)
-        ]
-        # For a tensor that is not contiguous, torch.func lays a dropout mask out otherwise than plain autograd.
-        has_a_loop = any(node.target is DRAW for node in captured.graph.module.graph.nodes)
-        self.draws_by_level = has_a_loop or not all(each.is_contiguous() for each in self.drawn)
+        self.draws_by_level = captured.graph.draws_by_level
         self.requires_grad = [tensors[at].requires_grad for at in order]
         # Dropout may pick another kernel then, and `torch.autograd.grad` fails otherwise.
         self.depends_on_tracking = self.draws or bool(captured.differentiated)
@@ -98,6 +89,7 @@ class Body:
             return self._call
         new = copy.copy(self._call)
         vars(new).pop("draws", None)
+        new.is_plain = None
         return new
 
     def __call__(self, carry: Sequence[Tensor], x: Sequence[Tensor], shared: Sequence[Tensor]) -> list[Tensor]:

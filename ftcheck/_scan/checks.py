@@ -4,8 +4,10 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from ftcheck._jit.callees import DRAW
 from ftcheck._jit.capture.edges import is_entangled
 from ftcheck._jit.failures import RunAsIs
+from ftcheck._jit.passes import nodes
 from ftcheck._jit.signature import atom_key, meta_of, overlap
 from ftcheck._scan.body import Body
 from ftcheck._scan.op import is_recorded
@@ -70,7 +72,10 @@ def draws(body: Body, tensors: Sequence[Tensor]) -> None:
     if not all(each and each.is_contiguous for each in (*given, *results)):
         raise RunAsIs("it draws random numbers, and its carry or x is not contiguous", "Call contiguous().")
     # A tape rewinds one generator for an op.
-    devices = body.captured.graph.devices | {each.device for each in body.drawn}
+    drawing = (
+        node for node in body.captured.graph.module.graph.nodes if nodes.draws(node) and node.target is not DRAW
+    )
+    devices = body.captured.graph.devices | {each.device for node in drawing for each in nodes.tensors_of(node)}
     if is_recorded() and (body.generators or len(devices) > 1):
         raise RunAsIs(
             "it may draw from a generator other than its device's default", "Pass the noise in as xs."

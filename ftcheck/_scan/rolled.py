@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, UntypedStorage
 
-from ftcheck._jit.nests import Batched, Forward, Notes, Tangent, Transform, Transposed, derived
+from ftcheck._jit.nests import Batched, Forward, Notes, Tangent, Transform, Transposed, derived, is_plain_nest
 from ftcheck._jit.randomness import draws_differ
 from ftcheck._jit.signature import Meta
 from ftcheck._plan.binomial import fewest_checkpoints
@@ -87,11 +87,6 @@ class _Loop(NamedTuple):
     def is_backward(self) -> bool:
         return any(type(each) is Transposed for each in self.nest)
 
-    @property
-    def is_plain(self) -> bool:
-        """Whether its steps run outside torch.func."""
-        return all(isinstance(each, Forward | Transposed) and each.is_plain for each in self.nest)
-
     def __call__(self, notes: Notes, inputs: Sequence[Tensor]) -> Results:
         inputs, draws = list(inputs), self.body.new_call().draws if self.body.draws else None
         if draws and self.has_drawn:
@@ -143,7 +138,7 @@ class _Loop(NamedTuple):
             with outside_everything():
                 size = len(self.body.new_call().draws.now().packed())
             metas.append(_TOKEN.stacked(size).stacked(2))
-        layouts = (self.is_plain,) if self.body.draws_by_level else ()
+        layouts = (is_plain_nest(self.nest),) if self.body.draws_by_level else ()
         return LoopOp(lambda inputs: self(Notes(), inputs), metas, self.body.captured.graph, layouts)(
             inputs, draws
         )
@@ -208,8 +203,8 @@ class _Rolled(Program):
 
     def run(self, inputs: Sequence[Tensor]) -> Results:
         loop, notes = self.loop._replace(has_drawn=bool(self.drawn)), Notes()
-        self.drew_plainly[:] = self.drew_plainly or [loop.is_plain]
-        if loop.body.draws_by_level and self.drew_plainly != [loop.is_plain]:
+        self.drew_plainly[:] = self.drew_plainly or [is_plain_nest(loop.nest)]
+        if loop.body.draws_by_level and self.drew_plainly != [is_plain_nest(loop.nest)]:
             raise draws_differ()
         given = [*inputs, *(self.token if loop.has_token else ()), *self.drawn]
         results: list[Any] = loop.as_one_op(given) if is_recorded() else loop(notes, given)

@@ -145,9 +145,10 @@ class Roller(NamedTuple):
         with down_to(0), Bare():
             carried = [_example(meta_of(each), has) for each, has in zip(carry.tensors, tracked, strict=True)]
             x = [_example(meta_of(each).unstacked(), each.requires_grad) for each in xs.tensors]
-        fn, args = self.fn, (carry.rebuild(carried), xs.rebuild(x))
-        if type(fn) is partial:  # its tensors are arguments then, so no cache holds on to them
-            fn, args = _bound_step, (*args, fn.func, fn.args, fn.keywords)
+        fn: Callable[..., Any] = self.fn
+        args: tuple[Any, ...] = (carry.rebuild(carried), xs.rebuild(x))
+        if type(bound := self.fn) is partial:  # its tensors are arguments then, so no cache holds on to them
+            fn, args = _bound_step, (*args, bound.func, bound.args, bound.keywords)
         if (found := self.cache.find(Arguments(fn, args, {}))) is None:
             return None
         if found.binding.captured.obstacle is not None:
@@ -167,6 +168,14 @@ def _example(meta: Meta, requires_grad: bool) -> Tensor:
     return example
 
 
+def _laid_out_like(last: Tensor, first: Tensor) -> Tensor:
+    """Most ops keep a layout such as channels_last, and a later `view` may rely on it."""
+    if first.is_contiguous() or 0 in first.stride():
+        return last
+    order = sorted(range(first.dim()), key=first.stride, reverse=True)
+    return last.permute(order).contiguous().permute([order.index(dim) for dim in range(first.dim())])
+
+
 def _run(captured: _Captured, span: Span) -> tuple[Any, Any]:
     body, tensors = captured.body, captured.tensors
     with no_torch_function():
@@ -179,4 +188,4 @@ def _run(captured: _Captured, span: Span) -> tuple[Any, Any]:
         tensors[at].copy_(value)
     stacked = lambda leaf: torch.tensor(leaf).repeat(span.length) if isinstance(leaf, numbers.Number) else leaf
     ys = captured.y.rebuild(results[body.carried :], list(map(stacked, captured.y.leaves)))
-    return captured.carry.rebuild(results[: body.visible]), ys
+    return captured.carry.rebuild(map(_laid_out_like, results[: body.visible], tensors)), ys

@@ -1,5 +1,7 @@
 """torch's ops and modules inside and around jit: right, or a `RematError`. `--all-opinfos` runs all of them."""
 
+import contextlib
+
 import optree
 import pytest
 import torch
@@ -83,10 +85,8 @@ def test_module(info, training, device):
             continue
         module = info.module_cls(*sample.constructor_input.args, **sample.constructor_input.kwargs)
         args, kwargs = sample.forward_input.args, sample.forward_input.kwargs
-        with torch.no_grad():
-            module.to(device).train(training)(
-                *optree.tree_map(copied, args), **kwargs
-            )  # a lazy one fills itself
+        with torch.no_grad(), contextlib.suppress(RuntimeError):  # `compare` skips what torch cannot run
+            module.to(device).train(training)(*optree.tree_map(copied, args), **kwargs)  # fills a lazy one
         state = dict(module.named_parameters()) | dict(module.named_buffers())
         compared += compare(lambda *given: functional_call(module, *given), (state, args, kwargs))
     if not compared:

@@ -371,6 +371,12 @@ def test_dropout_on_a_transposed_tensor_inside_jit(nest, float64):
     assert_rolls_exactly(transposed_dropout, "jit around the scan", nest)
 
 
+def test_the_last_carry_is_laid_out_as_the_first():
+    init = torch.randn(2, 3, 4, 5).contiguous(memory_format=torch.channels_last)
+    last, _ = ft.scan(ft.jit(lambda h, _: (h * 2, None)), init, length=3)
+    assert last.stride() == init.stride() and torch.equal(last, init * 8)
+
+
 def test_batched_cotangents(float64):
     x = leaf(3)
     jacobian = lambda wrap: torch.autograd.grad(

@@ -22,9 +22,9 @@ _SMALL = 52 * 2**20  # bytes of checkpoints that are not worth a repeated step
 
 
 def _room_for(carry: Flat, length: int) -> int:
-    """The checkpoints that cost little. With more than the root, no step would be repeated much less."""
+    """Those that cost little. With sqrt(2 length) no step is repeated twice, and the rest is for residuals."""
     size = sum(each.numel() * each.element_size() for each in carry.tensors) * (functorch.batch_size() or 1)
-    return min(_SMALL // max(size, 1), math.isqrt(4 * length))
+    return min(_SMALL // max(size, 1), math.isqrt(2 * length) + 16)
 
 
 def _check_count(value: Any, name: str, least: int) -> None:
@@ -57,7 +57,7 @@ def scan(
         length: The number of steps.
         reverse: Go from the last element to the first. The ys stay in the order of `xs`.
         checkpoints: The most carries to hold for the backward pass. The default is 1.5 log2(length). A
-            rolled loop holds up to 2 sqrt(length) as long as they fit in 52 MiB.
+            rolled loop holds up to sqrt(2 length) + 16 as long as they fit in 52 MiB.
         progress: Show on stderr how far the forward and the backward pass have come.
 
     Returns:

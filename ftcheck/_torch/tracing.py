@@ -22,8 +22,6 @@ _PROXIES = "torch.fx.experimental.proxy_tensor"  # slow to import
 
 _OF_A_FAKE = re.compile(r"_?fake_\w+|_\w+_memo\w*|constant|real_tensor|pytype|dispatch_keys")
 
-# Its patterns slow a scaled softmax down, and would swap in kernels that the function did not ask for.
-_OPTIONS = {"pattern_matcher": False}
 EFFICIENT_ZEROS = private("torch:ops.aten._efficientzerotensor.default")
 MODULE_TABLES = ("_parameters", "_buffers")  # the attributes in which a module keeps its tensors
 TRACER_MODULES = ("torch._dynamo", "torch._subclasses", "torch._higher_order_ops", "torch.fx")
@@ -124,7 +122,7 @@ def inductor(graph: fx.GraphModule, tensors: Sequence[Tensor]) -> Callable[..., 
     """Raises FileNotFoundError if there is no C++ compiler."""
     no_compiler = private("torch._inductor.exc:InvalidCxxCompiler")
     try:
-        compiled: Callable[..., Any] = private("torch._inductor:compile")(graph, list(tensors), _OPTIONS)
+        compiled: Callable[..., Any] = private("torch._inductor:compile")(graph, list(tensors))
     except Exception as error:
         if no_compiler.__name__ in f"{type(error).__name__} {error}":
             raise FileNotFoundError from error

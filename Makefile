@@ -6,7 +6,7 @@ VENV ?= $(if $(filter $(PINNED),$(TORCH)),.venv,.venv-$(TORCH))
 BIN := $(abspath $(VENV))/bin
 PYTEST := $(BIN)/python -m pytest -n 2
 
-.PHONY: demo test test-opinfo test-fuzz lint bench
+.PHONY: demo test test-opinfo test-derivatives test-fuzz lint bench
 
 demo: $(VENV)/.has-examples
 	$(BIN)/python examples/clean_labels.py
@@ -16,6 +16,9 @@ test: $(VENV)/.has-examples $(VENV)/.has-models $(VENV)/.has-test
 
 test-opinfo: $(VENV)/.has-test
 	$(PYTEST) tests/tape/test_opinfo.py tests/jit/test_databases.py --all-opinfos
+
+test-derivatives: $(VENV)/.has-test
+	$(PYTEST) tests/rules/test_every_op.py --all-opinfos
 
 test-fuzz: $(VENV)/.has-test
 	$(PYTEST) tests/test_random_programs.py --hypothesis-profile long

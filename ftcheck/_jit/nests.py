@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from ftcheck._program.program import Batch, Mask, Results, Reverse
+from ftcheck._program.program import Batch, Mask, Results, Reverse, merged
 from ftcheck._rules.routing import exact_layers
 from ftcheck._torch import functorch
 from ftcheck._transforms import levels
@@ -32,11 +32,6 @@ class Notes:
     unbatched: list[frozenset[int]] = field(default_factory=list)  # the results without each batch
     constant: list[int] | None = None  # the results that the first forward pass does not track
     end_forward: Callable[[], None] = lambda: None
-
-
-def _merged(inputs: Sequence[Tensor], mask: Mask, chosen: Sequence[Tensor]) -> list[Tensor]:
-    remaining = iter(chosen)
-    return [next(remaining) if is_chosen else each for each, is_chosen in zip(inputs, mask, strict=True)]
 
 
 def _call(body: Callable[[list[Tensor]], Any], chosen: list[Tensor]) -> levels.Call:
@@ -63,7 +58,7 @@ class Batched(NamedTuple):
         mapped: list[int] = []
 
         def body(index: Tensor, chosen: list[Tensor]) -> list[Any]:
-            results.extend(fn(_merged(inputs, self.mask, chosen)))
+            results.extend(fn(merged(inputs, self.mask, chosen)))
             level = functorch.current_level()
             mapped.extend(
                 i
@@ -88,7 +83,7 @@ class Tangent(NamedTuple):
         primals, moving = inputs[: len(self.mask)], list[int]()
 
         def body(chosen: list[Tensor]) -> tuple[list[Any], Results]:
-            results = fn(_merged(primals, self.mask, chosen))
+            results = fn(merged(primals, self.mask, chosen))
             has_tangent = lambda each: each is not None and forward_ad.unpack_dual(each).tangent is not None
             moving.extend(i for i, each in enumerate(results) if has_tangent(each))
             return [*(results[i] for i in moving), chosen[0]], results
@@ -106,7 +101,7 @@ class _Pass:
 
         def body(chosen: list[Tensor]) -> tuple[list[Any], Results]:
             self._chosen.extend(chosen)
-            results = fn(_merged(inputs, mask, chosen))
+            results = fn(merged(inputs, mask, chosen))
             self.constant = [i for i, each in enumerate(results) if each is not None and not each.requires_grad]
             pairs = enumerate(compress(results, used))
             self._live.update({i: each for i, each in pairs if each is not None and each.requires_grad})

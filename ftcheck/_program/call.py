@@ -26,6 +26,7 @@ from ftcheck._torch.dispatch import no_torch_function
 from ftcheck._torch.functorch import Level, SingleLevelFunction, single_level_functions
 from ftcheck._torch.messages import MODIFIED_IN_PLACE
 from ftcheck._torch.tensors import version
+from ftcheck._util.trees import is_inexact
 from ftcheck.errors import RematError
 
 
@@ -63,7 +64,9 @@ def _jvp(program: Program, inputs: list[Tensor], level: Level) -> Results:
     results = _below(program.tangent(mask), given, level)
     half = len(results) // 2
     return [
-        primal if primal is None or tangent is None else forward_ad.make_dual(_unexpanded(primal), tangent)
+        primal
+        if primal is None or tangent is None or not is_inexact(tangent)
+        else forward_ad.make_dual(_unexpanded(primal), tangent)
         for primal, tangent in zip(results[:half], results[half:], strict=True)
     ]
 

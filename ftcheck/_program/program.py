@@ -2,12 +2,18 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Container, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 Mask = tuple[bool, ...]
 Results = list[Tensor | None]
+
+
+def merged(values: Sequence[Any], mask: Mask, chosen: Sequence[Any]) -> list[Any]:
+    """`values`, with `chosen` in place of those in `mask`."""
+    remaining = iter(chosen)
+    return [next(remaining) if is_chosen else each for each, is_chosen in zip(values, mask, strict=True)]
 
 
 class Batch(NamedTuple):

@@ -5,11 +5,13 @@ choice waits for the backward pass, and elementary ops run only if that is diffe
 """
 
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ftcheck._program.program import Mask, merged
 from ftcheck._torch.autograd import hooks_removed, in_dual_level
 from ftcheck._torch.functorch import is_tracked, unwrap_dead
 from ftcheck._util.state import Precision
@@ -28,20 +30,15 @@ def _pull(fn: Callable[..., Any], primals: Sequence[Tensor], cotangents: Any) ->
 class LayerCall:
     """A layer in its two forms, each a function of the call's tensors. It holds none of them."""
 
-    def __init__(
-        self, fused: Callable[..., Tensor], elementary: Callable[..., Tensor], tracked: list[bool]
-    ) -> None:
+    def __init__(self, fused: Callable[..., Tensor], elementary: Callable[..., Tensor], tracked: Mask) -> None:
         self.fused, self.elementary, self.precision = fused, elementary, Precision()
         self.tracked = tracked
 
     def select(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        return [tensor for tensor, tracked in zip(tensors, self.tracked, strict=True) if tracked]
+        return list(compress(tensors, self.tracked))
 
     def spread(self, selected: Sequence[Tensor], others: Sequence[Any]) -> list[Any]:
-        remaining = iter(selected)
-        return [
-            next(remaining) if tracked else other for other, tracked in zip(others, self.tracked, strict=True)
-        ]
+        return merged(others, self.tracked, selected)
 
     def gradients(self, form: Callable[..., Tensor], cotangent: Tensor, tensors: Sequence[Tensor]) -> Gradients:
         def layer(*selected: Tensor) -> Tensor:
@@ -85,7 +82,8 @@ class FusedGradients(torch.autograd.Function):
 
     @staticmethod
     def forward(call: LayerCall, cotangent: Tensor, *tensors: Tensor) -> Gradients:
-        return call.gradients(call.fused, cotangent, tensors)
+        gradients = call.gradients(call.fused, cotangent, tensors)
+        return tuple(each.clone() if each is cotangent else each for each in gradients)  # it is saved too
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Gradients) -> None:

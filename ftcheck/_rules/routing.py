@@ -2,29 +2,34 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from functools import cache
+from contextlib import contextmanager, nullcontext, suppress
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from ftcheck._rules import tangents
 from ftcheck._rules.fused import FusedResult, LayerCall
+from ftcheck._rules.reverse import by_reverse
 from ftcheck._rules.softmax import SOFTMAXES, softmax_call
-from ftcheck._rules.table import CALLERS, LAYERS, Layer, Trust
+from ftcheck._rules.table import CALLERS, CHOICES, IN_PLACE, LAYERS, Layer, Trust
 from ftcheck._torch import functorch
-from ftcheck._torch.autograd import in_dual_level
+from ftcheck._torch.autograd import forward_grad_enabled, in_dual_level
 from ftcheck._torch.nodes import norm_order, sequence_number
-from ftcheck._torch.overrides import body_of, find_mode
+from ftcheck._torch.ops import is_custom
+from ftcheck._torch.overrides import body_of, custom_function_call, find_mode
 from ftcheck._util.sites import user_site
+from ftcheck._util.trees import is_inexact
 from ftcheck.errors import RematError
 
 Function = Callable[..., Any]
 
 _signature = cache(inspect.signature)
-_SUSPECTS = {*LAYERS, *CALLERS, *SOFTMAXES, torch.autograd.grad}
+_SUSPECTS = {*LAYERS, *CHOICES, *IN_PLACE, *CALLERS, torch.autograd.grad}
 _DEFAULT_OVERRIDES = Tensor.__torch_function__.__func__, nn.Parameter.__torch_function__  # type: ignore[attr-defined]
+_NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
 
 
 def _overrides_functions(cls: Any) -> bool:
@@ -37,6 +42,7 @@ class ExactLayers(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.grad_levels: set[int] = set()  # those whose pullback will run once, and not under a vmap
+        self.lost_tangent = ""  # the first custom op that was given one
         self._left_a_norm_fused = False
 
     def __torch_function__(
@@ -47,67 +53,97 @@ class ExactLayers(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
-        if (
-            func not in _SUSPECTS
-            or (func in SOFTMAXES and (not in_dual_level() or torch.compiler.is_dynamo_compiling()))
-            or any(map(_overrides_functions, types))
-        ):
+        if torch.compiler.is_dynamo_compiling():  # the graph's calls come here again when it runs
             return func(*args, **kwargs)
-        if func in SOFTMAXES:
-            result = softmax_call(*args, **kwargs)
-            return func(*args, **kwargs) if result is NotImplemented else result
+        is_forward = in_dual_level()
+        if not (is_forward or func in _SUSPECTS) or any(map(_overrides_functions, types)):
+            return func(*args, **kwargs)
+        if is_forward and (result := self._in_forward_mode(func, args, kwargs)) is not NotImplemented:
+            return result
+        if func not in _SUSPECTS or kwargs.get("out") is not None:
+            return func(*args, **kwargs)
         if func is torch.autograd.grad:
             self._check_order(args[0], args[1], kwargs)
             return func(*args, **kwargs)
         if func in CALLERS:
             with self:
                 return body_of(func)(*args, **kwargs)
-        return self._route(func, LAYERS[func], args, kwargs)
+        pure = IN_PLACE.get(func, func)
+        layer = CHOICES[pure](*args, **kwargs) if pure in CHOICES else LAYERS[pure]
+        if layer is not None and pure is func:
+            return self._route(func, layer, args, kwargs)
+        if layer is not None and args and _is_differentiated(_tensors(args, kwargs)):
+            return args[0].copy_(self._route(pure, layer, (args[0].clone(), *args[1:]), kwargs))
+        return func(*args, **kwargs)
+
+    def _in_forward_mode(self, func: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """The result of a call that needs care only for its tangent, or NotImplemented."""
+        if func in tangents.ARITHMETIC:
+            return tangents.scalar_arithmetic(func, args, kwargs)
+        if func in SOFTMAXES:
+            return softmax_call(*args, **kwargs)
+        if func is custom_function_call and functorch.jvp_levels():
+            return func(tangents.seen_by_outer_levels(args[0], exact_layers), *args[1:], **kwargs)
+        if not (is_custom(func) and forward_grad_enabled() and torch.is_grad_enabled()):
+            return NotImplemented
+        result = func(*args, **kwargs)
+        if (marked := tangents.with_unknown_tangents(result, (args, kwargs))) is not result:
+            self.lost_tangent = self.lost_tangent or f"{func} at {user_site()}"
+        return marked
 
     def _route(self, fused: Function, layer: Layer, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Run a layer in the form that the first matching rule gives.
 
-        1. A norm, at no more than the two orders that it gets right: fused.
-        2. Arguments that fit no elementary form: fused, so that torch names any mistake.
-        3. Arguments on which the kernel fails even at first order: elementary.
-        4. A layer that reverse mode gets right: elementary only if its tangent is differentiated.
-        5. Forward mode: elementary.
+        1. A layer that reverse mode gets right, where no tangent can go wrong: fused.
+        2. Such a layer with no elementary form: as a program that takes its tangents by reverse mode.
+        3. Arguments that fit no elementary form: fused, so that torch names any mistake.
+        4. Arguments on which the kernel fails even at first order: elementary.
+        5. A norm, at no more than the two orders that it gets right: fused.
         6. Arguments of which no derivative is taken: fused.
-        7. A second derivative: elementary.
+        7. Forward mode, a second derivative, or a kernel that is not trusted at first order: elementary.
         8. A call that cannot be repeated, as with dropout: elementary only if plain autograd adds an order.
         9. Otherwise fused, under a `FusedResult`, since plain autograd may yet add any number of orders.
         """
-        given = (*args, *kwargs.values())
-        leaves = (each for arg in given for each in (arg if type(arg) in (list, tuple) else (arg,)))
-        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-        forward, depth = in_dual_level(), _depth()
+        tensors, forward, depth = _tensors(args, kwargs), in_dual_level(), _depth()
         plain = torch.is_grad_enabled() and any(functorch.data_of(each).requires_grad for each in tensors)
+        by_tangent = layer.trust in (Trust.REVERSE, Trust.REVERSE_ONLY)
+        if by_tangent and not (self._meets_a_wrong_tangent(layer.trust, plain) and _is_differentiated(tensors)):
+            return fused(*args, **kwargs)  # rule 1
+        if (form := layer.elementary) is None:  # rule 2
+            is_bare = forward and not functorch.jvp_levels()  # a program cannot run under forward_ad alone
+            return fused(*args, **kwargs) if is_bare else by_reverse(fused, *args, **kwargs)
+        if (bound := _bind(form, args, kwargs)) is None:  # rule 3
+            return fused(*args, **kwargs)
 
         def run(*, elementary: bool) -> Any:
-            return _elementary(fused, layer, args, kwargs) if elementary else fused(*args, **kwargs)
+            result = form(*bound.args, **bound.kwargs) if elementary else NotImplemented
+            return fused(*args, **kwargs) if result is NotImplemented else result
 
-        if layer.trust is Trust.SECOND_ORDER and not plain and (depth < 2 or self._is_over_grad()):  # rule 1
+        if layer.always_fails(bound.arguments):  # rule 4
+            return run(elementary=True)
+        if layer.trust is Trust.SECOND_ORDER and not plain and (depth < 2 or self._is_over_grad()):  # rule 5
             self._left_a_norm_fused = True
             return run(elementary=False)
-        try:
-            bound = _signature(layer.elementary).bind(*args, **kwargs)
-        except TypeError:  # rule 2
+        if not _is_differentiated(tensors):  # rule 6
             return run(elementary=False)
-        bound.apply_defaults()
-        if layer.always_fails(bound.arguments):  # rule 3
-            return run(elementary=True)
-        if layer.trust is Trust.REVERSE:  # rule 4
-            return run(elementary=forward and (plain or depth > 1))
-        if forward:  # rule 5
-            return run(elementary=True)
-        if not torch.is_grad_enabled() or not any(map(functorch.is_tracked, tensors)):  # rule 6
-            return run(elementary=False)
-        if depth > 1:  # rule 7
+        if forward or depth > 1 or by_tangent or layer.trust is Trust.NONE:  # rule 7
             return run(elementary=True)
         if (repeatable := layer.repeatable(bound.arguments)) is None:  # rule 8
             return run(elementary=plain and depth > 0)
+        result = layer.first_order(*bound.args, **bound.kwargs) if layer.first_order else run(elementary=False)
         bound.arguments = dict(repeatable)  # rule 9
-        return _with_exact_derivatives(run(elementary=False), fused, layer, bound)
+        return _with_exact_derivatives(result, layer.first_order or fused, form, bound)
+
+    def _meets_a_wrong_tangent(self, trust: Trust, plain: bool) -> bool:
+        """Whether a level may push a tangent through the op or its backward pass, with another one outside it.
+
+        A `vjp` counts, since its pullback may be called under `jvp`.
+        """
+        if in_dual_level() and not functorch.jvp_levels():
+            return True  # forward_ad has no level to count
+        levels = [level for kind, level in functorch.active_levels() if kind != "Vmap"]
+        inner = levels if plain or trust is Trust.REVERSE_ONLY else levels[1:]
+        return not self.grad_levels.issuperset(inner)
 
     def _check_order(self, outputs: Any, inputs: Any, options: dict[str, Any]) -> None:
         """`torch.autograd.grad` adds an order that the norms could not foresee when they ran."""
@@ -145,33 +181,49 @@ def _depth() -> int:
     return kinds.count("Grad") + (kinds.count("Jvp") or in_dual_level())  # forward_ad has no level
 
 
-def _elementary(fused: Function, layer: Layer, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    result = layer.elementary(*args, **kwargs)
-    return fused(*args, **kwargs) if result is NotImplemented else result
+def _tensors(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    given = (*args, *kwargs.values())
+    leaves = (each for arg in given for each in (arg if type(arg) in (list, tuple) else (arg,)))
+    return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+
+
+def _is_differentiated(tensors: Sequence[Tensor]) -> bool:
+    if in_dual_level():
+        return any(map(is_inexact, tensors))
+    return torch.is_grad_enabled() and any(map(functorch.is_tracked, tensors))
+
+
+def _bind(form: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> inspect.BoundArguments | None:
+    """The arguments by the form's names for them, whichever spelling of the op they were meant for."""
+    options = {_NUMPY_NAMES.get(name, name): each for name, each in kwargs.items() if name != "out"}
+    first = [] if args else [options.pop(name) for name in ("self", "input", "A") if name in options]
+    for attempt in ((args, kwargs), ((*first, *args), options)):
+        with suppress(TypeError):
+            bound = _signature(form).bind(*attempt[0], **attempt[1])
+            bound.apply_defaults()
+            return bound
+    return None
 
 
 def _with_exact_derivatives(
-    result: Tensor, fused: Function, layer: Layer, bound: inspect.BoundArguments
+    result: Tensor, fused: Function, form: Function, bound: inspect.BoundArguments
 ) -> Any:
     tensors = {name: value for name, value in bound.arguments.items() if isinstance(value, Tensor)}
     names, signature = list(tensors), bound.signature
     others = {name: value for name, value in bound.arguments.items() if name not in tensors}
 
-    def arguments(values: Sequence[Tensor]) -> tuple[Sequence[Any], dict[str, Any]]:
+    def run(fn: Function, *values: Tensor) -> Any:
         filled = inspect.BoundArguments(signature, {**others, **dict(zip(names, values, strict=True))})
-        return filled.args, filled.kwargs
+        result = fn(*filled.args, **filled.kwargs)
+        return run(fused, *values) if result is NotImplemented else result
 
-    def run_fused(*values: Tensor) -> Any:
-        args, kwargs = arguments(values)
-        return fused(*args, **kwargs)
-
-    tracked = [functorch.is_tracked(tensor) for tensor in tensors.values()]
-    call = LayerCall(run_fused, lambda *values: _elementary(fused, layer, *arguments(values)), tracked)
+    tracked = tuple(map(functorch.is_tracked, tensors.values()))
+    call = LayerCall(partial(run, fused), partial(run, form), tracked)
     return FusedResult.apply(call, result, *tensors.values())
 
 
 @contextmanager
-def exact_layers(*, is_grad: bool = False) -> Iterator[None]:
+def exact_layers(*, is_grad: bool = False) -> Iterator[ExactLayers]:
     """Around the user's function, inside the level of a transform."""
     active = find_mode(ExactLayers)
     mode, level = active or ExactLayers(), functorch.current_level()
@@ -179,6 +231,7 @@ def exact_layers(*, is_grad: bool = False) -> Iterator[None]:
         mode.grad_levels.add(level)
     try:
         with nullcontext() if active else mode:
-            yield
+            yield mode
     finally:
-        mode.grad_levels.discard(level)
+        if is_grad:
+            mode.grad_levels.discard(level)

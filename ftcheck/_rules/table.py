@@ -4,6 +4,7 @@ The replacements are written here wherever torch's decomposition will not do. Th
 lose their dropout, `huber_loss` has no curvature at zero, `soft_margin_loss` overflows, `pdist` has NaN
 derivatives, `multilabel_margin_loss` counts ignored labels, and `hardsigmoid` and `multi_margin_loss` leave
 their kernels at a kink. Those of the norms and of `grid_sample` cover only some of their cases.
+The rows come from the sweep in tests/rules/test_every_op.py.
 """
 
 import enum
@@ -14,28 +15,44 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ftcheck._rules import activations, lookups, losses, norms, recurrent
+from ftcheck._rules.forms import (
+    activations,
+    linalg,
+    lookups,
+    losses,
+    norms,
+    pointwise,
+    recurrent,
+    scans,
+    scatters,
+)
+from ftcheck._rules.forms.precision import anchored, widened
 from ftcheck._torch import functorch, overrides
+from ftcheck._torch.overrides import spellings
 
 Arguments = dict[str, Any]
+Function = Callable[..., Any]
 
 
 class Trust(enum.Enum):
     """How far a fused layer's derivatives are right."""
 
+    NONE = enum.auto()
     FIRST_ORDER = enum.auto()  # one reverse derivative
     SECOND_ORDER = enum.auto()  # one derivative, or a second over `grad` with no vmap
     REVERSE = enum.auto()  # any number of reverse derivatives, or a forward one alone
+    REVERSE_ONLY = enum.auto()  # any number of reverse derivatives, and no forward one
 
 
 class Layer(NamedTuple):
     """One row of the table: a layer's elementary form, and when to use it."""
 
-    elementary: Callable[..., Any]
+    elementary: Function | None  # None to take its forward derivatives by reverse mode
     trust: Trust
     always_fails: Callable[[Arguments], bool] = lambda _: False  # even at first order
     # Arguments for a second call with the same result and no effect, or None if there are none.
     repeatable: Callable[[Arguments], Arguments | None] = lambda arguments: arguments
+    first_order: Function | None = None  # stands in for the kernel where one reverse derivative is taken
 
 
 def _without_statistics(arguments: Arguments) -> Arguments:
@@ -54,51 +71,184 @@ def _under_vmap(_: Arguments) -> bool:
     return functorch.batch_size() is not None
 
 
-def _has_no_ctc_kernel(arguments: Arguments) -> bool:
-    return _under_vmap(arguments) or not isinstance(arguments["input_lengths"], Tensor)
+def _mixes_dtypes_under_vmap(arguments: Arguments) -> bool:
+    dtypes = {each.dtype for each in arguments.values() if isinstance(each, Tensor)}
+    return len(dtypes) > 1 and _under_vmap(arguments)
 
 
-LAYERS: dict[Callable[..., Any], Layer] = {
+def _named(names: str, layer: Layer) -> dict[Function, Layer]:
+    return {func: layer for name in names.split() for func in spellings(name)}
+
+
+def _anchored(form: Function, kernel: Function, trust: Trust = Trust.FIRST_ORDER) -> Layer:
+    return Layer(anchored(form, kernel), trust)
+
+
+def _native(kernel: Function, form: Function) -> Layer:
+    return Layer(norms.with_statistics(kernel, form), Trust.SECOND_ORDER, repeatable=lambda _: None)
+
+
+def _ctc(wrap: Callable[[Function], Function]) -> Layer:
+    form, first_order = (
+        widened(wrap(each), "ctc_loss.Tensor") for each in (losses.ctc_loss, losses.normalized_ctc_loss)
+    )
+    return Layer(form, Trust.FIRST_ORDER, _under_vmap, first_order=first_order)
+
+
+_BY_REVERSE = Layer(None, Trust.REVERSE)
+
+_LAYERS: dict[Function, Layer] = {
     # Their backward kernels treat the saved mean and variance as constants, and give wrong numbers.
-    torch.layer_norm: Layer(norms.layer_norm, Trust.SECOND_ORDER),
-    F.layer_norm: Layer(norms.functional_layer_norm, Trust.SECOND_ORDER),
-    torch.batch_norm: Layer(norms.batch_norm, Trust.SECOND_ORDER, repeatable=_without_statistics),
-    torch.instance_norm: Layer(norms.instance_norm, Trust.SECOND_ORDER, repeatable=_without_statistics),
+    **_named("layer_norm", Layer(norms.layer_norm, Trust.SECOND_ORDER, _mixes_dtypes_under_vmap)),
+    F.layer_norm: Layer(norms.functional_layer_norm, Trust.SECOND_ORDER, _mixes_dtypes_under_vmap),
+    **_named("batch_norm", Layer(norms.batch_norm, Trust.SECOND_ORDER, repeatable=_without_statistics)),
+    **_named("instance_norm", Layer(norms.instance_norm, Trust.SECOND_ORDER, repeatable=_without_statistics)),
+    **_named("native_layer_norm", _native(torch.native_layer_norm, norms.layer_norm)),
+    **{
+        func: _native(kernel, norms.native_batch_norm)
+        for kernel in (torch.native_batch_norm, overrides.batch_norm_legit, overrides.batch_norm_with_update)
+        for func in spellings(kernel.__name__)
+    },
     overrides.weight_norm: Layer(norms.weight_norm, Trust.FIRST_ORDER),
+    # Its gradient leaves out what a log_softmax would cancel.
+    F.ctc_loss: _ctc(lambda loss: loss),
+    **_named("ctc_loss", _ctc(losses.with_numbered_reduction)),
     # The rest raise.
     F.scaled_dot_product_attention: Layer(
         activations.attention, Trust.FIRST_ORDER, _tracks("attn_mask"), _unless("dropout_p")
     ),
     F.hardsigmoid: Layer(activations.hardsigmoid, Trust.FIRST_ORDER, repeatable=_unless("inplace")),
+    F.mish: Layer(activations.mish, Trust.FIRST_ORDER, repeatable=_unless("inplace")),
     F.embedding_bag: Layer(lookups.embedding_bag, Trust.FIRST_ORDER, repeatable=_unless("sparse", "max_norm")),
-    F.grid_sample: Layer(lookups.grid_sample, Trust.FIRST_ORDER),
-    torch.cdist: Layer(norms.cdist, Trust.FIRST_ORDER),
-    F.pdist: Layer(norms.pdist, Trust.FIRST_ORDER),
-    F.soft_margin_loss: Layer(losses.soft_margin_loss, Trust.FIRST_ORDER, _tracks("target")),
-    F.multi_margin_loss: Layer(losses.multi_margin_loss, Trust.FIRST_ORDER),
-    F.multilabel_margin_loss: Layer(losses.multilabel_margin_loss, Trust.FIRST_ORDER),
-    F.ctc_loss: Layer(losses.ctc_loss, Trust.FIRST_ORDER, _has_no_ctc_kernel),
+    F.grid_sample: Layer(widened(lookups.grid_sample, "grid_sampler"), Trust.FIRST_ORDER),
+    **_named(
+        "grid_sampler grid_sampler_2d grid_sampler_3d",
+        Layer(widened(lookups.grid_sampler, "grid_sampler"), Trust.FIRST_ORDER),
+    ),
+    torch.cdist: Layer(widened(norms.cdist, "cdist"), Trust.FIRST_ORDER),
+    F.pdist: Layer(widened(norms.pdist, "pdist"), Trust.FIRST_ORDER),
+    F.soft_margin_loss: Layer(
+        widened(losses.soft_margin_loss, "soft_margin_loss"), Trust.FIRST_ORDER, _tracks("target")
+    ),
+    **{
+        getattr(F, name): Layer(widened(getattr(losses, name), name), trust)
+        for name, trust in [
+            ("multi_margin_loss", Trust.FIRST_ORDER),
+            ("multilabel_margin_loss", Trust.FIRST_ORDER),
+            ("huber_loss", Trust.REVERSE_ONLY),
+            ("mse_loss", Trust.REVERSE),
+            ("triplet_margin_loss", Trust.REVERSE),
+        ]
+    },
     **{
         fused: Layer(elementary, Trust.FIRST_ORDER, _under_vmap, repeatable=lambda _: None)
         for fused, elementary in recurrent.FORMS.items()
     },
-    F.huber_loss: Layer(losses.huber_loss, Trust.REVERSE),
     F.glu: Layer(activations.glu, Trust.REVERSE),
     torch.linalg.vector_norm: Layer(norms.vector_norm, Trust.REVERSE),
-    F.cosine_similarity: Layer(norms.cosine_similarity, Trust.REVERSE),
+    F.cosine_similarity: Layer(widened(norms.cosine_similarity, "cosine_similarity"), Trust.REVERSE),
     F.pairwise_distance: Layer(norms.pairwise_distance, Trust.REVERSE),
-    F.triplet_margin_loss: Layer(losses.triplet_margin_loss, Trust.REVERSE),
 }
-for _name in ("layer_norm", "batch_norm", "instance_norm"):
-    _packet = getattr(torch.ops.aten, _name)
-    LAYERS[_packet] = LAYERS[_packet.default] = LAYERS[getattr(torch, _name)]
+if chunked := getattr(F, "linear_cross_entropy", None):  # from torch 2.13
+    _LAYERS[chunked] = Layer(losses.unchunked(chunked), Trust.NONE)
+
+_OPS: dict[Function, Layer] = {
+    # Their forward formulas take a factorization for a constant, or divide by zero along the way.
+    **_named("solve solve_ex tensorsolve slogdet logdet eig eigvals eigh eigvalsh prod vander", _BY_REVERSE),
+    **_named(overrides.safe_softmax.__name__, _BY_REVERSE),
+    # Theirs write in place, and raise when they are differentiated.
+    **dict.fromkeys([*spellings("std"), *spellings("std_mean"), F.hinge_embedding_loss], _BY_REVERSE),
+    **_named("aminmax copysign dist", _BY_REVERSE),
+    # Their forward formulas are wrong or missing.
+    **_named(
+        "cholesky_inverse cholesky_solve triangular_solve lu_solve native_dropout_backward",
+        Layer(None, Trust.REVERSE_ONLY),
+    ),
+    **dict.fromkeys([torch.cholesky, Tensor.cholesky], Layer(None, Trust.REVERSE_ONLY)),
+    # Their second derivatives are NaN or wrong at some points.
+    **_named("nuclear_norm", _anchored(linalg.nuclear_norm, torch.nuclear_norm)),
+    **_named("cumprod", _anchored(scans.cumprod, torch.cumprod)),
+    **_named("logcumsumexp", _anchored(scans.logcumsumexp, torch.logcumsumexp)),
+    **_named("logaddexp", _anchored(pointwise.logaddexp, torch.logaddexp)),
+    **_named("logaddexp2", _anchored(pointwise.logaddexp2, torch.logaddexp2)),
+    **_named("sinc", _anchored(pointwise.sinc, torch.sinc)),
+    **_named("renorm", _anchored(norms.renorm, torch.renorm)),
+    **_named("i1", _anchored(pointwise.i1, torch.special.i1)),
+    # So are their first.
+    **_named("det", _anchored(linalg.det, torch.linalg.det, Trust.NONE)),
+    **_named("householder_product", _anchored(linalg.householder_product, torch.orgqr, Trust.NONE)),
+    **_named("orgqr", _anchored(linalg.householder_product, torch.orgqr, Trust.NONE)),
+    **_named("ormqr", Layer(linalg.ormqr, Trust.NONE)),
+    **_named("polar", _anchored(pointwise.polar, torch.polar, Trust.NONE)),
+    **_named("poisson_nll_loss", Layer(losses.poisson_nll_loss, Trust.NONE)),
+    **_named("scatter_reduce", Layer(scatters.scatter_reduce, Trust.NONE)),
+    **_named("index_reduce", Layer(scatters.index_reduce, Trust.NONE)),
+    **dict.fromkeys(
+        [overrides.segment_reduce, *spellings("segment_reduce")], Layer(scatters.segment_reduce, Trust.NONE)
+    ),
+    **_named("max_unpool2d max_unpool3d", Layer(scatters.max_unpool, Trust.NONE)),
+    **_named("select_scatter", Layer(scatters.select_scatter, Trust.NONE)),
+    **_named("as_strided_scatter", Layer(scatters.as_strided_scatter, Trust.NONE)),
+    **_named("tensor_split", Layer(scatters.tensor_split, Trust.NONE, lambda _: True)),
+}
+LAYERS = _LAYERS | _OPS
+
+
+def _norm_row(kernel: Function) -> Callable[..., Layer]:
+    nuclear = _anchored(linalg.matrix_norm, kernel)
+    return lambda _=None, ord=None, *args, **kwargs: nuclear if ord == "nuc" else _BY_REVERSE
+
+
+def _logit_row(row: Layer) -> Callable[..., Layer | None]:
+    return lambda _=None, eps=None, **kwargs: None if eps is None else row
+
+
+def _gelu_row(row: Layer) -> Callable[..., Layer | None]:
+    def choose(input: Any = None, approximate: str = "none", **kwargs: Any) -> Layer | None:
+        if approximate != "tanh" or input is None:
+            return None
+        order = functorch.data_of(input).requires_grad + sum(
+            kind != "Vmap" for kind, _ in functorch.active_levels()
+        )
+        return row if order > 2 else None  # its third derivative overflows
+
+    return choose
+
+
+def _power_row(row: Layer) -> Callable[..., Layer | None]:
+    def choose(input: Any = None, exponent: Any = None, **kwargs: Any) -> Layer | None:
+        moves = lambda x: isinstance(x, Tensor) and (functorch.is_tracked(x) or functorch.has_tangent(x))
+        return row if moves(exponent) and moves(input) else None
+
+    return choose
+
+
+# Ops whose row depends on their arguments. With None, torch gets them right.
+CHOICES: dict[Function, Callable[..., Layer | None]] = {
+    **{func: _norm_row(func) for func in (torch.linalg.matrix_norm, torch.linalg.norm)},
+    F.gelu: _gelu_row(_anchored(activations.tanh_gelu, F.gelu, Trust.NONE)),
+    **dict.fromkeys(spellings("logit"), _logit_row(_anchored(pointwise.logit, torch.logit))),
+    **dict.fromkeys([*spellings("pow"), Tensor.__pow__], _power_row(_anchored(pointwise.power, torch.pow))),
+    **dict.fromkeys(spellings("float_power"), _power_row(_anchored(pointwise.power, torch.float_power))),
+}
+
+# Each writes to its first argument what the op of its name would return.
+IN_PLACE = {
+    func: getattr(torch, name)
+    for name in ("cumprod", "logit", "pow", "sinc", "renorm", "scatter_reduce", "index_reduce")
+    for func in spellings(f"{name}_")
+}
 
 # Python functions of torch's that call one of the above.
 CALLERS = {
     F.batch_norm,
     F.instance_norm,
+    F.max_unpool1d,
+    F.max_unpool2d,
+    F.max_unpool3d,
     F.multi_head_attention_forward,
     F.normalize,
+    F.poisson_nll_loss,
     F.triplet_margin_with_distance_loss,
     torch.norm,
     Tensor.norm,

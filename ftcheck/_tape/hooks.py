@@ -17,7 +17,7 @@ from ftcheck._tape.stack import RegionStack
 from ftcheck._tape.tape import Ref
 from ftcheck._tape.tasks import Task, current_task
 from ftcheck._tape.wrappers import Load, save_wrapped
-from ftcheck._torch.autograd import Hooks
+from ftcheck._torch.autograd import Hooks, in_custom_backward, with_attributes
 from ftcheck._torch.compiler import never_compile
 from ftcheck._torch.dispatch import (
     Bare,
@@ -28,7 +28,7 @@ from ftcheck._torch.dispatch import (
     without_transforms,
 )
 from ftcheck._torch.functorch import current_level
-from ftcheck._torch.tensors import Kind, kind_of, version, with_counter
+from ftcheck._torch.tensors import FakeTensor, Kind, kind_of, version, with_counter
 from ftcheck._util.sites import Site, user_site
 from ftcheck._util.sizes import describe
 
@@ -45,7 +45,10 @@ class Packer:
 
     @never_compile
     def __call__(self, tensor: Tensor) -> Load:
-        return save_wrapped(tensor, self._save_data)
+        load = save_wrapped(tensor, self._save_data)
+        if (attributes := tensor.__dict__) and not isinstance(tensor, FakeTensor) and kind_of(tensor).dense:
+            return partial(_load_with_attributes, load, attributes, tensor.requires_grad)
+        return load
 
     def _save_data(self, tensor: Tensor) -> Load:
         region, site, kind = self.stack.current(), user_site(skip=4), kind_of(tensor)
@@ -86,6 +89,11 @@ def _unpack(load: Load) -> Tensor:
         with torch.inference_mode(False), torch.no_grad():
             return load()
     return load()
+
+
+def _load_with_attributes(load: Load, attributes: dict[str, object], requires_grad: bool) -> Tensor:
+    """A custom backward may look for what was set on its input, such as a weight's own gradient buffer."""
+    return with_attributes(load(), attributes, requires_grad) if in_custom_backward() else load()
 
 
 def active_stack() -> RegionStack | None:

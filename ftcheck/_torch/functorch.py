@@ -193,3 +193,21 @@ def with_tangent(primal: Tensor, tangent: Tensor) -> Tensor:
     with no_torch_function(), WithoutModes():
         dual: Tensor = _at_jvp_level(level_of(primal), _make_dual, primal, tangent, 0)
     return dual
+
+
+def has_tangent(tensor: Tensor) -> bool:
+    """Whether any jvp level has a tangent for it."""
+    levels = jvp_levels()
+    return any(level_of(each) in levels and tangent_of(each) is not None for each in layers(tensor))
+
+
+def primal_of(tensor: Tensor) -> Tensor:
+    """Drop the tangent of the innermost jvp level alone, from under any vmaps inside that level."""
+    level = jvp_levels()[-1]
+    if level_of(tensor) > level and is_batched(tensor):
+        return wrap_batched(primal_of(unwrap(tensor)), batch_dim(tensor), level_of(tensor))
+    if level_of(tensor) != level:
+        return tensor
+    with no_torch_function(), down_to(level):
+        primal: Tensor = _unpack_dual(tensor, 0).primal
+    return primal

@@ -239,3 +239,12 @@ def reaches_modes(op: Op) -> bool:
 
 def is_out_variant(op: Op) -> bool:
     return bool(_parameters(op, lambda each: each.is_out))
+
+
+def has_autocast_rule(name: str, tensor: torch.Tensor) -> bool:
+    return bool(_has_kernel(f"aten::{name}", f"Autocast{tensor.device.type.upper()}"))
+
+
+def is_custom(func: object) -> bool:
+    """Whether this is an op, or a packet of them, that is not torch's own."""
+    return isinstance(func, Op | Packet) and overloads(func)[0].namespace not in ("aten", "prims", "ftcheck")

@@ -6,9 +6,10 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any, TypeVar
 
+import torch
 from torch.overrides import TorchFunctionMode
 
-from ftcheck._torch import private
+from ftcheck._torch import optional, private
 
 M = TypeVar("M", bound=TorchFunctionMode)
 
@@ -24,8 +25,22 @@ _GATES = ("has_torch_function", "has_torch_function_unary", "has_torch_function_
 
 set_grad_enabled: Callable[..., Any] = private("torch._C:_set_grad_enabled")
 weight_norm: Callable[..., Any] = private("torch:_weight_norm")
+segment_reduce: Callable[..., Any] = private("torch:_segment_reduce")
+safe_softmax: Callable[..., Any] = private("torch:_safe_softmax")
+batch_norm_legit: Callable[..., Any] = private("torch:_native_batch_norm_legit")
+batch_norm_with_update: Callable[..., Any] = private("torch:ops.aten._batch_norm_with_update")
+_OWNERS = torch, torch.Tensor, torch.linalg, torch.special, private("torch._C:_nn")
 # Under torch.func, `Function.apply` arrives as a call of this, with the class as its first argument.
 custom_function_call: Callable[..., Any] = private("torch._functorch.autograd_function:custom_function_call")
+
+
+def spellings(name: str) -> list[Callable[..., Any]]:
+    """The functions, methods and aten ops of this name, as a mode is shown them."""
+    found = [getattr(owner, name) for owner in _OWNERS if hasattr(owner, name)]
+    for prefix in ("", "linalg_", "special_"):
+        if packet := optional(f"torch:ops.aten.{prefix}{name}"):
+            found += [packet, *(getattr(packet, each) for each in packet.overloads() if "out" not in each)]
+    return found
 
 
 def find_mode(cls: type[M]) -> M | None:

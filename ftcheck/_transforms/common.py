@@ -8,8 +8,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from ftcheck._torch import functorch
 from ftcheck._torch.compiler import graph_break
-from ftcheck._util.trees import Flat
+from ftcheck._util.trees import Flat, is_inexact
 
 F = TypeVar("F", bound=Callable[..., Any])
 Argnums = int | tuple[int, ...]
@@ -51,6 +52,12 @@ def is_array(leaf: object) -> bool:
     return not isinstance(leaf, Tensor | type) and hasattr(leaf, "__array__") and getattr(leaf, "ndim", 0) > 0
 
 
+def flat_result(tree: Any, name: str, transform: str) -> Flat:
+    """What a function returns under the current level, none of whose wrappers may get out inside an object."""
+    level = functorch.current_level()
+    return Flat(tree, name).opened(lambda tensor: functorch.level_of(tensor) == level, transform)
+
+
 def check_inexact(flat: Flat, transform: str, *, real: bool = False, advice: str = "") -> None:
     for index in flat.indices:
         dtype: torch.dtype = flat.leaves[index].dtype
@@ -82,8 +89,11 @@ class Differentiated:
         for flat in self.flats:
             advice = " Cast it, or pass it in an argument that is not differentiated."
             check_inexact(flat, transform, real=real, advice=advice)
+            is_module = bool(flat.leaves) and isinstance(flat.leaves[0], nn.Module)
+            if flat.indices or not is_module:
+                flat.refuse_holders(is_inexact, transform)
             if flat.leaves and not flat.indices:
-                kind, is_module = type(flat.leaves[0]).__name__, isinstance(flat.leaves[0], nn.Module)
+                kind = type(flat.leaves[0]).__name__
                 hint = " For a module, see torch.func.functional_call." if is_module else ""
                 raise TypeError(
                     f"{transform}: {flat.path(0)} must be a tensor to differentiate, got {kind}.{hint}"
@@ -130,10 +140,11 @@ def matching_tensors(
     flat: Flat, shapes: Sequence[torch.Size], tree: Any, name: str, transform: str
 ) -> list[Tensor]:
     """The tangents or cotangents that `tree` holds for the tensors of `flat`."""
+    Flat(tree, name).refuse_holders(is_inexact, transform)
     leaves = flat.match(tree, name)
     for index, shape in zip(flat.indices, shapes, strict=True):
         leaf = leaves[index]
-        if isinstance(leaf, Tensor) and leaf.shape == shape and (leaf.is_floating_point() or leaf.is_complex()):
+        if is_inexact(leaf) and leaf.shape == shape:
             continue
         path = name + flat.path(index).removeprefix(flat.name)
         if isinstance(leaf, Tensor) and leaf.shape != shape:

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from ftcheck._rules.routing import exact_layers
+from ftcheck._rules.tangents import refuse_unknown
 from ftcheck._tape import scopes
 from ftcheck._tape.tape import tick
 from ftcheck._torch import functorch
 from ftcheck._torch.autograd import hooks_removed, in_dual_level
 from ftcheck._torch.dispatch import no_torch_function
-from ftcheck._transforms.common import Differentiated, check_inexact, split_aux
+from ftcheck._transforms.common import Differentiated, check_inexact, flat_result, split_aux
 from ftcheck._transforms.mixed.calls import show_to_mixed_mode
 from ftcheck._transforms.refusals import explaining_refusals
 from ftcheck._util.trees import Flat
@@ -37,7 +38,7 @@ class Call(NamedTuple):
         with explaining_refusals():
             result = self.fn(*self.inputs.substitute(args, tensors), **kwargs)
         output, aux = split_aux(result, self.has_aux, self.transform)
-        return Flat(output, "output"), Flat(aux, "aux")
+        return flat_result(output, "output", self.transform), flat_result(aux, "aux", self.transform)
 
 
 def _adopt(tree: Any, name: str) -> Any:
@@ -104,7 +105,7 @@ class Forward:
 
     def __init__(self, call: Call, tangents: Sequence[Tensor], strict: bool = False) -> None:
         def body(*tensors: Tensor) -> tuple[list[Tensor], list[Tensor]]:
-            with exact_layers():
+            with exact_layers() as self._routing:
                 self.output, self._aux = call.run(tensors)
             check_has_tensors(self.output, call.transform)
             return self.output.tensors, self._aux.tensors
@@ -120,6 +121,8 @@ class Forward:
         )
         self.aux = self._aux.drop_tensors().rebuild(aux)
         self.output.drop_tensors()
+        if self._routing.lost_tangent:
+            refuse_unknown(self.tangents, self._routing.lost_tangent)
 
 
 def check_has_tensors(output: Flat, transform: str) -> None:

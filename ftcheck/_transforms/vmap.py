@@ -9,11 +9,11 @@ from torch import Tensor
 
 from ftcheck._rules.routing import exact_layers
 from ftcheck._torch import functorch
-from ftcheck._transforms.common import check_callable, check_chunk_size, is_array, is_int, wraps
+from ftcheck._transforms.common import check_callable, check_chunk_size, flat_result, is_array, is_int, wraps
 from ftcheck._transforms.mixed.calls import show_to_mixed_mode
 from ftcheck._transforms.refusals import explaining_refusals
 from ftcheck._util.state import CollectGenerators, RandomState
-from ftcheck._util.trees import Flat
+from ftcheck._util.trees import Flat, torch_nodes
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -55,7 +55,7 @@ def _mapped_dims(args: Flat, in_dims: Any) -> dict[int, int]:
 
 
 def _batch_size(args: Flat, mapped: dict[int, int]) -> int:
-    (first, size), *others = ((index, int(args.leaves[index].shape[dim])) for index, dim in mapped.items())
+    (first, size), *others = ((index, int(args.leaves[index].size(dim))) for index, dim in mapped.items())
     for index, other in others:
         if other != size:
             raise ValueError(
@@ -63,6 +63,23 @@ def _batch_size(args: Flat, mapped: dict[int, int]) -> int:
                 f"{mapped[first]} and {args.path(index)} has {other} along dimension {mapped[index]}"
             )
     return size
+
+
+def _tensordicts(tree: Any) -> list[tuple[Any, Tensor]]:
+    """Each TensorDict that holds a tensor, with one of them."""
+    found = (node for node in torch_nodes(tree) if isinstance(getattr(node, "batch_size", None), torch.Size))
+    return [(node, tensors[0]) for node in found if (tensors := Flat(node, "").tensors)]
+
+
+def _feature_counts(tree: Any) -> list[int]:
+    return [tensor.dim() - len(node.batch_size) for node, tensor in _tensordicts(tree)]
+
+
+def _with_batch_sizes(tree: R, features: list[int]) -> R:
+    """A TensorDict has a shape of its own, which must lose or gain the dimension that its tensors have."""
+    for (node, tensor), count in zip(_tensordicts(tree) if features else (), features, strict=False):
+        node.batch_size = tensor.shape[: max(tensor.dim() - count, 0)]
+    return tree
 
 
 class _Batch:
@@ -78,8 +95,10 @@ class _Batch:
     ) -> None:
         def body(*examples: Tensor) -> list[Tensor]:
             with exact_layers(), explaining_refusals():
-                self.output = Flat(run(*examples), "output")
-            self.dims = self.output.match(out_dims, "out_dims", prefix=True)
+                self.output = flat_result(result := run(*examples), "output", "vmap")
+            self.features = _feature_counts(result)
+            is_single = self.output.spec.is_leaf() and isinstance(out_dims, tuple) and len(out_dims) == 1
+            self.dims = self.output.match(out_dims[0] if is_single else out_dims, "out_dims", prefix=True)
             for index in self.output.indices:
                 self._check(index)
             self.mapped = [index for index in self.output.indices if self.dims[index] is not None]
@@ -114,7 +133,7 @@ def _join(batches: list[_Batch]) -> Any:
                 batch.output.leaves[index] = None  # so that the output is never held twice over
         if first.dims[index] != 0:
             leaves[index] = leaves[index].movedim(0, first.dims[index])
-    return first.output.spec.unflatten(leaves)
+    return _with_batch_sizes(first.output.spec.unflatten(leaves), first.features)
 
 
 def vmap(
@@ -151,13 +170,12 @@ def vmap(
         flat = Flat(args, "args")
         mapped = _mapped_dims(flat, in_dims)
         size, dims = _batch_size(flat, mapped), list(mapped.values())
-        tensors = [flat.leaves[index] for index in mapped]
+        tensors, features = [flat.leaves[index] for index in mapped], _feature_counts(args)
 
         def run(*examples: Tensor) -> R:
             replaced = dict(zip(mapped, examples, strict=True))
-            return fn(
-                *flat.rebuild(replaced.get(index, flat.leaves[index]) for index in flat.indices), **kwargs
-            )
+            example = flat.rebuild(replaced.get(index, flat.leaves[index]) for index in flat.indices)
+            return fn(*_with_batch_sizes(example, features), **kwargs)
 
         if chunk_size is None or size <= chunk_size:
             return _join([_Batch(run, tensors, dims, out_dims, randomness)])

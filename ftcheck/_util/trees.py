@@ -1,6 +1,6 @@
 """Pytrees, as optree defines them plus torch's registered classes, with key paths for errors."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,8 +9,11 @@ from optree import PyTreeSpec
 from torch import Tensor
 
 from ftcheck._torch import pytree
+from ftcheck._util.objects import attributes_of, is_only_attributes, tensors_in, with_attributes
 
 NAMESPACE = "ftcheck"
+
+Flattened = tuple[list[Any], PyTreeSpec]
 
 
 @dataclass
@@ -34,19 +37,51 @@ optree.register_pytree_node(
 )
 
 
+@dataclass
+class _Object:
+    """Presents any other object as a node of its attributes."""
+
+    instance: object
+
+
+def _flatten_object(node: _Object) -> tuple[list[Any], Any, list[str]]:
+    attributes = attributes_of(node.instance)
+    return list(attributes.values()), (type(node.instance), tuple(attributes)), list(attributes)
+
+
+optree.register_pytree_node(
+    _Object,  # type: ignore[arg-type]
+    _flatten_object,  # type: ignore[arg-type]
+    lambda metadata, children: with_attributes(metadata[0], dict(zip(metadata[1], children, strict=True))),  # type: ignore[index]
+    path_entry_type=optree.GetAttrEntry,
+    namespace=NAMESPACE,
+)
+
+
+def is_inexact(leaf: object) -> bool:
+    return isinstance(leaf, Tensor) and (leaf.is_floating_point() or leaf.is_complex())
+
+
 def _is_none(node: object) -> bool:
     return node is None
 
 
-def _flatten(tree: Any, keep_none: bool) -> tuple[list[Any], PyTreeSpec]:
+def _flatten(tree: Any, keep_none: bool) -> Flattened:
     leaves, spec = optree.tree_flatten(tree, _is_none if keep_none else None, namespace=NAMESPACE)
     is_node = lambda leaf: type(leaf) in pytree.REGISTERED
     if not any(map(is_node, leaves)):
         return leaves, spec
-    parts = [
-        _flatten(_TorchNode(leaf), keep_none) if is_node(leaf) else ([leaf], optree.treespec_leaf())
-        for leaf in leaves
-    ]
+    return _graft(
+        spec, [_flatten(_TorchNode(leaf), keep_none) if is_node(leaf) else _leaf(leaf) for leaf in leaves]
+    )
+
+
+def _leaf(leaf: object) -> Flattened:
+    return [leaf], optree.treespec_leaf()
+
+
+def _graft(spec: PyTreeSpec, parts: Sequence[Flattened]) -> Flattened:
+    """Put a tree in place of each leaf."""
     specs = (spec for _, spec in parts)
     return [leaf for leaves, _ in parts for leaf in leaves], spec.transform(None, lambda _: next(specs))
 
@@ -68,6 +103,14 @@ def _find_cycle(tree: Any, name: str) -> str | None:
             continue
         stack += [(c, f"{path}[{key!r}]", (*ancestors, node)) for c, key in zip(children, keys, strict=True)]
     return None
+
+
+def torch_nodes(tree: Any) -> Iterator[Any]:
+    """The instances of torch's registered classes in a tree, each after those inside it."""
+    for leaf in optree.tree_leaves(tree, namespace=NAMESPACE):
+        if type(leaf) in pytree.REGISTERED:
+            yield from torch_nodes(pytree.flatten_one(leaf)[0])
+            yield leaf
 
 
 def key_orders(tree: Any) -> tuple[tuple[Any, ...], ...]:
@@ -111,6 +154,42 @@ class Flat:
             leaves[index] = tensor
         return self.spec.unflatten(leaves)
 
+    def holders(self, wanted: Callable[[Tensor], bool]) -> list[int]:
+        """The leaves that are no tensors, but have a wanted one inside."""
+        others = ((i, leaf) for i, leaf in enumerate(self.leaves) if not isinstance(leaf, Tensor))
+        return [i for i, leaf in others if any(map(wanted, tensors_in(leaf)))]
+
+    def refuse_holders(self, wanted: Callable[[Tensor], bool], transform: str) -> None:
+        for index in self.holders(wanted):
+            name = type(self.leaves[index]).__name__
+            raise TypeError(
+                f"{transform}: {self.path(index)} is a {name} with tensors inside, and is not registered as a "
+                f"pytree node. Call torch.export.register_dataclass({name}) for a dataclass, or "
+                f'optree.register_pytree_node({name}, flatten, unflatten, namespace="{NAMESPACE}"). '
+                "If it is a constant, pass it in an argument that is not differentiated."
+            )
+
+    def opened(self, wanted: Callable[[Tensor], bool], transform: str) -> "Flat":
+        """Take apart the objects that have a wanted tensor inside, as if they were nodes."""
+        seen: list[tuple[object, ...]] = [()] * len(
+            self.leaves
+        )  # each leaf's ancestors, to which it may lead back
+        while chosen := {
+            i
+            for i in self.holders(wanted)
+            if is_only_attributes(self.leaves[i]) and not any(self.leaves[i] is each for each in seen[i])
+        }:
+            parts = [
+                _flatten(_Object(leaf), False) if i in chosen else _leaf(leaf)
+                for i, leaf in enumerate(self.leaves)
+            ]
+            seen = [(*seen[i], self.leaves[i]) for i, (leaves, _) in enumerate(parts) for _ in leaves]
+            self.leaves, self.spec = _graft(self.spec, parts)
+        self.indices = [i for i, leaf in enumerate(self.leaves) if isinstance(leaf, Tensor)]
+        if not all(is_only_attributes(self.leaves[i]) for i in self.holders(wanted)):
+            self.refuse_holders(wanted, transform)
+        return self
+
     def drop_tensors(self) -> "Flat":
         """Let go of the tensors, where only the structure is needed later."""
         for index in self.indices:
@@ -153,4 +232,6 @@ def _describe(spec: PyTreeSpec) -> str:
         return "None"
     if spec.type in (list, tuple):
         return f"a {spec.type.__name__} of {spec.num_children}"
-    return f"a {'node' if spec.type is _TorchNode else spec.type.__name__} with keys {spec.entries()}"
+    return (
+        f"a {'node' if spec.type in (_TorchNode, _Object) else spec.type.__name__} with keys {spec.entries()}"
+    )

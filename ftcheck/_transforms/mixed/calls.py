@@ -5,6 +5,7 @@ The second must make the same calls, and is handed those constants and tensors, 
 function's variables and modules hold by then.
 """
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
@@ -19,12 +20,13 @@ from ftcheck._torch.autograd import set_forward_grad_enabled
 from ftcheck._torch.overrides import custom_function_call, find_mode, set_grad_enabled
 from ftcheck._util.sites import user_site
 from ftcheck._util.state import RandomState
-from ftcheck._util.trees import Flat
+from ftcheck._util.trees import Flat, is_inexact
 from ftcheck.errors import RematError
 
 Function = Callable[..., Any]
 
 USE_REVERSE = 'Or use mode="reverse", with remat on the step.'
+STATE_SIZE = 2**16  # constants up to this size are copied, since running statistics change unseen
 _CONSTANTS = (bool, int, float, complex, str, slice, torch.dtype, torch.Size)
 _GRADIENT_TRICKS = {
     "register_hook": "a tensor hook",
@@ -39,6 +41,7 @@ class TorchCall(NamedTuple):
     name: str
     grad_enabled: bool
     spec: optree.PyTreeSpec
+    is_recorded: bool  # by reverse mode, so that its results have derivatives
     constants: dict[int, Any]  # by index among the arguments' leaves
     outside: dict[int, int]  # likewise: which outside tensor
 
@@ -49,6 +52,16 @@ def refuse_changed(evidence: str) -> NoReturn:
         "that has changed since, such as a cache, a numpy array, or train() and eval(). Pass that state as "
         f"an argument. {USE_REVERSE}"
     )
+
+
+def flat_output(tree: Any) -> Flat:
+    """Both calls must find the same tensors, whatever levels those have."""
+    return Flat(tree, "output").opened(is_inexact, "grad")
+
+
+def _is_small_array(leaf: Any) -> bool:
+    """A numpy array or scalar."""
+    return type(leaf).__module__ == "numpy" and hasattr(leaf, "ndim") and leaf.size <= STATE_SIZE
 
 
 def _name(func: Function) -> str:
@@ -64,7 +77,7 @@ class _CallMode(TorchFunctionMode):
         def call(*args: Any, **kwargs: Any) -> Any:
             self._level = functorch.current_level()
             with self:
-                result = Flat(fn(*args, **kwargs), "output")
+                result = flat_output(fn(*args, **kwargs))
                 return result.rebuild(show_to_mixed_mode(result.tensors))
 
         return call
@@ -106,11 +119,15 @@ class FirstCall(_CallMode):
                 outside[i], stand_in = self._stand_in(leaves[i])
             leaves[i] = functorch.wrap_tracking(stand_in, self._level)
         constants = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, _CONSTANTS)}
-        if func is torch.autograd.grad:
-            constants = {}  # whether an inner gradient builds a graph depends on the levels around it
-        self.calls.append(TorchCall(_name(func), torch.is_grad_enabled(), spec, constants, outside))
-        self._random_state.add_from(leaves)
+        constants |= {i: copy.copy(leaf) for i, leaf in enumerate(leaves) if _is_small_array(leaf)}
         args, kwargs = spec.unflatten(leaves)
+        is_recorded = torch.is_grad_enabled()
+        if func is torch.autograd.grad:  # its options depend on the levels around it
+            constants, is_recorded = {}, kwargs["create_graph"]
+        self.calls.append(
+            TorchCall(_name(func), torch.is_grad_enabled(), spec, is_recorded, constants, outside)
+        )
+        self._random_state.add_from(leaves)
         _check_symmetric(func, args, kwargs)
         return func(*args, **kwargs)
 
@@ -144,12 +161,12 @@ class SecondCall(_CallMode):
         for i, value in (before.constants | {i: self._tensors[k] for i, k in before.outside.items()}).items():
             if isinstance(leaves[i], Tensor) != isinstance(value, Tensor):
                 refuse_changed(f"it took another path, at {user_site()}")
-            leaves[i] = value
+            leaves[i] = copy.copy(value) if _is_small_array(value) else value  # a tensor may share its memory
         arguments: Any = spec.unflatten(leaves)
         args, kwargs = arguments
         inner = functorch.current_level() > self._level
-        if not before.grad_enabled or (inner and functorch.started_under_no_grad(self._level)):
-            return _without_tangents(func, args, kwargs, leaves, detach=not before.grad_enabled)
+        if not before.is_recorded or (inner and functorch.started_under_no_grad(self._level)):
+            return _without_tangents(func, args, kwargs, leaves, detach=not before.is_recorded)
         result = func(*args, **kwargs)
         if func is F.embedding and (padding := kwargs.get("padding_idx")) is not None:
             # Reverse mode leaves that row out, and forward mode does not.
@@ -158,7 +175,7 @@ class SecondCall(_CallMode):
 
 
 def _without_tangents(func: Function, args: Any, kwargs: Any, leaves: list[Any], detach: bool) -> Any:
-    """Forward mode ignores `no_grad`, where reverse mode stops."""
+    """Forward mode ignores `no_grad` and `create_graph=False`, where reverse mode stops."""
     with set_forward_grad_enabled(False):
         result = func(*args, **kwargs)
     if not detach:

@@ -20,25 +20,22 @@ from ftcheck._torch.tensors import kind_of, version
 from ftcheck._transforms.common import Differentiated, split_aux
 from ftcheck._transforms.levels import Call, Forward, Reverse, reverse_gradient
 from ftcheck._transforms.mixed.calls import (
+    STATE_SIZE,
     USE_REVERSE,
     FirstCall,
     SecondCall,
     TorchCall,
+    flat_output,
     is_in_mixed_mode,
     refuse_changed,
 )
 from ftcheck._transforms.mixed.closures import frozen
 from ftcheck._util.sizes import describe
 from ftcheck._util.state import Precision, RandomState
-from ftcheck._util.trees import Flat
+from ftcheck._util.trees import Flat, is_inexact
 from ftcheck.errors import RematError
 
 _PLACEHOLDER = torch.empty(0, device="meta")
-_STATE_SIZE = 2**16  # constants up to this size are copied, since running statistics change unseen
-
-
-def _is_inexact(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() or tensor.is_complex()
 
 
 def _version(tensor: Tensor) -> int:
@@ -57,7 +54,7 @@ class _Inputs:
 
     def add(self, tensor: Tensor, may_be_state: bool = True) -> tuple[int, Tensor]:
         tracked, stand_in = functorch.is_tracked(tensor), tensor.detach()
-        self.copied.append(may_be_state and not tracked and tensor.numel() <= _STATE_SIZE)
+        self.copied.append(may_be_state and not tracked and tensor.numel() <= STATE_SIZE)
         self.saved.append(tensor.clone() if self.copied[-1] else tensor)
         self._versions.append(_version(self.saved[-1]))
         return len(self.saved) - 1, stand_in
@@ -142,9 +139,8 @@ def _check_same(first: Tensor, second: Tensor, saved_fn: _SavedFunction) -> None
     # The second call may use other kernels, so it agrees only up to rounding.
     eps = max(torch.finfo(dtype).eps for dtype in (first.dtype, *saved_fn.precision.autocast_dtypes))
     scale = first.abs() + second.abs() + 1e-2 * first.abs().max()
-    differs = functorch.data_of(
-        (first - second).abs() > math.sqrt(eps) * scale + 64 * torch.finfo(first.dtype).eps
-    )
+    floor = min(64 * torch.finfo(first.dtype).eps, 2**-8)  # for a value that cancels to zero
+    differs = functorch.data_of((first - second).abs() > math.sqrt(eps) * scale + floor)
     with Bare():
         if not differs.is_meta and differs.any():
             refuse_changed("its value or its gradient was not what it had been")
@@ -223,7 +219,7 @@ def _pull_back(
     if of_value is not None:
         terms.append([of_value * slope for slope in slopes])
     if used := [i for i, cotangent in enumerate(of_aux) if cotangent is not None]:
-        pick = lambda _, aux: [list(filter(_is_inexact, Flat(aux, "aux").tensors))[i] for i in used]
+        pick = lambda _, aux: [list(filter(is_inexact, flat_output(aux).tensors))[i] for i in used]
         reverse = Reverse(saved_fn.again(tensors, wanted, pick), lambda _: None)
         terms.append(reverse.pull([of_aux[i] for i in used], retain_graph=False))
     totals = (sum(others, first) for first, *others in zip(*terms, strict=True))
@@ -251,8 +247,8 @@ def mixed_gradient(call: Call) -> tuple[Tensor, Any, list[Tensor]]:
     value, aux, gradients = reverse_gradient(
         Call(first_call.around(call.fn), args, kwargs, differentiated, call.has_aux, call.transform)
     )
-    flat_aux = Flat(aux, "aux")
-    results = [value, *gradients, *filter(_is_inexact, flat_aux.tensors)]
+    flat_aux = flat_output(aux)
+    results = [value, *gradients, *filter(is_inexact, flat_aux.tensors)]
     if any(map(functorch.is_tracked, results)):
         raise RematError(
             'fn depends on a tensor that needs a gradient, by a route that grad(mode="mixed") cannot follow, '
@@ -266,5 +262,5 @@ def mixed_gradient(call: Call) -> tuple[Tensor, Any, list[Tensor]]:
     saved_fn.fn, fingerprint = frozen(saved_fn.fn, inputs.forget), _fingerprint(value, gradients)
     attached = _MixedGradient.apply(_Box(saved_fn, tracked), fingerprint, *inputs.saved, *results)
     rest = iter(attached[saved_fn.count + 1 :])
-    aux = flat_aux.rebuild(next(rest) if _is_inexact(tensor) else tensor for tensor in flat_aux.tensors)
+    aux = flat_aux.rebuild(next(rest) if is_inexact(tensor) else tensor for tensor in flat_aux.tensors)
     return attached[0], aux, list(attached[1 : saved_fn.count + 1])

@@ -1,7 +1,4 @@
-"""Normalizations and distances in elementary ops, with the signatures of torch's own.
-
-Like the other elementary forms, each returns NotImplemented for arguments that it does not cover.
-"""
+"""Normalizations and distances in elementary ops, with the signatures of torch's own."""
 
 import math
 from collections.abc import Sequence
@@ -10,13 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ftcheck._rules.forms.precision import wide
 from ftcheck._util.state import is_under_autocast
 
 Dims = int | Sequence[int] | None
 
 
 def _standardize(x: Tensor, dims: Sequence[int], eps: float) -> Tensor:
-    x = x.to(torch.promote_types(x.dtype, torch.float32))
+    x = wide(x)
     centred = x - x.mean(tuple(dims), keepdim=True)
     return centred * (centred.square().mean(tuple(dims), keepdim=True) + eps).rsqrt()
 
@@ -74,8 +72,8 @@ def _with_running_statistics(fused: Any, dims_of: Any) -> Any:
                 fused(input.detach(), None, None, running_mean, running_var, True, momentum, eps, cudnn_enabled)
             result = _standardize(input, dims_of(input), eps)
         elif running_mean is not None and running_var is not None:
-            result = _affine(input, None, -running_mean, _per_channel(input))
-            result = _affine(result, (running_var + eps).rsqrt(), None, _per_channel(input))
+            result = _affine(wide(input), None, -running_mean, _per_channel(input))
+            result = _affine(result, (wide(running_var) + eps).rsqrt(), None, _per_channel(input))
         else:
             return NotImplemented
         return _affine(result, weight, bias, _per_channel(input)).to(input.dtype)
@@ -87,9 +85,41 @@ batch_norm = _with_running_statistics(torch.batch_norm, lambda x: [0, *range(2, 
 instance_norm = _with_running_statistics(torch.instance_norm, lambda x: range(2, x.dim()))
 
 
+def renorm(input: Tensor, p: float, dim: int, maxnorm: float) -> Any:
+    norms = vector_norm(input, p, [each for each in range(input.dim()) if each != dim % input.dim()], True)
+    if norms is NotImplemented:
+        return norms
+    return input * (maxnorm / (norms.where(norms > maxnorm, 1) + 1e-7)).where(norms > maxnorm, 1)
+
+
+def with_statistics(kernel: Any, form: Any) -> Any:
+    """For a `native_` norm, which also returns its statistics. Those are constants to torch."""
+
+    def run(*args: Any) -> Any:
+        _, *statistics = kernel(*(each.detach() if isinstance(each, Tensor) else each for each in args))
+        result = form(*args)
+        return result if result is NotImplemented else (result, *statistics)
+
+    return run
+
+
+def native_batch_norm(input: Tensor, weight: Tensor | None, bias: Tensor | None, *others: Any) -> Any:
+    """Its overloads have running statistics, a training flag, or both. The kernel has updated the former."""
+    *options, momentum, eps = others
+    if len(options) == 3 and not options[2]:
+        return batch_norm(input, weight, bias, *options, momentum, eps, False)
+    return batch_norm(input, weight, bias, None, None, True, momentum, eps, False)
+
+
 def weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
     others = [each for each in range(v.dim()) if dim == -1 or each != dim % v.dim()]
-    return v * (g / (v.square().sum(others, keepdim=True) if others else v.square()).sqrt())
+    squares = wide(v).square()
+    return (v * (g / (squares.sum(others, keepdim=True) if others else squares).sqrt())).to(v.dtype)
+
+
+def _power(x: Tensor, exponent: float) -> Tensor:
+    """Some derivative is infinite at zero. torch takes it as 0."""
+    return x if exponent == 1 else x.masked_fill(x == 0, 1).pow(exponent).masked_fill(x == 0, 0)
 
 
 def vector_norm(
@@ -101,10 +131,8 @@ def vector_norm(
         return NotImplemented
     if ord == math.inf:
         return x.abs().amax(dims, keepdim)
-    wide = x.to(torch.promote_types(x.dtype, torch.float32))
-    total = (wide.square() if ord == 2 else wide.abs().pow(ord)).sum(dims, keepdim)
-    zero = total == 0  # the root has no derivative there, and torch takes it as 0
-    return total.masked_fill(zero, 1).pow(1 / ord).masked_fill(zero, 0).to(x.dtype)
+    powers = wide(x).pow(ord) if ord % 2 == 0 else _power(wide(x).abs(), ord)
+    return _power(powers.sum(dims, keepdim), 1 / ord).to(x.dtype)
 
 
 def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Any:
@@ -120,6 +148,17 @@ def pairwise_distance(x1: Tensor, x2: Tensor, p: float = 2, eps: float = 1e-6, k
     return vector_norm(x1 - x2 + eps, p, -1, keepdim)
 
 
+def _distance(difference: Tensor, p: float) -> Any:
+    if p == 0:
+        return difference.sign().abs().sum(-1)
+    if p != math.inf or not difference.shape[-1]:
+        return vector_norm(difference, min(p, 2) if p == math.inf else p, -1)
+    sizes = difference.abs()
+    largest = sizes.detach().amax(-1, keepdim=True)
+    # The kernels give the whole gradient to each element of a tie.
+    return largest.squeeze(-1) + (sizes - sizes.detach()).where(sizes == largest, 0).sum(-1)
+
+
 def cdist(
     x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = "use_mm_for_euclid_dist_if_necessary"
 ) -> Any:
@@ -128,10 +167,10 @@ def cdist(
         compute_mode == "use_mm_for_euclid_dist" or (is_large and compute_mode.endswith("necessary"))
     ):
         squares = x1.square().sum(-1)[..., None] + x2.square().sum(-1)[..., None, :] - 2 * x1 @ x2.mT
-        return squares.masked_fill(squares <= 0, 1).sqrt().masked_fill(squares <= 0, 0)
-    return vector_norm(x1[..., :, None, :] - x2[..., None, :, :], p, -1)
+        return _power(squares.clamp_min(0), 0.5)
+    return _distance(x1[..., :, None, :] - x2[..., None, :, :], p)
 
 
 def pdist(input: Tensor, p: float = 2) -> Any:
     first, second = torch.triu_indices(len(input), len(input), 1, device=input.device)
-    return vector_norm(input[first] - input[second], p, -1)
+    return _distance(input[first] - input[second], p)

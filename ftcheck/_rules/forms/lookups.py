@@ -8,6 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ftcheck._rules.forms.precision import wide
+
+_MODES, _PADDINGS = ("bilinear", "nearest", "bicubic"), ("zeros", "border", "reflection")
+
 
 def embedding_bag(
     input: Tensor,
@@ -32,17 +36,21 @@ def embedding_bag(
         count = len(offsets) - include_last_offset
         bags = (torch.searchsorted(offsets, positions, right=True) - 1).clamp(max=count - 1)
     indices = input.flatten()
-    rows = F.embedding(indices, weight, None, max_norm, norm_type)
+    rows = wide(F.embedding(indices, weight, None, max_norm, norm_type))
     if per_sample_weights is not None:
         rows = rows * per_sample_weights.reshape(-1, 1)
     used = (indices != (-1 if padding_idx is None else padding_idx % len(weight)))[:, None]
     total = lambda values: values.new_zeros(count, values.shape[1]).index_add(0, bags, values)
     sizes = total(used.to(rows.dtype))
     if mode == "max":
-        lowest = rows.new_full((count, rows.shape[1]), -math.inf)
-        best = lowest.scatter_reduce(0, bags[:, None].expand_as(rows), rows.where(used, -math.inf), "amax")
-        return best.where(sizes > 0, 0)
-    return total(rows * used) / (sizes.clamp_min(1) if mode == "mean" else 1)
+        spread, values = bags[:, None].expand_as(rows), rows.detach().where(used, -math.inf)
+        best = values.new_full((count, rows.shape[1]), -math.inf).scatter_reduce(0, spread, values, "amax")
+        candidates = positions[:, None].where(used & ~(values < best[bags]), len(positions))
+        first = torch.full_like(best, len(positions), dtype=torch.long).scatter_reduce(
+            0, spread, candidates, "amin"
+        )
+        return F.pad(rows, (0, 0, 0, 1)).gather(0, first).to(weight.dtype)  # the first of a tie wins
+    return (total(rows.where(used, 0)) / (sizes.clamp_min(1) if mode == "mean" else 1)).to(weight.dtype)
 
 
 def _pad_coordinate(x: Tensor, size: int, padding_mode: str, align_corners: bool) -> Tensor:
@@ -88,7 +96,7 @@ def grid_sample(
     align_corners: bool | None = None,
 ) -> Any:
     sizes = input.shape[2:]
-    known = mode in ("nearest", "bilinear", "bicubic") and padding_mode in ("zeros", "border", "reflection")
+    known = mode in _MODES and padding_mode in _PADDINGS
     if not known or grid.shape[-1] != len(sizes) or grid.dim() != input.dim():
         return NotImplemented
     coordinates = grid.flatten(1, -2).unbind(-1)[::-1]  # the grid lists the last axis first
@@ -103,3 +111,9 @@ def grid_sample(
             index, weight = index * size + at, weight * share
         result = result + pixels.gather(2, index[:, None].expand(-1, pixels.shape[1], -1)) * weight[:, None]
     return result.unflatten(2, grid.shape[1:-1])
+
+
+def grid_sampler(
+    input: Tensor, grid: Tensor, interpolation_mode: int, padding_mode: int, align_corners: bool
+) -> Any:
+    return grid_sample(input, grid, _MODES[interpolation_mode], _PADDINGS[padding_mode], align_corners)

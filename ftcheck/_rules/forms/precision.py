@@ -1,0 +1,63 @@
+"""Give an elementary form the accuracy of its kernel."""
+
+import functools
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import optree
+import torch
+from torch import Tensor
+
+from ftcheck._torch.ops import has_autocast_rule
+from ftcheck._util.state import is_under_autocast
+
+Function = Callable[..., Any]
+
+
+def wide(x: Tensor) -> Tensor:
+    """Kernels compute half precision in float32."""
+    return x.float() if x.dtype in (torch.float16, torch.bfloat16) else x
+
+
+def without_autocast(x: Tensor) -> Any:
+    return torch.autocast(x.device.type, enabled=False) if is_under_autocast(x) else nullcontext()
+
+
+def _call_on(each: Callable[[Tensor], Tensor], fn: Function, args: Any, kwargs: Any) -> Any:
+    arguments: Any = args, kwargs
+    args, kwargs = optree.tree_map(lambda leaf: each(leaf) if isinstance(leaf, Tensor) else leaf, arguments)
+    return fn(*args, **kwargs)
+
+
+def widened(form: Function, op: str) -> Function:
+    """Compute in float32 at least. The result stays so where autocast would have run the aten `op` so."""
+
+    @functools.wraps(form)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        given = (*args, *kwargs.values())
+        floats = [each for each in given if isinstance(each, Tensor) and each.is_floating_point()]
+        if all(each.element_size() > 2 for each in floats):
+            return form(*args, **kwargs)
+        with without_autocast(floats[0]):
+            result = _call_on(wide, form, args, kwargs)
+        if result is NotImplemented or (is_under_autocast(floats[0]) and has_autocast_rule(op, floats[0])):
+            return result
+        return result.to(functools.reduce(torch.promote_types, (each.dtype for each in floats)))
+
+    return run
+
+
+def anchored(form: Function, kernel: Function) -> Function:
+    """The kernel's value, to the last bit, with the derivatives of `form`."""
+
+    @functools.wraps(form)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        value = _call_on(Tensor.detach, kernel, args, kwargs)
+        with without_autocast(value):
+            result = _call_on(wide, form, args, kwargs)
+        if result is NotImplemented:
+            return result
+        return (value + (result - result.detach())).where(value.isfinite(), result).to(value.dtype)
+
+    return run

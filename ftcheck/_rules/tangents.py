@@ -1,0 +1,96 @@
+"""Calls on which torch's forward mode drops a tangent or changes its dtype, whatever the formula."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import optree
+import torch
+from torch import Tensor
+
+from ftcheck._torch import functorch
+from ftcheck._torch.autograd import set_forward_grad_enabled
+from ftcheck._torch.dispatch import Bare, Context, is_tracing
+from ftcheck._util.trees import is_inexact
+from ftcheck.errors import RematError
+
+Function = Callable[..., Any]
+
+_NAMES = "add sub subtract rsub mul multiply div divide true_divide pow remainder fmod xlogy copysign where"
+ARITHMETIC = {
+    getattr(owner, spelling)
+    for name in (*_NAMES.split(), "truediv", "mod")
+    for owner, spelling in ((torch, name), (Tensor, name), (Tensor, f"__{name}__"), (Tensor, f"__r{name}__"))
+    if hasattr(owner, spelling)
+}
+
+
+def scalar_arithmetic(func: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """A Python float gets a zero tangent of float64, and only a tensor with a dimension outranks that.
+
+    Returns NotImplemented for a call that is safe as it is.
+    """
+    given = (*args, *kwargs.values())
+    tensors = [each for each in given if isinstance(each, Tensor)]
+    if (
+        any(each.dim() or each.dtype is torch.float64 or each.device != tensors[0].device for each in tensors)
+        or not any(isinstance(each, float | complex) for each in given)
+        or "out" in kwargs
+    ):
+        return NotImplemented
+    lift = lambda each: each.unsqueeze(0) if isinstance(each, Tensor) else each
+    result = func(*map(lift, args), **{name: lift(each) for name, each in kwargs.items()})
+    return result.squeeze(0) if isinstance(result, Tensor) else result
+
+
+def _primals(tree: Any) -> Any:
+    return optree.tree_map(lambda leaf: functorch.primal_of(leaf) if isinstance(leaf, Tensor) else leaf, tree)
+
+
+class _PrimalContext:
+    """A custom Function's `ctx`, whose saved tensors lack the tangents of the level that asks."""
+
+    def __init__(self, ctx: Any) -> None:
+        self._ctx, self.saved_tensors = ctx, _primals(ctx.saved_tensors)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._ctx, name)
+
+
+def seen_by_outer_levels(function: Any, routing: Callable[[], Context]) -> type:
+    """torch turns forward mode off for all levels while a custom `jvp` runs, so outer ones would get zero."""
+
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        with set_forward_grad_enabled(True), routing():
+            return _primals(function.jvp(_PrimalContext(ctx), *tangents))
+
+    def backward(ctx: Any, *cotangents: Any) -> Any:
+        with routing():
+            return function.backward(ctx, *cotangents)
+
+    return type(function.__name__, (function,), {"jvp": staticmethod(jvp), "backward": staticmethod(backward)})
+
+
+def with_unknown_tangents(result: Any, arguments: Any) -> Any:
+    """A custom op has no forward formula, and torch takes its tangent for zero. Make it NaN.
+
+    That does no harm if the result goes unused, or is detached.
+    """
+    moving = [
+        leaf for leaf in optree.tree_leaves(arguments) if is_inexact(leaf) and functorch.has_tangent(leaf)
+    ]
+    results = list(filter(is_inexact, optree.tree_leaves(result)))
+    if not moving or not results or any(map(functorch.has_tangent, results)):
+        return result
+    zero = sum(each.flatten()[:0].real.sum() for each in moving).sqrt()  # type: ignore[union-attr]
+    return optree.tree_map(lambda leaf: leaf + zero.to(leaf) if is_inexact(leaf) else leaf, result)
+
+
+def refuse_unknown(tangents: Sequence[Tensor], culprit: str) -> None:
+    """Raise if a NaN from `with_unknown_tangents` has reached a result. A capture has no values to look at."""
+    has_values = not is_tracing()
+    with Bare():
+        if not has_values or any(functorch.data_of(each).isnan().any() for each in tangents):
+            raise RematError(
+                f"the custom op {culprit} has no forward derivative, and torch would take it for zero. Call it "
+                "from an autograd.Function that has a jvp method, or detach() its arguments."
+            )

@@ -28,6 +28,7 @@ from ftcheck._rules.forms import (
 )
 from ftcheck._rules.forms.precision import anchored, widened
 from ftcheck._torch import functorch, overrides
+from ftcheck._torch.dispatch import is_tracing
 from ftcheck._torch.overrides import spellings
 
 Arguments = dict[str, Any]
@@ -92,7 +93,9 @@ def _ctc(wrap: Callable[[Function], Function]) -> Layer:
     form, first_order = (
         widened(wrap(each), "ctc_loss.Tensor") for each in (losses.ctc_loss, losses.normalized_ctc_loss)
     )
-    return Layer(form, Trust.FIRST_ORDER, _under_vmap, first_order=first_order)
+    return Layer(
+        form, Trust.FIRST_ORDER, lambda given: _under_vmap(given) or is_tracing(), first_order=first_order
+    )
 
 
 _BY_REVERSE = Layer(None, Trust.REVERSE)
@@ -101,8 +104,11 @@ _LAYERS: dict[Function, Layer] = {
     # Their backward kernels treat the saved mean and variance as constants, and give wrong numbers.
     **_named("layer_norm", Layer(norms.layer_norm, Trust.SECOND_ORDER, _mixes_dtypes_under_vmap)),
     F.layer_norm: Layer(norms.functional_layer_norm, Trust.SECOND_ORDER, _mixes_dtypes_under_vmap),
-    **_named("batch_norm", Layer(norms.batch_norm, Trust.SECOND_ORDER, repeatable=_without_statistics)),
-    **_named("instance_norm", Layer(norms.instance_norm, Trust.SECOND_ORDER, repeatable=_without_statistics)),
+    **{
+        func: Layer(getattr(norms, name), Trust.SECOND_ORDER, _mixes_dtypes_under_vmap, _without_statistics)
+        for name in ("batch_norm", "instance_norm")
+        for func in spellings(name)
+    },
     **_named("native_layer_norm", _native(torch.native_layer_norm, norms.layer_norm)),
     **{
         func: _native(kernel, norms.native_batch_norm)
@@ -136,7 +142,7 @@ _LAYERS: dict[Function, Layer] = {
             ("multi_margin_loss", Trust.FIRST_ORDER),
             ("multilabel_margin_loss", Trust.FIRST_ORDER),
             ("huber_loss", Trust.REVERSE_ONLY),
-            ("mse_loss", Trust.REVERSE),
+            ("mse_loss", Trust.REVERSE_ONLY),
             ("triplet_margin_loss", Trust.REVERSE),
         ]
     },
@@ -228,7 +234,7 @@ CHOICES: dict[Function, Callable[..., Layer | None]] = {
     **{func: _norm_row(func) for func in (torch.linalg.matrix_norm, torch.linalg.norm)},
     F.gelu: _gelu_row(_anchored(activations.tanh_gelu, F.gelu, Trust.NONE)),
     **dict.fromkeys(spellings("logit"), _logit_row(_anchored(pointwise.logit, torch.logit))),
-    **dict.fromkeys([*spellings("pow"), Tensor.__pow__], _power_row(_anchored(pointwise.power, torch.pow))),
+    **dict.fromkeys(spellings("pow") + spellings("__pow__"), _power_row(_anchored(pointwise.power, torch.pow))),
     **dict.fromkeys(spellings("float_power"), _power_row(_anchored(pointwise.power, torch.float_power))),
 }
 

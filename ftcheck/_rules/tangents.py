@@ -10,17 +10,19 @@ from torch import Tensor
 from ftcheck._torch import functorch
 from ftcheck._torch.autograd import set_forward_grad_enabled
 from ftcheck._torch.dispatch import Bare, Context, is_tracing
+from ftcheck._torch.overrides import spellings
 from ftcheck._util.trees import is_inexact
 from ftcheck.errors import RematError
 
 Function = Callable[..., Any]
 
-_NAMES = "add sub subtract rsub mul multiply div divide true_divide pow remainder fmod xlogy copysign where"
+_NAMES = (
+    "add sub subtract rsub mul multiply div divide true_divide pow remainder fmod xlogy xlog1py copysign where"
+)
+_OPERATORS = "rsub", "rdiv", "rtruediv", "pow", "rpow"  # the others arrive under those names
 ARITHMETIC = {
-    getattr(owner, spelling)
-    for name in (*_NAMES.split(), "truediv", "mod")
-    for owner, spelling in ((torch, name), (Tensor, name), (Tensor, f"__{name}__"), (Tensor, f"__r{name}__"))
-    if hasattr(owner, spelling)
+    *(func for name in _NAMES.split() for func in (*spellings(name), *spellings(f"{name}_"))),
+    *(getattr(Tensor, f"__{name}__") for name in _OPERATORS),
 }
 
 
@@ -38,7 +40,9 @@ def scalar_arithmetic(func: Function, args: Sequence[Any], kwargs: dict[str, Any
     ):
         return NotImplemented
     lift = lambda each: each.unsqueeze(0) if isinstance(each, Tensor) else each
-    result = func(*map(lift, args), **{name: lift(each) for name, each in kwargs.items()})
+    result = func(*(lifted := list(map(lift, args))), **{name: lift(each) for name, each in kwargs.items()})
+    if lifted and result is lifted[0]:  # in place
+        return args[0]
     return result.squeeze(0) if isinstance(result, Tensor) else result
 
 

@@ -178,23 +178,23 @@ class _Attributed(Tensor):
     """Autograd detaches what an unpack hook returns, and so drops its attributes. This detaches into them."""
 
     __torch_function__ = private("torch._C:_disabled_torch_function_impl")
-    inner: Tensor
+    saved: Tensor
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         assert op is torch.ops.aten.detach.default, op
-        return args[0].inner
+        return args[0].saved
 
 
 def with_attributes(data: Tensor, attributes: dict[str, Any], requires_grad: bool) -> Tensor:
     """What an unpack hook returns so that the saved tensor has these attributes."""
     with WithoutModes(), without_transforms():
-        inner = data.detach()
-    inner.__dict__ = attributes
+        saved = data.detach()
+    saved.__dict__ = attributes
     if not requires_grad:  # then autograd hands on the object itself
-        return inner
+        return saved
     carrier: _Attributed = Tensor._make_wrapper_subclass(
         _Attributed, data.shape, data.stride(), dtype=data.dtype, device=data.device
     )
-    carrier.inner = inner
+    carrier.saved = saved
     return carrier

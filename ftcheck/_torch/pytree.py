@@ -13,12 +13,12 @@ REGISTERED: Container[type] = _NODES
 def flatten_one(node: object) -> tuple[list[Any], Any, list[Any]]:
     """The children of `node`, what else rebuilds it, and each child's key."""
     definition = _NODES[type(node)]
+    children, context = definition.flatten_fn(node)  # for a dataclass, the other function's context is short
     if definition.flatten_with_keys_fn is None:
-        children, context = definition.flatten_fn(node)
         return list(children), context, list(range(len(children)))
-    pairs, context = definition.flatten_with_keys_fn(node)
+    pairs, _ = definition.flatten_with_keys_fn(node)
     keys = [getattr(entry, "key", getattr(entry, "name", i)) for i, (entry, _) in enumerate(pairs)]
-    return [child for _, child in pairs], context, keys
+    return list(children), context, keys
 
 
 def unflatten_one(cls: type, context: Any, children: Iterable[Any]) -> Any:

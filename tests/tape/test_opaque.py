@@ -197,3 +197,33 @@ def test_compiling_around_the_transforms_keeps_the_saving(transform):
     compiled = torch.compile(fn, backend="aot_eager")
     assert_equal(compiled(x), fn(x))
     assert held_bytes(lambda: compiled(x)) == held_bytes(lambda: fn(x))
+
+
+@pytest.mark.parametrize("kind", ["constant", "parameter", "result"])
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_a_saved_tensor_keeps_its_attributes(kind, create_graph, device):
+    class Scale(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, weight):
+            ctx.save_for_backward(x, weight)
+            return x * weight
+
+        @staticmethod
+        def backward(ctx, cotangent):
+            x, weight = ctx.saved_tensors
+            weight.uses += 1
+            return cotangent * weight * weight.shard, cotangent * x
+
+    def program(remat):
+        x, w = leaf(), torch.nn.Parameter(torch.randn(5), kind != "constant")
+        used = []
+
+        def fn(x):
+            used.append(weight := w.cos() if kind == "result" else w)
+            weight.shard, weight.uses = 3, 0
+            return Scale.apply(x.sin(), weight).sin().sum()
+
+        slope = remat(lambda x: torch.autograd.grad(remat(fn)(x), x, create_graph=create_graph)[0])(x)
+        return slope, used[0].uses, create_graph and torch.autograd.grad(slope.sum(), x)
+
+    assert_exact(program)

@@ -472,3 +472,48 @@ def test_batched_gradients_can_be_unwrapped():
     y = (x := torch.ones(2, requires_grad=True)) * 1
     y.register_hook(double)
     assert torch.autograd.grad(y, x, torch.ones(3, 2), is_grads_batched=True)[0].tolist() == [[2, 2]] * 3
+
+
+def test_spellings_are_what_a_mode_is_shown():
+    class Seen(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args, **(kwargs or {}))
+
+    x, seen = torch.eye(2), []
+    with Seen():
+        x.det(), torch.det(x), torch.linalg.det(x), aten.linalg_det(x), aten.det.default(x)
+    assert len(set(seen)) == 5 and set(seen) <= set(overrides.spellings("det"))
+
+
+def test_the_private_kernels_that_have_rules():
+    x = torch.tensor([[1.0, 3.0], [3.0, 1.0]])
+    assert overrides.segment_reduce(x, "max", lengths=torch.tensor([2])).tolist() == [[3, 3]]
+    assert overrides.safe_softmax(torch.full((2,), -torch.inf), 0).tolist() == [0, 0]
+    assert torch.equal(overrides.batch_norm_legit(x, None, None, True, 0.1, 0)[0], x - 2)
+    assert torch.equal(overrides.batch_norm_with_update(x, None, None, *torch.ones(2, 2), 0.1, 0)[0], x - 2)
+
+
+def test_autocast_rules_and_custom_ops_are_told_apart():
+    assert ops.has_autocast_rule("cdist", torch.ones(1)) and not ops.has_autocast_rule("sin", torch.ones(1))
+    assert ops.is_custom(torch.ops.quantized.add) and not any(map(ops.is_custom, (aten.sin, torch.sin)))
+
+
+def test_the_tangent_of_one_level_can_be_dropped():
+    def inner(x):
+        primal = functorch.primal_of(x)
+        assert functorch.has_tangent(primal) and not functorch.has_tangent(x.detach())
+        return primal * x
+
+    push = lambda fn: lambda x: torch.func.jvp(fn, (x,), (torch.ones(2),))[1]
+    assert push(push(torch.vmap(inner)))(torch.ones(2)).tolist() == [1, 1]
+
+
+def test_an_unpacked_tensor_can_be_given_attributes():
+    x = torch.ones(2, requires_grad=True)
+    with saved_tensors_hooks(
+        torch.Tensor.detach, lambda data: autograd.with_attributes(data, {"tag": 1}, True)
+    ):
+        saved = x.sin().grad_fn._saved_self
+    assert (type(saved), saved.tag, saved.requires_grad) == (torch.Tensor, 1, True)
+    assert not autograd.in_custom_backward()

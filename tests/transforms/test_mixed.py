@@ -334,3 +334,34 @@ def test_an_outer_region_drops_closed_over_inputs(device):
 
     x = big_leaf()
     assert held_bytes(lambda: ft.remat(step)(x), device) < 0.1 * MIB
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize("by_autograd", [False, True])
+def test_an_inner_gradient_is_a_constant_unless_it_builds_a_graph(create_graph, by_autograd, float64):
+    def loss(w):
+        x, fn = 1 + 0 * w, lambda x: (w * x).sin().sum()
+        if by_autograd:
+            (push,) = torch.autograd.grad(fn(x), x, create_graph=create_graph)
+        else:
+            (push,) = ft.vjp(fn, x)[1](torch.ones(()), create_graph=create_graph)
+        return (w * (1 + push)).sin().sum()
+
+    w = torch.randn(3)
+    got, want = (ft.grad(lambda w: ft.grad(loss, mode=mode)(w).sum())(w) for mode in ("mixed", "reverse"))
+    assert_equal(got, want, 1e-12)
+
+
+def after_an_array_changes(size, dtype, mode):
+    scale, w = np.ones(size), torch.full((3,), 0.1, dtype=dtype, requires_grad=True)
+    loss = lambda p: (p * w * torch.as_tensor(scale * 1)[0].to(dtype)).square().sum()
+    gradient = ft.grad(loss, mode=mode)(torch.ones_like(w))
+    scale[0] = 2
+    return torch.autograd.grad(gradient.sum(), w)[0]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_small_array_is_handed_to_the_second_call_and_a_large_one_is_checked(dtype):
+    assert_equal(after_an_array_changes(1, dtype, "mixed"), after_an_array_changes(1, dtype, "reverse"), 0.02)
+    with pytest.raises(ft.RematError, match="not what it had been"):
+        after_an_array_changes(2**17, dtype, "mixed")

@@ -14,7 +14,7 @@ def _written_out(m: Tensor) -> Tensor:
         return m[..., 0, 0]
     if m.shape[-1] == 2:
         return m[..., 0, 0] * m[..., 1, 1] - m[..., 0, 1] * m[..., 1, 0]
-    return (m[..., 0, :] * torch.linalg.cross(m[..., 1, :], m[..., 2, :])).sum(-1)
+    return torch.sum(m[..., 0, :] * torch.linalg.cross(m[..., 1, :], m[..., 2, :]), -1)
 
 
 def det(A: Tensor) -> Any:
@@ -82,6 +82,6 @@ def nuclear_norm(A: Tensor, dim: Any = (-2, -1), keepdim: bool = False) -> Any:
 
 
 def matrix_norm(
-    A: Tensor, ord: Any = "fro", dim: Any = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
+    A: Tensor, ord: Any = "fro", dim: Any = (-2, -1), keepdim: bool = False, *, dtype: torch.dtype | None = None
 ) -> Any:
     return nuclear_norm(A.to(dtype or A.dtype), dim or (-2, -1), keepdim)

@@ -123,7 +123,7 @@ class FirstCall(_CallMode):
         args, kwargs = spec.unflatten(leaves)
         is_recorded = torch.is_grad_enabled()
         if func is torch.autograd.grad:  # its options depend on the levels around it
-            constants, is_recorded = {}, kwargs["create_graph"]
+            constants, is_recorded = {}, bool(kwargs["create_graph"])
         self.calls.append(
             TorchCall(_name(func), torch.is_grad_enabled(), spec, is_recorded, constants, outside)
         )

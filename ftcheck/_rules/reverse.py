@@ -4,7 +4,7 @@ A pullback is linear in its cotangent, so pulling back through it pushes a tange
 is one node at every level and in every derivative, so torch's forward mode never sees it or its backward pass.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from itertools import compress
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ftcheck._program.call import call
 from ftcheck._program.program import Batch, Mask, Program, Results, Reverse, merged
+from ftcheck._torch import functorch
 from ftcheck._torch.autograd import hooks_removed
 from ftcheck._util.state import Precision
 from ftcheck._util.trees import is_inexact
@@ -45,8 +46,7 @@ class ByReverse(Program):
             return list(self._fn([each.detach() for each in inputs]))
 
     def batched(self, batch: Batch) -> Program:
-        dims = [0 if is_batched else None for is_batched in batch.mask]
-        return ByReverse(lambda inputs: torch.vmap(self._fn, (dims,))(list(inputs)))
+        return _Batched(self._fn, batch.mask)
 
     def tangent(self, mask: Mask) -> Program:
         def push(inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -67,6 +67,30 @@ class ByReverse(Program):
         return ByReverse(
             lambda inputs: _vjp(self._fn, inputs[:count], reverse.mask, used)[1](list(inputs[count:]))
         )
+
+
+class _Batched(ByReverse):
+    """Under `jacfwd` only the tangents have the batch, and the results must not gain it."""
+
+    def __init__(self, fn: Function, mask: Mask) -> None:
+        self._shared = shared = set[int]()
+
+        def mapped(inputs: Sequence[Tensor]) -> list[Tensor]:
+            results: list[Tensor] = []
+
+            def body(examples: list[Tensor]) -> list[Tensor]:
+                results.extend(fn(examples))
+                level = functorch.current_level()
+                shared.update(i for i, each in enumerate(results) if functorch.level_of(each) != level)
+                return [*(each for i, each in enumerate(results) if i not in shared), *compress(examples, mask)]
+
+            stacked = torch.vmap(body, ([0 if each else None for each in mask],))(list(inputs))
+            return merged(results, tuple(i not in shared for i in range(len(results))), stacked)
+
+        super().__init__(mapped)
+
+    def unbatched_results(self) -> Container[int]:
+        return self._shared
 
 
 def by_reverse(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

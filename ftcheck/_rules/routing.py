@@ -43,6 +43,7 @@ class ExactLayers(TorchFunctionMode):
         super().__init__()
         self.grad_levels: set[int] = set()  # those whose pullback will run once, and not under a vmap
         self.lost_tangent = ""  # the first custom op that was given one
+        self._began_in_grad_mode = torch.is_grad_enabled()  # if so, `no_grad` marks a constant
         self._left_a_norm_fused = False
 
     def __torch_function__(
@@ -84,7 +85,10 @@ class ExactLayers(TorchFunctionMode):
             return softmax_call(*args, **kwargs)
         if func is custom_function_call and functorch.jvp_levels():
             return func(tangents.seen_by_outer_levels(args[0], exact_layers), *args[1:], **kwargs)
-        if not (is_custom(func) and forward_grad_enabled() and torch.is_grad_enabled()):
+        if (
+            not (is_custom(func) and forward_grad_enabled())
+            or torch.is_grad_enabled() < self._began_in_grad_mode
+        ):
             return NotImplemented
         result = func(*args, **kwargs)
         if (marked := tangents.with_unknown_tangents(result, (args, kwargs))) is not result:
@@ -188,9 +192,11 @@ def _tensors(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
 
 
 def _is_differentiated(tensors: Sequence[Tensor]) -> bool:
-    if in_dual_level():
-        return any(map(is_inexact, tensors))
-    return torch.is_grad_enabled() and any(map(functorch.is_tracked, tensors))
+    if torch.is_grad_enabled() and any(map(functorch.is_tracked, tensors)):
+        return True
+    return in_dual_level() and any(
+        map(functorch.has_tangent if functorch.jvp_levels() else is_inexact, tensors)
+    )
 
 
 def _bind(form: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> inspect.BoundArguments | None:

@@ -85,6 +85,10 @@ def _anchored(form: Function, kernel: Function, trust: Trust = Trust.FIRST_ORDER
     return Layer(anchored(form, kernel), trust)
 
 
+def _unmappable(form: Function, kernel: Function) -> Layer:
+    return Layer(anchored(form, kernel, under_vmap=False), Trust.NONE)
+
+
 def _native(kernel: Function, form: Function) -> Layer:
     return Layer(norms.with_statistics(kernel, form), Trust.SECOND_ORDER, repeatable=lambda _: None)
 
@@ -184,13 +188,14 @@ _OPS: dict[Function, Layer] = {
     **_named("det", _anchored(linalg.det, torch.linalg.det, Trust.NONE)),
     **_named("householder_product", _anchored(linalg.householder_product, torch.orgqr, Trust.NONE)),
     **_named("orgqr", _anchored(linalg.householder_product, torch.orgqr, Trust.NONE)),
-    **_named("ormqr", Layer(linalg.ormqr, Trust.NONE)),
+    **_named("ormqr", _unmappable(linalg.ormqr, torch.ormqr)),
     **_named("polar", _anchored(pointwise.polar, torch.polar, Trust.NONE)),
     **_named("poisson_nll_loss", Layer(losses.poisson_nll_loss, Trust.NONE)),
     **_named("scatter_reduce", Layer(scatters.scatter_reduce, Trust.NONE)),
-    **_named("index_reduce", Layer(scatters.index_reduce, Trust.NONE)),
+    **_named("index_reduce", _unmappable(scatters.index_reduce, torch.index_reduce)),
     **dict.fromkeys(
-        [overrides.segment_reduce, *spellings("segment_reduce")], Layer(scatters.segment_reduce, Trust.NONE)
+        [overrides.segment_reduce, *spellings("segment_reduce")],
+        _unmappable(scatters.segment_reduce, overrides.segment_reduce),
     ),
     **_named("max_unpool2d max_unpool3d", Layer(scatters.max_unpool, Trust.NONE)),
     **_named("select_scatter", Layer(scatters.select_scatter, Trust.NONE)),
@@ -210,13 +215,16 @@ def _logit_row(row: Layer) -> Callable[..., Layer | None]:
 
 
 def _gelu_row(row: Layer) -> Callable[..., Layer | None]:
+    """The third derivative of the tanh form overflows."""
+
     def choose(input: Any = None, approximate: str = "none", **kwargs: Any) -> Layer | None:
         if approximate != "tanh" or input is None:
             return None
-        order = functorch.data_of(input).requires_grad + sum(
-            kind != "Vmap" for kind, _ in functorch.active_levels()
+        order = (
+            sum(kind != "Vmap" for kind, _ in functorch.active_levels())
+            + functorch.data_of(input).requires_grad
         )
-        return row if order > 2 else None  # its third derivative overflows
+        return row._replace(trust=Trust.NONE) if order > 2 else row
 
     return choose
 
@@ -232,7 +240,7 @@ def _power_row(row: Layer) -> Callable[..., Layer | None]:
 # Ops whose row depends on their arguments. With None, torch gets them right.
 CHOICES: dict[Function, Callable[..., Layer | None]] = {
     **{func: _norm_row(func) for func in (torch.linalg.matrix_norm, torch.linalg.norm)},
-    F.gelu: _gelu_row(_anchored(activations.tanh_gelu, F.gelu, Trust.NONE)),
+    F.gelu: _gelu_row(_anchored(activations.tanh_gelu, F.gelu, Trust.REVERSE)),
     **dict.fromkeys(spellings("logit"), _logit_row(_anchored(pointwise.logit, torch.logit))),
     **dict.fromkeys(spellings("pow") + spellings("__pow__"), _power_row(_anchored(pointwise.power, torch.pow))),
     **dict.fromkeys(spellings("float_power"), _power_row(_anchored(pointwise.power, torch.float_power))),
@@ -258,4 +266,5 @@ CALLERS = {
     F.triplet_margin_with_distance_loss,
     torch.norm,
     Tensor.norm,
+    Tensor.__rpow__,
 }

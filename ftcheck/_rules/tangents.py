@@ -1,5 +1,6 @@
 """Calls on which torch's forward mode drops a tangent or changes its dtype, whatever the formula."""
 
+import numbers
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -35,15 +36,20 @@ def scalar_arithmetic(func: Function, args: Sequence[Any], kwargs: dict[str, Any
     tensors = [each for each in given if isinstance(each, Tensor)]
     if (
         any(each.dim() or each.dtype is torch.float64 or each.device != tensors[0].device for each in tensors)
-        or not any(isinstance(each, float | complex) for each in given)
+        or not any(
+            isinstance(each, numbers.Complex) and not isinstance(each, numbers.Integral) for each in given
+        )
         or "out" in kwargs
     ):
         return NotImplemented
     lift = lambda each: each.unsqueeze(0) if isinstance(each, Tensor) else each
-    result = func(*(lifted := list(map(lift, args))), **{name: lift(each) for name, each in kwargs.items()})
+    result = func(
+        *(lifted := list(map(lift, args))),
+        **{name: each if name == "alpha" else lift(each) for name, each in kwargs.items()},
+    )
     if lifted and result is lifted[0]:  # in place
         return args[0]
-    return result.squeeze(0) if isinstance(result, Tensor) else result
+    return result.squeeze(0).clone() if isinstance(result, Tensor) else result
 
 
 def _primals(tree: Any) -> Any:
@@ -54,14 +60,24 @@ class _PrimalContext:
     """A custom Function's `ctx`, whose saved tensors lack the tangents of the level that asks."""
 
     def __init__(self, ctx: Any) -> None:
-        self._ctx, self.saved_tensors = ctx, _primals(ctx.saved_tensors)
+        vars(self).update(_ctx=ctx, saved_tensors=_primals(ctx.saved_tensors))
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._ctx, name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._ctx, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self._ctx, name)
+
 
 def seen_by_outer_levels(function: Any, routing: Callable[[], Context]) -> type:
     """torch turns forward mode off for all levels while a custom `jvp` runs, so outer ones would get zero."""
+
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        with set_forward_grad_enabled(True):
+            function.setup_context(ctx, inputs, output)
 
     def jvp(ctx: Any, *tangents: Any) -> Any:
         with set_forward_grad_enabled(True), routing():
@@ -71,7 +87,8 @@ def seen_by_outer_levels(function: Any, routing: Callable[[], Context]) -> type:
         with routing():
             return function.backward(ctx, *cotangents)
 
-    return type(function.__name__, (function,), {"jvp": staticmethod(jvp), "backward": staticmethod(backward)})
+    methods = {each.__name__: staticmethod(each) for each in (setup_context, jvp, backward)}
+    return type(function.__name__, (function,), methods)
 
 
 def with_unknown_tangents(result: Any, arguments: Any) -> Any:
@@ -90,10 +107,11 @@ def with_unknown_tangents(result: Any, arguments: Any) -> Any:
 
 
 def refuse_unknown(tangents: Sequence[Tensor], culprit: str) -> None:
-    """Raise if a NaN from `with_unknown_tangents` has reached a result. A capture has no values to look at."""
-    has_values = not is_tracing()
+    """Raise if a NaN from `with_unknown_tangents` has reached a result. In a capture, it stays a NaN."""
+    if is_tracing():
+        return
     with Bare():
-        if not has_values or any(functorch.data_of(each).isnan().any() for each in tangents):
+        if any(functorch.data_of(each).isnan().any() for each in tangents):
             raise RematError(
                 f"the custom op {culprit} has no forward derivative, and torch would take it for zero. Call it "
                 "from an autograd.Function that has a jvp method, or detach() its arguments."

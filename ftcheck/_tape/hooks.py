@@ -4,7 +4,7 @@ import weakref
 from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ftcheck._tape import names
 from ftcheck._tape.memory.kept import Kept, raise_modified
@@ -46,7 +46,12 @@ class Packer:
     @never_compile
     def __call__(self, tensor: Tensor) -> Load:
         load = save_wrapped(tensor, self._save_data)
-        if (attributes := tensor.__dict__) and not isinstance(tensor, FakeTensor) and kind_of(tensor).dense:
+        attributes = tensor.__dict__  # a parameter may get its first only later
+        if (
+            (attributes or type(tensor) is nn.Parameter)
+            and type(tensor) is not FakeTensor
+            and kind_of(tensor).dense
+        ):
             return partial(_load_with_attributes, load, attributes, tensor.requires_grad)
         return load
 

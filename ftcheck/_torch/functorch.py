@@ -209,5 +209,5 @@ def primal_of(tensor: Tensor) -> Tensor:
     if level_of(tensor) != level:
         return tensor
     with no_torch_function(), down_to(level):
-        primal: Tensor = _unpack_dual(tensor, 0).primal
-    return primal
+        primal, tangent = _unpack_dual(tensor, 0)
+    return tensor if tangent is None else primal

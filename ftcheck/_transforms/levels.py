@@ -66,18 +66,18 @@ class Reverse:
     def __init__(self, call: Call, check_output: Callable[[Flat], None], *, is_grad: bool = False) -> None:
         def body(*tensors: Tensor) -> tuple[list[Tensor], list[Tensor]]:
             with scopes.hooks_under_a_transform(hooks), exact_layers(is_grad=is_grad):
-                self.output, self._aux = call.run(tensors)
+                self.output, self.flat_aux = call.run(tensors)
             check_output(self.output)
-            return self.output.tensors, self._aux.tensors
+            return self.output.tensors, self.flat_aux.tensors
 
         start = tick()
         with hooks_removed() as hooks:
-            self.outputs, self._pullback, aux = torch.func.vjp(
+            self.outputs, self._pullback, self.aux_tensors = torch.func.vjp(
                 body, *show_to_mixed_mode(call.inputs.tensors), has_aux=True
             )  # type: ignore[misc]
         self._has_regions = scopes.region_opened_since(start)
         self._is_tracked = _is_tracked(self.outputs)
-        self.aux = self._aux.drop_tensors().rebuild(aux)
+        self.aux = self.flat_aux.drop_tensors().rebuild(self.aux_tensors)
         self.output.drop_tensors()
 
     def pull(
@@ -145,8 +145,13 @@ def check_scalar(output: Flat, transform: str) -> None:
     check_inexact(output, transform, real=True)
 
 
-def reverse_gradient(call: Call) -> tuple[Tensor, Any, list[Tensor]]:
-    """The value of a scalar function, its aux, and the gradient for each differentiated tensor."""
+def gradient_pass(call: Call) -> tuple[Reverse, list[Tensor]]:
+    """The forward pass of a scalar function, and the gradient for each differentiated tensor."""
     reverse = Reverse(call, lambda output: check_scalar(output, call.transform), is_grad=True)
-    (value,) = reverse.outputs
-    return value, reverse.aux, reverse.pull([torch.ones_like(value)], retain_graph=False)
+    return reverse, reverse.pull([torch.ones_like(*reverse.outputs)], retain_graph=False)
+
+
+def reverse_gradient(call: Call) -> tuple[Tensor, Any, list[Tensor]]:
+    """The value, the aux and the gradients."""
+    reverse, gradients = gradient_pass(call)
+    return reverse.outputs[0], reverse.aux, gradients

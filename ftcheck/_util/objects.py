@@ -1,12 +1,13 @@
 """Tensors inside objects that are not pytree nodes, such as an unregistered dataclass."""
 
 import types
+from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
 
-_CONTAINERS = (list, tuple, set, frozenset)
+_CONTAINERS = (list, tuple, set, frozenset, deque)
 _ATOMS = (type, types.ModuleType, types.FunctionType, types.MethodType, str, int, float)
 
 
@@ -33,8 +34,8 @@ def tensors_in(value: object) -> Iterator[Tensor]:
         if isinstance(each, Tensor):
             yield each
             continue
-        stack += each.values() if isinstance(each, dict) else each if isinstance(each, _CONTAINERS) else ()
-        stack += attributes_of(each).values()
+        items = each.values() if isinstance(each, dict) else each if isinstance(each, _CONTAINERS) else ()
+        stack += [item for item in (*items, *attributes_of(each).values()) if not isinstance(item, _ATOMS)]
 
 
 def is_only_attributes(value: object) -> bool:

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import optree
 from optree import PyTreeSpec
-from torch import Tensor
+from torch import Size, Tensor
 
 from ftcheck._torch import pytree
 from ftcheck._util.objects import attributes_of, is_only_attributes, tensors_in, with_attributes
@@ -161,33 +161,34 @@ class Flat:
 
     def refuse_holders(self, wanted: Callable[[Tensor], bool], transform: str) -> None:
         for index in self.holders(wanted):
-            name = type(self.leaves[index]).__name__
-            raise TypeError(
-                f"{transform}: {self.path(index)} is a {name} with tensors inside, and is not registered as a "
-                f"pytree node. Call torch.export.register_dataclass({name}) for a dataclass, or "
-                f'optree.register_pytree_node({name}, flatten, unflatten, namespace="{NAMESPACE}"). '
-                "If it is a constant, pass it in an argument that is not differentiated."
-            )
+            self._refuse(index, transform)
+
+    def _refuse(self, index: int, transform: str) -> NoReturn:
+        name = type(self.leaves[index]).__name__
+        raise TypeError(
+            f"{transform}: {self.path(index)} is a {name} with tensors inside, and is not registered as a "
+            f"pytree node. Call torch.export.register_dataclass({name}) for a dataclass, or "
+            f'optree.register_pytree_node({name}, flatten, unflatten, namespace="{NAMESPACE}"). '
+            "A constant belongs in an argument that is not differentiated."
+        )
 
     def opened(self, wanted: Callable[[Tensor], bool], transform: str) -> "Flat":
-        """Take apart the objects that have a wanted tensor inside, as if they were nodes."""
-        seen: list[tuple[object, ...]] = [()] * len(
-            self.leaves
-        )  # each leaf's ancestors, to which it may lead back
-        while chosen := {
-            i
-            for i in self.holders(wanted)
-            if is_only_attributes(self.leaves[i]) and not any(self.leaves[i] is each for each in seen[i])
-        }:
-            parts = [
-                _flatten(_Object(leaf), False) if i in chosen else _leaf(leaf)
-                for i, leaf in enumerate(self.leaves)
-            ]
-            seen = [(*seen[i], self.leaves[i]) for i, (leaves, _) in enumerate(parts) for _ in leaves]
+        """Take apart the objects that have a wanted tensor inside, as if they were nodes.
+
+        Refuses one that leads back to itself, or under vmap has a shape of its own, as a distribution does.
+        """
+        ancestors: list[tuple[object, ...]] = [()] * len(self.leaves)
+        while chosen := self.holders(wanted):
+            parts = list(map(_leaf, self.leaves))
+            for i in chosen:
+                leaf = self.leaves[i]
+                is_stale = transform == "vmap" and Size in map(type, attributes_of(leaf).values())
+                if is_stale or not is_only_attributes(leaf) or any(leaf is each for each in ancestors[i]):
+                    self._refuse(i, transform)
+                parts[i] = _flatten(_Object(leaf), False)
+            ancestors = [(*ancestors[i], self.leaves[i]) for i, (leaves, _) in enumerate(parts) for _ in leaves]
             self.leaves, self.spec = _graft(self.spec, parts)
-        self.indices = [i for i, leaf in enumerate(self.leaves) if isinstance(leaf, Tensor)]
-        if not all(is_only_attributes(self.leaves[i]) for i in self.holders(wanted)):
-            self.refuse_holders(wanted, transform)
+            self.indices = [i for i, leaf in enumerate(self.leaves) if isinstance(leaf, Tensor)]
         return self
 
     def drop_tensors(self) -> "Flat":

@@ -1,4 +1,4 @@
-"""Each differentiable op of torch's OpInfo database, in every nest. `--all-opinfos` runs all, with more samples."""
+"""Each differentiable op of torch's OpInfo database, in every nest. `--all-opinfos` runs all of them."""
 
 import optree
 import pytest
@@ -20,12 +20,16 @@ CONVENTIONS = {
 }
 # Points at which an op, or a step inside it, has no derivative although the line is smooth.
 KINKS = {
+    "cholesky_inverse": ["wide"],  # too ill-conditioned for float64
+    "lu_solve": ["zeros", "some zeros", "singular"],  # a pivot of 0
+    "linalg.lu_solve": ["zeros", "some zeros", "singular"],
     "linalg.cholesky_ex": ["wide"],  # not positive definite
     "linalg.norm": ["ties"],  # the singular value 0 repeats
     "linalg.qr": ["ties"],  # the rank is not full
     "qr": ["ties"],
     "masked.normalize": ["zeros"],  # a norm of 0
     "nn.functional.cosine_embedding_loss": ["ties"],  # a cosine of 1 touches a margin of 1
+    "nn.functional.hardshrink": ["zeros", "some zeros", "identity", "singular"],  # with lambd=0
     "to_sparse": ["zeros", "some zeros", "identity", "singular"],  # the pattern is a constant
 }
 # Nests in which torch raises, by words from its message.
@@ -46,6 +50,7 @@ OPS = [
     and torch.float64 in op.supported_backward_dtypes("cpu")
     and op.name not in {*UNINITIALIZED, *CONVENTIONS}
     and op.full_name not in BEYOND_THE_VIEW
+    and not op.name.startswith("sparse.")  # their arguments cannot move along a dense line
 ]
 
 

@@ -1,6 +1,7 @@
 """Each elementary form beside its kernel: at its edges, in half precision, under autocast and by any name."""
 
 import math
+import re
 
 import pytest
 import torch
@@ -89,6 +90,11 @@ SMOOTH = {
     "pow": lambda: (lambda x, y: x**y, torch.tensor([2.0, 3]), torch.tensor([0.0, 1])),
     "polar": lambda: (torch.polar, torch.zeros(2), ramp(2)),
     "mish": lambda: (F.mish, torch.tensor([-900.0, 0, 900])),
+    "mish in place": lambda: (lambda x: F.mish(x * 2, inplace=True), ramp(3)),
+    "ctc_loss, a masked class": lambda: (
+        lambda x: ctc([(5, 4), (2, 1)])(F.pad(x, (0, 1), value=-math.inf)),
+        torch.randn(5, 2, 3),
+    ),
     "renorm": lambda: (lambda x: x.renorm(2, 0, 1), torch.tensor([[0.0, 0], [2, 1]])),
     "std": lambda: (torch.std, square()),
     "mse_loss": lambda: (lambda x: F.mse_loss(x, ramp(3)), torch.randn(3)),
@@ -163,6 +169,26 @@ def test_a_hessian_vector_product_solves_no_more_often_than_in_torch():
     a, loss = square(), lambda a: torch.linalg.solve(a, ramp(4)).sum()
     ours = op_count(lambda: ft.hvp(loss, a, a), "_linalg_solve_ex")
     assert 0 < ours <= op_count(lambda: torch.func.jvp(torch.func.grad(loss), (a,), (a,)), "_linalg_solve_ex")
+
+
+def test_a_large_determinant_stays_in_range(device):
+    q = torch.linalg.qr(torch.randn(100, 100))[0]
+    assert_equal(ft.value_and_grad(torch.det)(q), (q.det(), q.det() * q), 1e-3)
+
+
+def test_the_value_is_right_where_the_form_overflows(device):
+    x = torch.tensor([0, 1, 1e30, 1e30])
+    assert ft.jvp(lambda x: x.cumprod(0), (x,), (x,))[0].tolist() == [0, 0, 0, 0]
+
+
+def test_a_value_has_no_batch_under_jacfwd(device):
+    fn = lambda x: x.std() ** 3 if x.std() > 0 else x.sum()
+    assert_equal(ft.hessian(fn)(ramp(3)), torch.func.hessian(fn)(ramp(3)), 1e-5)
+
+
+def test_the_kernel_still_checks_its_arguments():
+    with pytest.raises(RuntimeError, match="Expected all rows of lengths"):
+        ft.grad(lambda x: torch._segment_reduce(x, "sum", lengths=torch.tensor([1, 1])).sum())(ramp(4))
 
 
 def test_a_steep_gelu_has_a_third_derivative():
@@ -241,11 +267,9 @@ def assert_near(got, want, tolerance):
 REPLACED = [
     name
     for name in CASES
-    if any(
-        word in name
-        for word in "norm attention bag grid_s dist margin_loss huber mse cosine_s lstm glu".split()
-    )  # noqa: SIM905
-    or name in ("ctc_loss", "hardsigmoid", "mish")
+    if re.search(
+        "norm|attention|bag|grid_s|dist|margin_loss|huber|mse|cosine_s|lstm|glu|ctc|hardsig|mish", name
+    )
 ]
 
 

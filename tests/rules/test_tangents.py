@@ -63,6 +63,21 @@ def test_a_custom_function_under_two_forward_levels(mapped, wrap, device, float6
     assert third_order_disagreements(line) == {} and "jvp jvp grad" in THIRD_ORDER
 
 
+def test_a_custom_function_that_saves_a_slope_and_writes_in_place(device):
+    class Exp(torch.autograd.Function):
+        forward = staticmethod(lambda x: x.exp())
+        setup_context = staticmethod(lambda ctx, inputs, output: ctx.save_for_forward(inputs[0].exp()))
+        jvp = staticmethod(lambda ctx, t: t * ctx.saved_tensors[0])
+
+    class Double(torch.autograd.Function):
+        forward = staticmethod(lambda x: x.mul_(2))
+        setup_context = staticmethod(lambda ctx, inputs, output: ctx.mark_dirty(*inputs))
+        jvp = staticmethod(lambda ctx, t: t.mul_(2))
+
+    assert forward(forward(Exp.apply))(torch.zeros(())) == 1
+    assert forward(lambda x: Double.apply(x.clone()))(torch.zeros(())) == 2
+
+
 @torch.library.custom_op("ftcheck_tests::cube", mutates_args=())
 def cube(x: torch.Tensor) -> torch.Tensor:
     return x**3
@@ -72,6 +87,12 @@ def cube(x: torch.Tensor) -> torch.Tensor:
 def test_a_custom_op_is_not_taken_for_a_constant(wrap, device):
     with pytest.raises(ft.RematError, match=r"ftcheck_tests.cube.*test_tangents.py.*no forward derivative"):
         forward(wrap(lambda x: x + cube(x)))(torch.ones(2))
+
+
+def test_no_grad_makes_a_custom_op_a_constant_only_from_inside(device):
+    assert forward(lambda x: x * torch.no_grad()(cube.__call__)(x))(torch.tensor(2.0)) == 8
+    with torch.no_grad(), pytest.raises(ft.RematError, match="no forward derivative"):
+        forward(cube)(torch.ones(2))
 
 
 def test_a_custom_op_whose_tangent_is_not_needed(device):

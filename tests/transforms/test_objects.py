@@ -17,7 +17,7 @@ class Frozen:
 
 class Plain:
     def __init__(self, weight):
-        self.weight, self.itself, self.label = weight, self, "plain"
+        self.weight, self.label = weight, "plain"
 
 
 class Table(dict):
@@ -68,11 +68,17 @@ def test_a_result_gives_up_its_tensors(holder):
 def test_aux_inside_an_object_has_its_derivative(mode):
     inner = ft.grad(lambda x: (x.sum(), Frozen(x * x)), has_aux=True, mode=mode)
     assert ft.grad(lambda x: inner(x)[1].weight)(torch.tensor(3.0)) == 6
+    model = torch.nn.Linear(1, 1)
+    assert ft.grad(lambda x: (model(x)[0], model), has_aux=True, mode=mode)(torch.ones(1))[1] is model
 
 
 def test_a_result_that_cannot_be_rebuilt_is_refused():
     with pytest.raises(TypeError, match=r"output is a Table.*register"):
         ft.vmap(lambda x: Table(weight=x))(torch.ones(2))
+    with pytest.raises(TypeError, match="output is a Normal"):
+        ft.vmap(lambda x: torch.distributions.Normal(x, 1, validate_args=False))(torch.ones(2))
+    with pytest.raises(TypeError, match=r"output.label is a Plain"):
+        ft.vmap(lambda x: setattr(plain := Plain(x), "label", plain) or plain)(torch.ones(2))
     output, pullback = ft.vjp(lambda x: Frozen(x * 2), torch.ones(2))
     with pytest.raises(TypeError, match=r"cotangents is a Frozen.*register"):
         pullback(output)

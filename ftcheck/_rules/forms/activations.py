@@ -62,7 +62,8 @@ def glu(input: Tensor, dim: int = -1) -> Any:
 
 
 def mish(input: Tensor, inplace: bool = False) -> Tensor:
-    result = (wide(input) * F.softplus(wide(input)).tanh()).to(input.dtype)
+    x = wide(input.clone() if inplace else input)
+    result = (x * F.softplus(x).tanh()).to(input.dtype)
     return input.copy_(result) if inplace else result
 
 

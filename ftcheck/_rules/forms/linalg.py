@@ -25,11 +25,11 @@ def det(A: Tensor) -> Any:
     """
     if A.shape[-1] <= _CORNER:
         return _written_out(A) if A.numel() else NotImplemented
-    scale: Any = 1
+    logarithm: Any = 0
     for dim in (-1, -2):  # a rotation would lose the small rows and columns among the large
         largest = A.detach().abs().amax(dim, keepdim=True)
         largest = largest.where(largest > 0, 1)
-        A, scale = A / largest, scale * largest.prod(-1).prod(-1)
+        A, logarithm = A / largest, logarithm + largest.log().sum((-1, -2))
     u, values, vh = torch.linalg.svd(A.detach().nan_to_num(0))
     change, k = u.mH @ (A - A.detach()) @ vh.mH, A.shape[-1] - _CORNER
     pivots = values[..., :k].clamp_min(torch.finfo(values.dtype).eps)
@@ -38,8 +38,12 @@ def det(A: Tensor) -> Any:
         change[..., k:, :k] @ torch.linalg.inv_ex(leading)[0] @ (change[..., :k, k:] / pivots[..., None])
     )
     corner = values[..., k:].diag_embed() + change[..., k:, k:] - eliminated
-    logarithm = torch.linalg.lu_factor_ex(leading)[0].diagonal(0, -2, -1).log().sum(-1) + pivots.log().sum(-1)
-    return scale * torch.linalg.det(u @ vh) * logarithm.exp() * _written_out(corner)
+    logarithm = (
+        logarithm
+        + torch.linalg.lu_factor_ex(leading)[0].diagonal(0, -2, -1).log().sum(-1)
+        + pivots.log().sum(-1)
+    )
+    return torch.linalg.det(u @ vh) * logarithm.exp() * _written_out(corner)
 
 
 def _reflect(reflectors: Tensor, tau: Tensor, x: Tensor, adjoint: bool = False) -> Tensor:

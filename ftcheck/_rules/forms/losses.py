@@ -142,6 +142,7 @@ def normalized_ctc_loss(
     is_live = frames < steps.to(log_probs.device).reshape(log_probs.shape[1:-1])
     live = log_probs.where(is_live[..., None], 0)
     normalized, shifts = live.log_softmax(-1), live.logsumexp(-1).where(is_live, 0).sum(0)
+    normalized = normalized.where(normalized > -math.inf, normalized.detach())  # or the kernel gives NaN
     if zero_infinity:
         shifts = shifts.where(kernel(normalized.detach(), False).isfinite(), 0)
     losses = kernel(normalized, zero_infinity) - shifts

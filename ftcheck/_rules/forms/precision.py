@@ -9,6 +9,7 @@ import optree
 import torch
 from torch import Tensor
 
+from ftcheck._torch import functorch
 from ftcheck._torch.ops import has_autocast_rule
 from ftcheck._util.state import is_under_autocast
 
@@ -48,16 +49,20 @@ def widened(form: Function, op: str) -> Function:
     return run
 
 
-def anchored(form: Function, kernel: Function) -> Function:
-    """The kernel's value, to the last bit, with the derivatives of `form`."""
+def anchored(form: Function, kernel: Function, *, under_vmap: bool = True) -> Function:
+    """The kernel's value and checks, with the derivatives of `form`. Not all kernels can run `under_vmap`."""
 
     @functools.wraps(form)
-    def run(*args: Any, **kwargs: Any) -> Any:
-        value = _call_on(Tensor.detach, kernel, args, kwargs)
-        with without_autocast(value):
-            result = _call_on(wide, form, args, kwargs)
+    def run(first: Tensor, *args: Any, **kwargs: Any) -> Any:
+        has_kernel = under_vmap or functorch.batch_size() is None
+        value = _call_on(Tensor.detach, kernel, (first, *args), kwargs) if has_kernel else first
+        with without_autocast(first):
+            result = _call_on(wide, form, (first, *args), kwargs)
         if result is NotImplemented:
             return result
-        return (value + (result - result.detach())).where(value.isfinite(), result).to(value.dtype)
+        result = result.to(value.dtype, copy=True)
+        if has_kernel:
+            result.detach().copy_(value)
+        return result
 
     return run

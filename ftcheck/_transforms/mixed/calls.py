@@ -18,9 +18,9 @@ from torch.overrides import TorchFunctionMode, handle_torch_function
 from ftcheck._torch import functorch
 from ftcheck._torch.autograd import set_forward_grad_enabled
 from ftcheck._torch.overrides import custom_function_call, find_mode, set_grad_enabled
+from ftcheck._transforms.common import flat_result
 from ftcheck._util.sites import user_site
 from ftcheck._util.state import RandomState
-from ftcheck._util.trees import Flat, is_inexact
 from ftcheck.errors import RematError
 
 Function = Callable[..., Any]
@@ -54,11 +54,6 @@ def refuse_changed(evidence: str) -> NoReturn:
     )
 
 
-def flat_output(tree: Any) -> Flat:
-    """Both calls must find the same tensors, whatever levels those have."""
-    return Flat(tree, "output").opened(is_inexact, "grad")
-
-
 def _is_small_array(leaf: Any) -> bool:
     """A numpy array or scalar."""
     return type(leaf).__module__ == "numpy" and hasattr(leaf, "ndim") and leaf.size <= STATE_SIZE
@@ -77,7 +72,7 @@ class _CallMode(TorchFunctionMode):
         def call(*args: Any, **kwargs: Any) -> Any:
             self._level = functorch.current_level()
             with self:
-                result = flat_output(fn(*args, **kwargs))
+                result = flat_result(fn(*args, **kwargs), "output", "grad")
                 return result.rebuild(show_to_mixed_mode(result.tensors))
 
         return call

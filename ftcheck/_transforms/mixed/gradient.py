@@ -17,15 +17,14 @@ from ftcheck._torch import functorch, messages
 from ftcheck._torch.autograd import graph_is_retained, in_dual_level
 from ftcheck._torch.dispatch import Bare, is_tracing
 from ftcheck._torch.tensors import kind_of, version
-from ftcheck._transforms.common import Differentiated, split_aux
-from ftcheck._transforms.levels import Call, Forward, Reverse, reverse_gradient
+from ftcheck._transforms.common import Differentiated, flat_result, split_aux
+from ftcheck._transforms.levels import Call, Forward, Reverse, gradient_pass, reverse_gradient
 from ftcheck._transforms.mixed.calls import (
     STATE_SIZE,
     USE_REVERSE,
     FirstCall,
     SecondCall,
     TorchCall,
-    flat_output,
     is_in_mixed_mode,
     refuse_changed,
 )
@@ -219,7 +218,9 @@ def _pull_back(
     if of_value is not None:
         terms.append([of_value * slope for slope in slopes])
     if used := [i for i, cotangent in enumerate(of_aux) if cotangent is not None]:
-        pick = lambda _, aux: [list(filter(is_inexact, flat_output(aux).tensors))[i] for i in used]
+        pick = lambda _, aux: [
+            list(filter(is_inexact, flat_result(aux, "aux", "grad").tensors))[i] for i in used
+        ]
         reverse = Reverse(saved_fn.again(tensors, wanted, pick), lambda _: None)
         terms.append(reverse.pull([of_aux[i] for i in used], retain_graph=False))
     totals = (sum(others, first) for first, *others in zip(*terms, strict=True))
@@ -244,11 +245,11 @@ def mixed_gradient(call: Call) -> tuple[Tensor, Any, list[Tensor]]:
     args, kwargs = saved_fn.arguments(stand_ins)
     first_call = FirstCall(inputs.add_once, saved_fn.random_state)
     differentiated = Differentiated(args, tuple(saved_fn.positions), call.transform)
-    value, aux, gradients = reverse_gradient(
+    reverse, gradients = gradient_pass(
         Call(first_call.around(call.fn), args, kwargs, differentiated, call.has_aux, call.transform)
     )
-    flat_aux = flat_output(aux)
-    results = [value, *gradients, *filter(is_inexact, flat_aux.tensors)]
+    (value,), aux = reverse.outputs, reverse.aux
+    results = [value, *gradients, *filter(is_inexact, reverse.aux_tensors)]
     if any(map(functorch.is_tracked, results)):
         raise RematError(
             'fn depends on a tensor that needs a gradient, by a route that grad(mode="mixed") cannot follow, '
@@ -262,5 +263,5 @@ def mixed_gradient(call: Call) -> tuple[Tensor, Any, list[Tensor]]:
     saved_fn.fn, fingerprint = frozen(saved_fn.fn, inputs.forget), _fingerprint(value, gradients)
     attached = _MixedGradient.apply(_Box(saved_fn, tracked), fingerprint, *inputs.saved, *results)
     rest = iter(attached[saved_fn.count + 1 :])
-    aux = flat_aux.rebuild(next(rest) if is_inexact(tensor) else tensor for tensor in flat_aux.tensors)
+    aux = reverse.flat_aux.rebuild(next(rest) if is_inexact(each) else each for each in reverse.aux_tensors)
     return attached[0], aux, list(attached[1 : saved_fn.count + 1])

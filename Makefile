@@ -6,7 +6,7 @@ VENV ?= $(if $(filter $(PINNED),$(TORCH)),.venv,.venv-$(TORCH))
 BIN := $(abspath $(VENV))/bin
 PYTEST := $(BIN)/python -m pytest -n 2
 
-.PHONY: demo test test-opinfo test-derivatives test-fuzz lint bench
+.PHONY: demo test test-opinfo test-derivatives test-fuzz lint bench gpu
 
 demo: $(VENV)/.has-examples
 	$(BIN)/python examples/clean_labels.py
@@ -30,6 +30,11 @@ lint: $(VENV)/.has-lint
 
 bench: $(VENV)/.has-examples $(VENV)/.has-jax
 	cd examples && $(BIN)/python -m benchmarks --write
+
+# The benchmark runs even if a test fails.
+gpu: $(VENV)/.has-examples $(VENV)/.has-models $(VENV)/.has-test
+	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'this torch sees no CUDA device'"
+	$(BIN)/python -m pytest -k cuda; tests=$$?; cd examples && $(BIN)/python -m benchmarks --cuda && exit $$tests
 
 $(VENV)/pyvenv.cfg:
 	$(PYTHON) -m venv $(VENV)

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -110,7 +111,21 @@ def each_collective_runs_once():
     assert_equal(run(ft.remat), run(no_remat))
 
 
+def a_collective_may_write_after_it_returns():
+    x, w = torch.randn(2, 64, 64, generator=torch.Generator().manual_seed(0), requires_grad=True)
+
+    def fn():
+        hidden = x @ w
+        early = (2 * hidden).sin()
+        time.sleep(0.2 * dist.get_rank())
+        dist.all_reduce(hidden.detach())
+        return early.sum() + hidden.sum()
+
+    assert_equal(*(torch.autograd.grad(each(), w) for each in (ft.remat(fn, policy=ft.save_matmuls), fn)))
+
+
 PROGRAMS = [
+    a_collective_may_write_after_it_returns,
     ddp_keeps_its_bucket_views,
     fsdp_with_remat_applied_before_or_after,
     fsdp_with_remat_saves_memory,

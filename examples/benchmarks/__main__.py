@@ -22,9 +22,16 @@ MARK = "<!-- Everything below is written by `make bench`. -->"
 def main() -> None:
     parser = argparse.ArgumentParser(description="Measure peak memory and time beside torch and JAX.")
     parser.add_argument("--write", action="store_true", help=f"replace the figures in docs/{PAGE.name}")
-    write = parser.parse_args().write
+    parser.add_argument("--cuda", action="store_true", help="print the transformer's figures for this GPU")
+    options = parser.parse_args()
+    write = options.write
     torch.set_num_threads(1)
     torch.manual_seed(0)
+    if options.cuda:
+        print(f"Measured with torch {torch.__version__} on {torch.cuda.get_device_name()}.", end="\n\n")
+        for table in tables.on_a_gpu():
+            print(table(), end="\n\n", flush=True)
+        return
     sections = [
         f"Measured with torch {torch.__version__} and Python {platform.python_version()}, "
         f"on one {platform.machine()} core."

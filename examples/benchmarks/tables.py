@@ -40,8 +40,8 @@ def compare(
     args, ways = size.sample(), ways | ({COMPILED: JOBS[job][1]} if compiles else {})
     runs = {name: partial(way, *args) for name, way in ways.items()}
     want, *others = (run() for run in runs.values())
-    peaks = {name: peak_bytes(run) for name, run in runs.items()}
-    if importlib.util.find_spec("jax"):
+    peaks = {name: peak_bytes(run, size.device) for name, run in runs.items()}
+    if size.device == "cpu" and importlib.util.find_spec("jax"):
         from benchmarks import jax_peer
 
         name = "JAX: checkpoint, scan, jit"
@@ -49,7 +49,7 @@ def compare(
         others.append(result)
     for result in others:
         check_agree(result, want)
-    seconds = best_seconds(runs, repeats)
+    seconds = best_seconds(runs, repeats, size.device)
     base = next(iter(seconds.values()))
     rows = [
         [name, f"{peaks[name] / MIB:.{1 if size.tokens > 8 else 2}f}", f"{seconds[name] / base:.2f}"]
@@ -124,3 +124,10 @@ def meta_gradient(size: Size = META, compiles: bool = True) -> str:
         '`remat` on blocks, `mode="mixed"`': ft.grad(after_sgd(partial(ft.grad, mode="mixed"), ft.remat)),
     }
     return compare("Meta-gradient through 4 steps", size, ways, "meta", compiles, repeats=3)
+
+
+def on_a_gpu() -> list[Callable[[], str]]:
+    """The same comparisons, on larger models. The largest peak should be a few GiB."""
+    jobs = {gradient: LARGE, per_sample: PER_SAMPLE, hvp: HVP, meta_gradient: META}
+    larger = lambda size: size._replace(width=4 * size.width, tokens=2 * size.tokens, device="cuda")
+    return [partial(job, larger(size)) for job, size in jobs.items()]

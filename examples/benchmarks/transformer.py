@@ -19,20 +19,23 @@ class Size(NamedTuple):
     width: int
     batch: int
     tokens: int
+    device: str = "cpu"
 
     def __str__(self) -> str:
         return f"{self.layers} layers, width {self.width}, {self.batch} x {self.tokens} tokens"
 
     def sample(self) -> tuple[Params, Tensor]:
         d = self.width
-        matrix = lambda rows, columns: torch.randn(rows, columns) / rows**0.5
+        matrix = lambda rows, columns: torch.randn(rows, columns, device=self.device) / rows**0.5
         layer = lambda: {
             "qkv": matrix(d, 3 * d),
             "out": matrix(d, d),
             "up": matrix(d, 4 * d),
             "down": matrix(4 * d, d),
         }
-        return [layer() for _ in range(self.layers)], torch.randn(self.batch, self.tokens, d)
+        return [layer() for _ in range(self.layers)], torch.randn(
+            self.batch, self.tokens, d, device=self.device
+        )
 
 
 def block(weights: dict[str, Tensor], x: Tensor) -> Tensor:

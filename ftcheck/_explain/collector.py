@@ -79,7 +79,8 @@ class Collector(GraphObserver):
             if not _is_inside_a_region():
                 self.note_survivors()
         output = op(*args, **(kwargs or {}))
-        is_snapshot = op is aten.clone.default and sys._getframe(1).f_code is copy_view.__code__  # noqa: SLF001
+        caller = sys._getframe().f_back  # noqa: SLF001 (a device's backward thread has none)
+        is_snapshot = op is aten.clone.default and caller is not None and caller.f_code is copy_view.__code__
         with no_torch_function():
             given = [each.untyped_storage() for each in dense_tensors((args, kwargs))]
             for result in results_of(output):

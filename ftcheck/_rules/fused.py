@@ -5,6 +5,7 @@ choice waits for the backward pass, and elementary ops run only if that is diffe
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from itertools import compress
 from typing import Any
 
@@ -27,12 +28,19 @@ def _pull(fn: Callable[..., Any], primals: Sequence[Tensor], cotangents: Any) ->
     )
 
 
+@dataclass(eq=False)
 class LayerCall:
     """A layer in its two forms, each a function of the call's tensors. It holds none of them."""
 
-    def __init__(self, fused: Callable[..., Tensor], elementary: Callable[..., Tensor], tracked: Mask) -> None:
-        self.fused, self.elementary, self.precision = fused, elementary, Precision()
-        self.tracked = tracked
+    fused: Callable[..., Tensor]
+    elementary: Callable[..., Tensor]
+    tracked: Mask
+    has_graph: bool  # without one, the backward pass runs the kernel again
+    needs_a_cotangent: bool  # so that the kernel's backward is bypassed with zeros, and not with None
+    precision: Precision = field(default_factory=Precision)
+
+    def bypass(self, cotangent: Tensor) -> Tensor | None:
+        return torch.zeros_like(cotangent) if self.needs_a_cotangent else None
 
     def select(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         return list(compress(tensors, self.tracked))
@@ -67,11 +75,12 @@ class FusedResult(torch.autograd.Function):
         call, nothing = ctx.call, [None] * len(ctx.call.tracked)
         if in_dual_level():
             gradients = call.gradients(call.elementary, cotangent, ctx.saved_tensors)
-            return None, None, *call.spread(gradients, nothing)
-        if torch.is_grad_enabled():
+            return None, call.bypass(cotangent), *call.spread(gradients, nothing)
+        if torch.is_grad_enabled() or not call.has_graph:
             tensors = ctx.saved_tensors
-            if any(map(is_tracked, (cotangent, *tensors))):
-                return None, None, *call.spread(FusedGradients.apply(call, cotangent, *tensors), nothing)
+            if not call.has_graph or any(map(is_tracked, (cotangent, *tensors))):
+                gradients = FusedGradients.apply(call, cotangent, *tensors)
+                return None, call.bypass(cotangent), *call.spread(gradients, nothing)
         return None, cotangent, *nothing
 
 

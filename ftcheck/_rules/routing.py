@@ -17,17 +17,17 @@ from ftcheck._rules.softmax import SOFTMAXES, softmax_call
 from ftcheck._rules.table import CALLERS, CHOICES, IN_PLACE, LAYERS, Layer, Trust
 from ftcheck._torch import functorch
 from ftcheck._torch.autograd import forward_grad_enabled, in_dual_level
-from ftcheck._torch.nodes import norm_order, sequence_number
+from ftcheck._torch.nodes import needs_a_cotangent, norm_order, sequence_number
 from ftcheck._torch.ops import is_custom
 from ftcheck._torch.overrides import body_of, custom_function_call, find_mode
-from ftcheck._util.sites import user_site
+from ftcheck._util.sites import is_called_by, user_site
 from ftcheck._util.trees import is_inexact
 from ftcheck.errors import RematError
 
 Function = Callable[..., Any]
 
 _signature = cache(inspect.signature)
-_SUSPECTS = {*LAYERS, *CHOICES, *IN_PLACE, *CALLERS, torch.autograd.grad}
+_SUSPECTS = {*LAYERS, *CHOICES, *IN_PLACE, *CALLERS, torch.autograd.grad, Tensor.data_ptr}
 _DEFAULT_OVERRIDES = Tensor.__torch_function__.__func__, nn.Parameter.__torch_function__  # type: ignore[attr-defined]
 _NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
 
@@ -66,6 +66,13 @@ class ExactLayers(TorchFunctionMode):
         if func is torch.autograd.grad:
             self._check_order(args[0], args[1], kwargs)
             return func(*args, **kwargs)
+        if func is Tensor.data_ptr:
+            # An RNN leaves its weights alone if their addresses are equal. A wrapper has no address.
+            return (
+                0
+                if functorch.level_of(args[0]) > 0 and is_called_by(nn.RNNBase.flatten_parameters)
+                else func(*args)
+            )
         if func in CALLERS:
             with self:
                 return body_of(func)(*args, **kwargs)
@@ -134,9 +141,7 @@ class ExactLayers(TorchFunctionMode):
             return run(elementary=True)
         if (repeatable := layer.repeatable(bound.arguments)) is None:  # rule 8
             return run(elementary=plain and depth > 0)
-        result = layer.first_order(*bound.args, **bound.kwargs) if layer.first_order else run(elementary=False)
-        bound.arguments = dict(repeatable)  # rule 9
-        return _with_exact_derivatives(result, layer.first_order or fused, form, bound)
+        return _with_exact_derivatives(layer.first_order or fused, layer, bound, repeatable)  # rule 9
 
     def _meets_a_wrong_tangent(self, trust: Trust, plain: bool) -> bool:
         """Whether a level may push a tangent through the op or its backward pass, with another one outside it.
@@ -212,11 +217,18 @@ def _bind(form: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> inspec
 
 
 def _with_exact_derivatives(
-    result: Tensor, fused: Function, form: Function, bound: inspect.BoundArguments
+    fused: Function, layer: Layer, bound: inspect.BoundArguments, repeatable: dict[str, Any]
 ) -> Any:
-    tensors = {name: value for name, value in bound.arguments.items() if isinstance(value, Tensor)}
+    assert layer.elementary is not None
+    has_graph = not layer.needs_a_rerun(bound.arguments)
+    with torch.set_grad_enabled(has_graph):
+        result = fused(*bound.args, **bound.kwargs)
+    is_demanding = has_graph and needs_a_cotangent(result.grad_fn)
+    if is_demanding and functorch.data_of(result).requires_grad:  # so the backward will be recorded
+        result, has_graph, is_demanding = result.detach(), False, False
+    tensors = {name: value for name, value in repeatable.items() if isinstance(value, Tensor)}
     names, signature = list(tensors), bound.signature
-    others = {name: value for name, value in bound.arguments.items() if name not in tensors}
+    others = {name: value for name, value in repeatable.items() if name not in tensors}
 
     def run(fn: Function, *values: Tensor) -> Any:
         filled = inspect.BoundArguments(signature, {**others, **dict(zip(names, values, strict=True))})
@@ -224,7 +236,7 @@ def _with_exact_derivatives(
         return run(fused, *values) if result is NotImplemented else result
 
     tracked = tuple(map(functorch.is_tracked, tensors.values()))
-    call = LayerCall(partial(run, fused), partial(run, form), tracked)
+    call = LayerCall(partial(run, fused), partial(run, layer.elementary), tracked, has_graph, is_demanding)
     return FusedResult.apply(call, result, *tensors.values())
 
 

@@ -53,6 +53,8 @@ class Layer(NamedTuple):
     always_fails: Callable[[Arguments], bool] = lambda _: False  # even at first order
     # Arguments for a second call with the same result and no effect, or None if there are none.
     repeatable: Callable[[Arguments], Arguments | None] = lambda arguments: arguments
+    # Whether the kernel's own autograd node would fail, so that the backward pass must run the kernel again.
+    needs_a_rerun: Callable[[Arguments], bool] = lambda _: False
     first_order: Function | None = None  # stands in for the kernel where one reverse derivative is taken
 
 
@@ -75,6 +77,18 @@ def _under_vmap(_: Arguments) -> bool:
 def _mixes_dtypes_under_vmap(arguments: Arguments) -> bool:
     dtypes = {each.dtype for each in arguments.values() if isinstance(each, Tensor)}
     return len(dtypes) > 1 and _under_vmap(arguments)
+
+
+def _is_mapped_on_a_device(arguments: Arguments) -> bool:
+    """Such a query hides that it needs a gradient, and the kernel then skips what its backward needs."""
+    level = functorch.innermost_level()
+    return not arguments["query"].is_cpu and level is not None and level.kind == "Vmap"
+
+
+def _rnn_fails(arguments: Arguments) -> bool:
+    """cuDNN reads its weights through their storages, which a transform's wrappers do not have."""
+    is_cudnn = "params" in arguments and arguments["input"].is_cuda and torch.backends.cudnn.enabled
+    return _under_vmap(arguments) or (is_cudnn and functorch.current_level() > 0)
 
 
 def _named(names: str, layer: Layer) -> dict[Function, Layer]:
@@ -125,7 +139,12 @@ _LAYERS: dict[Function, Layer] = {
     **_named("ctc_loss", _ctc(losses.with_numbered_reduction)),
     # The rest raise.
     F.scaled_dot_product_attention: Layer(
-        activations.attention, Trust.FIRST_ORDER, _tracks("attn_mask"), _unless("dropout_p")
+        activations.attention,
+        Trust.FIRST_ORDER,
+        lambda given: _tracks("attn_mask")(given) or (given["dropout_p"] > 0 and _is_mapped_on_a_device(given)),
+        _unless("dropout_p"),
+        _is_mapped_on_a_device,
+        activations.fused_attention,
     ),
     F.hardsigmoid: Layer(activations.hardsigmoid, Trust.FIRST_ORDER, repeatable=_unless("inplace")),
     F.mish: Layer(activations.mish, Trust.FIRST_ORDER, repeatable=_unless("inplace")),
@@ -151,7 +170,7 @@ _LAYERS: dict[Function, Layer] = {
         ]
     },
     **{
-        fused: Layer(elementary, Trust.FIRST_ORDER, _under_vmap, repeatable=lambda _: None)
+        fused: Layer(elementary, Trust.FIRST_ORDER, _rnn_fails, repeatable=lambda _: None)
         for fused, elementary in recurrent.FORMS.items()
     },
     F.glu: Layer(activations.glu, Trust.REVERSE),

@@ -13,6 +13,7 @@ from ftcheck._tape.storages import Slot, Storages, disarm_all, rearm_all
 from ftcheck._tape.tape import Node, Ref, Value, results_of
 from ftcheck._torch import ops
 from ftcheck._torch.dispatch import versioning
+from ftcheck._torch.tensors import kind_of, record_stream
 from ftcheck._util.sites import Site
 from ftcheck._util.sizes import describe
 from ftcheck.errors import RematError
@@ -53,7 +54,11 @@ class Replay(Dependencies):
     def run(self, wanted: Collection[Value], loaded: Loaded) -> None:
         values, uses = self.values, self.uses
         for stream in {node.settings.stream for node in self.nodes if node.settings.stream is not None}:
-            settings.wait_for(stream)
+            if (current := settings.wait_for(stream)) is not None:
+                kept = (each.data for each in self.constants if isinstance(each.data, Tensor))
+                for tensor in (*values.values(), *kept):
+                    if tensor.device == current.device and kind_of(tensor).cuda:
+                        record_stream(tensor, current)
         disarm_all(self.borrowed.values())
         try:
             with versioning(False):

@@ -1,8 +1,11 @@
 """Which value each live storage holds, and whether anything wrote to it behind the recorder's back.
 
-numpy, DLPack and raw kernels bypass the dispatcher. On the CPU they cannot bypass the request for
-a writable pointer, so each storage made in a region is left copy-on-write between ops, as a
-tripwire. Elsewhere, the only sign is a version counter that moved further than the recorder saw.
+numpy, DLPack and raw kernels bypass the dispatcher. On the CPU and on CUDA they cannot bypass the
+request for a writable pointer, so each storage made in a region is left copy-on-write between ops, as
+a tripwire. Elsewhere, the only sign is a version counter that moved further than the recorder saw.
+
+CUDA's allocator ignores `record_stream` on such a storage, and autograd calls that behind the dispatcher.
+So once a second stream is in use, the recorder records each armed operand on the stream that reads it.
 """
 
 import enum
@@ -17,12 +20,12 @@ from ftcheck._tape.memory.layout import Layout, flat_layout
 from ftcheck._tape.memory.writes import is_small_write
 from ftcheck._tape.tape import Node, Value
 from ftcheck._torch.dispatch import alias, is_tracing
-from ftcheck._torch.tensors import Kind, arm, disarm, is_armed, kind_of, version
+from ftcheck._torch.tensors import Kind, arm, can_arm_cuda, disarm, is_armed, kind_of, record_stream, version
 from ftcheck._util.sites import UNKNOWN
 
 
 def has_tripwire(kind: Kind) -> bool:
-    return kind.cpu
+    return kind.cpu or (kind.cuda and can_arm_cuda())
 
 
 class State(enum.Enum):
@@ -66,6 +69,7 @@ class Input(weakref.ref[UntypedStorage]):
     nbytes: int = 0  # 0 unless it was once a slot's
     exposed = False  # it may change at any time, so a read needs a copy
     snapshot: "weakref.ref[Kept] | None" = None  # the last such copy
+    armed: Layout | None = None  # off the CPU: what was copied, for as long as a tripwire shows it unchanged
     rewritten = False  # the region has overwritten most of it
     counters: tuple[Tensor, ...] = ()  # of aliases that do not share a version counter
 
@@ -80,6 +84,7 @@ class Storages:
     def __init__(self, all_kept: list["weakref.ref[Kept]"]) -> None:
         self._table: dict[int, Slot | Input] = {}
         self._all_kept = all_kept
+        self._streams: set[torch.Stream] = set()
         table, self._live_bytes = self._table, (live_bytes := [0])
 
         def on_free(entry: Slot | Input) -> None:  # not a method, as entries would keep `self` in a cycle
@@ -185,12 +190,25 @@ class Storages:
             return None
         return tensor, slot
 
+    def read_on(self, stream: torch.Stream, tensors: Iterable[Tensor]) -> None:
+        """An op on `stream` reads these."""
+        self._streams.add(stream)
+        for tensor in tensors if len(self._streams) > 1 else ():
+            if (
+                kind_of(tensor).cuda
+                and (entry := self.peek(tensor.untyped_storage())) is not None
+                and entry.armed
+            ):
+                record_stream(tensor, stream)
+
     def check_and_disarm(self) -> None:
         """Take every tripwire off, since no recorder will see the ops that follow."""
         for slot in list(self._table.values()):
             if type(slot) is Slot and slot.armed and slot.value and (storage := slot()) is not None:
                 kept = slot.value.kept
                 self.find(kept.tensor if kept and kept.address == slot.address else whole(storage), storage)
+                disarm(storage)
+            elif type(slot) is Input and slot.armed and (storage := slot()) is not None:
                 disarm(storage)
 
     def release(self) -> dict[int, tuple[Tensor, ...]]:

@@ -16,7 +16,7 @@ from ftcheck._tape.ops import settings
 from ftcheck._tape.regions import Claim
 from ftcheck._tape.tape import Value, tick
 from ftcheck._torch.autograd import after_backward, graph_task_id
-from ftcheck._torch.tensors import version
+from ftcheck._torch.tensors import record_stream, version
 
 
 class Replayed:
@@ -35,7 +35,7 @@ class Replayed:
 
     def use(self) -> Tensor:
         if self.stream is not None and (other := settings.wait_for(self.stream)) is not None:
-            self.base.record_stream(other)
+            record_stream(self.base, other)
         return self.base
 
 

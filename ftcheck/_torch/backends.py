@@ -1,4 +1,4 @@
-"""The process-wide switches that change what a kernel computes."""
+"""The process-wide switches that change what a kernel computes, and the state of the back ends."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import torch
 
 from ftcheck._torch import private
+
+mps_generator: Callable[[], torch.Generator] = private("torch.mps:_get_default_mps_generator")
 
 
 class Switch(NamedTuple):

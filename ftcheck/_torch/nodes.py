@@ -36,3 +36,8 @@ def temporaries(node: Any) -> int:
 def norm_order(node: Any) -> int:
     """Which derivative of a fused layer or batch norm `node` computes, or 0 if it is some other node."""
     return node.name().count("Backward") if re.search("(Layer|Batch)NormBackward", node.name()) else 0
+
+
+def needs_a_cotangent(node: Any) -> bool:
+    """Whether its kernel has no case for a missing one."""
+    return node is not None and "CudnnAttention" in node.name()

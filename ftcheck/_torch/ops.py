@@ -1,6 +1,6 @@
 """Operator objects and their schemas."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -58,6 +58,7 @@ _IMPURE = {
     "_resize_output",
     "_resize_output_",
     "_pin_memory",
+    "record_stream",
     "_lazy_clone",
     "_cudnn_rnn",
     "_cudnn_rnn_backward",
@@ -77,6 +78,7 @@ _MATMULS = {
     *("addbmm", "mv", "addmv", "dot", "vdot"),
     *("addmm_", "baddbmm_", "addbmm_", "addmv_"),
     *("_addmm_activation", "_int_mm", "_scaled_mm", "_grouped_mm", "_scaled_grouped_mm", "_trilinear"),
+    *("_scaled_mm_v2", "_scaled_grouped_mm_v2", "linear", "linear_backward"),  # MPS does not split the last two
     *("convolution", "_convolution", "convolution_backward", "conv_tbc", "mkldnn_rnn_layer"),
 }
 _ATTENTION = ("_scaled_dot_product_", "_flash_attention_", "_efficient_attention_", "_cudnn_attention_")
@@ -135,6 +137,8 @@ def direct_call(op: Op) -> Callable[..., Any]:
 
 
 def written_parameters(op: Op) -> tuple[Parameter, ...]:
+    if op.namespace == "c10d" and op.overloadpacket.__name__.endswith("_"):
+        return _parameters(op, lambda _: True)[:1]  # a collective's schema does not say so
     hides = _name(op) in _HIDDEN_WRITES
     return _parameters(
         op, lambda each: (each.alias_info and each.alias_info.is_write) or (hides and "running_" in each.name)
@@ -143,6 +147,10 @@ def written_parameters(op: Op) -> tuple[Parameter, ...]:
 
 def parameter_named(op: Op, name: str) -> Parameter | None:
     return next(iter(_parameters(op, lambda each: each.name == name)), None)
+
+
+def named_arguments(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {each.name: value for each, value in zip(op._schema.arguments, args, strict=False)} | kwargs
 
 
 def returns_new_tensor(op: Op) -> bool:
@@ -218,7 +226,9 @@ def makes_a_workspace(op: object) -> bool:
 
 def is_workspace(op: Op, result: torch.Tensor) -> bool:
     """Whether `result` is a library's own record for its backward kernel, with gaps that it never fills."""
-    return _name(op) == "mkldnn_rnn_layer" and result.dtype is torch.uint8
+    if _name(op).startswith(_ATTENTION):
+        return not result.is_floating_point()  # the seeds of a dropout that may not be there
+    return _name(op) in ("mkldnn_rnn_layer", "cudnn_batch_norm") and result.dtype is torch.uint8
 
 
 def reads_only_shape(op: Op) -> bool:

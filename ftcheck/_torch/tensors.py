@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from ftcheck._torch import private
-from ftcheck._torch.dispatch import alias, mode_count, modes_are_active, no_modes
+from ftcheck._torch.dispatch import alias, mode_count, modes_are_active, no_modes, versioning
 
 _keys = private("torch._C:_dispatch_keys")
 _key = private("torch._C:_parse_dispatch_key")
@@ -50,6 +50,7 @@ class Kind(NamedTuple):
     neg: bool
     versioned: bool  # false for a tensor made in inference mode
     cpu: bool
+    cuda: bool
 
 
 _kinds: dict[tuple[type, int], Kind] = {}
@@ -63,8 +64,8 @@ def kind_of(tensor: Tensor) -> Kind:
         has = lambda name: bool(keys.has(_key(name)))
         fake = type(tensor) is FakeTensor
         dense = not any(map(has, _NOT_DENSE)) and (fake or not has("Python"))
-        cpu = has("CPU") and not fake
-        kind = _kinds[signature] = Kind(dense, has("Conjugate"), has("Negative"), has("ADInplaceOrView"), cpu)
+        bits = has("Conjugate"), has("Negative"), has("ADInplaceOrView")
+        kind = _kinds[signature] = Kind(dense, *bits, has("CPU") and not fake, has("CUDA") and not fake)
     return kind
 
 
@@ -112,7 +113,7 @@ def with_counter(tensor: Tensor, counter: Tensor) -> Tensor:
 
 
 def arm(tensor: Tensor) -> bool:
-    """Make a CPU storage copy-on-write with no other owner. Returns whether that was possible.
+    """Make a storage copy-on-write with no other owner. Returns whether that was possible.
 
     Nothing is ever copied, but the first request for a writable pointer clears `is_armed`.
     """
@@ -124,8 +125,27 @@ def arm(tensor: Tensor) -> bool:
             _lazy_clone(tensor)
     except RuntimeError:  # the memory belongs to another library
         return False
-    return True
+    return is_armed(tensor)
 
 
 def disarm(storage: UntypedStorage) -> None:
     storage.data_ptr()
+
+
+@cache
+def can_arm_cuda() -> bool:
+    """Whether arming and disarming leave CUDA memory where it is. A later torch may copy it."""
+    with no_modes():
+        probe = torch.empty(1, device="cuda")
+    address = probe.data_ptr()
+    return arm(probe) and is_armed(probe) and probe.data_ptr() == address
+
+
+def record_stream(tensor: Tensor, stream: torch.Stream) -> None:
+    """Keep its memory from reuse until `stream` is done. The allocator would skip an armed storage."""
+    if was_armed := is_armed(tensor):
+        disarm(tensor.untyped_storage())
+    with no_modes(), versioning(False):
+        tensor.record_stream(stream)
+    if was_armed:
+        arm(tensor)

@@ -16,7 +16,7 @@ from ftcheck._torch.autograd import hooks_removed, in_dual_level
 from ftcheck._torch.dispatch import no_torch_function
 from ftcheck._transforms.common import Differentiated, check_inexact, flat_result, split_aux
 from ftcheck._transforms.mixed.calls import show_to_mixed_mode
-from ftcheck._transforms.refusals import explaining_refusals
+from ftcheck._transforms.refusals import explaining_refusals, explaining_streams
 from ftcheck._util.trees import Flat
 
 
@@ -91,7 +91,7 @@ class Reverse:
             with torch.no_grad(), no_torch_function():
                 return [gradient.clone() for gradient in gradients]
         recorded = create_graph and self._has_regions and (self._is_tracked or _is_tracked(cotangents))
-        with scopes.recorded_backward() if recorded else nullcontext():
+        with scopes.recorded_backward() if recorded else nullcontext(), explaining_streams():
             return list(self._pullback(show_to_mixed_mode(cotangents), retain_graph, create_graph))
 
 

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import torch
+
 from ftcheck._tape.stack import NO_HOOKS_INSIDE
 from ftcheck._torch import messages
 from ftcheck.errors import RematError
@@ -46,3 +48,18 @@ def explaining_refusals() -> Iterator[None]:
         if advice is None or type(error) is not RuntimeError:
             raise
         raise RematError(advice) from error
+
+
+@contextmanager
+def explaining_streams() -> Iterator[None]:
+    """Around a backward pass."""
+    try:
+        yield
+    except NotImplementedError as error:
+        if messages.NO_STORAGE not in str(error) or not torch.accelerator.is_available():
+            raise
+        raise RematError(
+            "torch cannot pass a gradient from one device or stream to another while a torch.func transform is "
+            "outside that backward pass. Keep the inner function on one device and stream, or take the outer "
+            "derivative with .backward() or torch.autograd.grad, and a loop in place of vmap."
+        ) from error

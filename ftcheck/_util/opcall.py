@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.utils.flop_counter import flop_registry
 
 from ftcheck._torch import ops
 from ftcheck._torch.ops import aten
+from ftcheck._util.flops import flops
 
 
 @dataclass(slots=True)
@@ -40,16 +40,9 @@ class OpCall:
 
     @property
     def flops(self) -> int:
-        """torch's count for matmuls, convolutions and attention; otherwise one for each element."""
-        args, kwargs = self._arguments()
-        if formula := flop_registry.get(self.op.overloadpacket):
-            return int(
-                formula(*args, **kwargs, out_val=self.shapes[0] if len(self.shapes) == 1 else self.shapes)
-            )
-        if "attention" in self.op.name():  # torch counts it on CUDA only
-            query, key, value = args[1:4] if "backward" in self.op.name() else args[:3]
-            return int(2 * math.prod(query[:-1]) * key[-2] * (query[-1] + value[-1]))
-        return max(map(math.prod, (*self.shapes, *self.input_shapes)))
+        """Two for each product of a matmul, a convolution or attention; otherwise one for each element."""
+        count = flops(self.op, *self._arguments(), self.shapes)
+        return max(map(math.prod, (*self.shapes, *self.input_shapes)), default=0) if count is None else count
 
     def could_be(self, op: ops.Op) -> bool:
         """Whether this is a call of `op`, or what `vmap` turned one into."""

@@ -2,6 +2,8 @@
 
 import linecache
 import sys
+import traceback
+from collections.abc import Callable
 from functools import cache, lru_cache
 from types import FrameType
 from typing import NamedTuple
@@ -49,3 +51,8 @@ def user_site(skip: int = 2) -> Site:
             return COMPILED
         frame = frame.f_back
     return UNKNOWN
+
+
+def is_called_by(fn: Callable[..., object]) -> bool:
+    frames = traceback.walk_stack(sys._getframe())  # noqa: SLF001
+    return any(frame.f_code is fn.__code__ for frame, _ in frames)

@@ -9,10 +9,14 @@ import torch
 from torch import Generator, Tensor
 from torch.overrides import TorchFunctionMode
 
+from ftcheck._torch.backends import mps_generator
+
 
 def default_generator(device: torch.device) -> Generator | None:
     if device.type == "cpu":
         return torch.default_generator
+    if device.type == "mps":
+        return mps_generator()
     module: Any = getattr(torch, device.type, None)
     if not hasattr(module, "default_generators"):
         return None
@@ -20,6 +24,38 @@ def default_generator(device: torch.device) -> Generator | None:
     module.init()
     generator: Generator = module.default_generators[index]
     return generator
+
+
+def is_capturing(device: torch.device) -> bool:
+    """In a CUDA graph's capture, a generator can be neither copied nor rewound."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+@contextmanager
+def rewound_to(generator: Generator, then: Generator) -> Iterator[None]:
+    """Draw as `then` would, and afterwards go on as if nothing had been drawn.
+
+    On CUDA the state is swapped and not set, since setting it makes cuDNN's RNNs reseed their dropout.
+    """
+    with ExitStack() as exits:
+        if generator.device.type == "cuda" and _can_swap(generator):
+            exits.callback(generator.graphsafe_set_state, generator.graphsafe_get_state())
+            generator.graphsafe_set_state(then.clone_state())
+        elif generator.device.type == "cuda" and generator.initial_seed() == then.initial_seed():
+            exits.callback(generator.set_offset, generator.get_offset())
+            generator.set_offset(then.get_offset())
+        else:
+            exits.callback(generator.set_state, generator.get_state())
+            generator.set_state(then.get_state())
+        yield
+
+
+def _can_swap(generator: Generator) -> bool:
+    """A device that poses as CUDA may not."""
+    try:
+        return generator.graphsafe_get_state() is not None
+    except NotImplementedError:
+        return False
 
 
 def is_under_autocast(tensor: Tensor) -> bool:
@@ -104,13 +140,10 @@ class RandomState:
     @contextmanager
     def rewound(self) -> Iterator[None]:
         """Rewind, and afterwards go on as if nothing had been drawn."""
-        now = [(generator, generator.get_state()) for generator, _ in self._states.values()]
-        self.rewind()
-        try:
+        with ExitStack() as exits:
+            for generator, then in self._states.values():
+                exits.enter_context(rewound_to(generator, then))
             yield
-        finally:
-            for generator, state in now:
-                generator.set_state(state)
 
 
 class CollectGenerators(TorchFunctionMode):

@@ -517,3 +517,20 @@ def test_an_unpacked_tensor_can_be_given_attributes():
         saved = x.sin().grad_fn._saved_self
     assert (type(saved), saved.tag, saved.requires_grad) == (torch.Tensor, 1, True)
     assert not autograd.in_custom_backward()
+
+
+def test_a_collective_writes_to_its_first_argument():
+    written = lambda op: [each.name for each in ops.written_parameters(op.default)]
+    assert written(torch.ops.c10d.allgather_) == ["output_tensors"] and written(torch.ops.c10d.send) == []
+
+
+def test_mps_has_a_default_generator_to_ask_for():
+    assert "Generator" in str(backends.mps_generator.__annotations__["return"])
+
+
+def test_cudnn_attention_is_known_by_its_node():
+    query = torch.ones(1, 1, 8, 8, dtype=torch.float16, device="meta", requires_grad=True)
+    assert nodes.needs_a_cotangent(
+        aten._scaled_dot_product_cudnn_attention(query, query, query, None, True)[0].grad_fn
+    )
+    assert not nodes.needs_a_cotangent(query.sin().grad_fn)

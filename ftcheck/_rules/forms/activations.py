@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ftcheck._rules.forms.precision import wide, without_autocast
 from ftcheck._rules.softmax import softmax
+from ftcheck._torch import functorch
 from ftcheck._torch.ops import DECOMPOSITIONS, aten
 from ftcheck._util.state import is_under_autocast
 
@@ -44,6 +45,16 @@ def attention(
         scores = scores + (mask if empty is None else mask.masked_fill(empty, 0)).to(scores.dtype)
     result = F.dropout(softmax(scores, -1), dropout_p).to(dtype) @ value
     return result if empty is None else result.masked_fill(empty, 0)
+
+
+def fused_attention(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, *args: Any, **kwargs: Any
+) -> Tensor:
+    """Off the CPU, the kernels' batching rules forget a mask that all examples share. So give each its own."""
+    if attn_mask is not None and not query.is_cpu and functorch.batch_size() is not None:
+        for each in (query, key, value):
+            attn_mask = attn_mask + each.new_zeros((), dtype=attn_mask.dtype)
+    return F.scaled_dot_product_attention(query, key, value, attn_mask, *args, **kwargs)
 
 
 def _is_cast(x: Tensor) -> bool:

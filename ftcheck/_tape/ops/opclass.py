@@ -4,9 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import optree
 import torch
 from torch import Tensor
 
+from ftcheck._tape.memory.layout import Layout
 from ftcheck._tape.ops.settings import Scope
 from ftcheck._torch import ops
 from ftcheck._torch.ops import Op, aten
@@ -75,16 +77,19 @@ def targets_of(op_class: OpClass, args: Sequence[Any], kwargs: dict[str, Any]) -
     targets: list[Any] = []
     for position, name in op_class.written:
         argument = args[position] if position < len(args) else kwargs.get(name)
-        targets += argument if isinstance(argument, list | tuple) else [argument]
+        targets += optree.tree_leaves(argument) if isinstance(argument, list | tuple) else [argument]
     return [target for target in targets if isinstance(target, Tensor)]
 
 
-def amplifies_rounding(op: Op, operands: Sequence[Tensor], results: Sequence[Tensor]) -> bool:
-    """Whether noise in an operand's last bit, as from a GPU's atomics, could change a shape or an index."""
+def has_dynamic_shape(op: Op, operands: Sequence[Tensor]) -> bool:
     if op is aten.index.Tensor:
         return any(operand.dtype is torch.bool for operand in operands[1:])
-    if torch.Tag.dynamic_output_shape in op.tags:
-        return True
-    picks = any(result.dtype is torch.int64 for result in results)
+    return torch.Tag.dynamic_output_shape in op.tags
+
+
+def picks_indices(op: Op, operands: Sequence[Tensor], results: Sequence[Layout]) -> bool:
+    """Whether noise in an operand's last bit, as from a GPU's atomics, could change an integer result."""
+    if not any(result.dtype is torch.int64 for result in results):
+        return False
     exempt = "pool" in op.name() or ops.is_matmul(op)  # their indices only route their own gradient
-    return picks and not exempt and any(operand.is_floating_point() for operand in operands)
+    return not exempt and any(operand.is_floating_point() for operand in operands)

@@ -9,7 +9,7 @@ import torch
 from torch import Generator, Tensor
 
 from ftcheck._torch.ops import Op, Parameter, generator_parameter, overload_with_generator, parameter_named
-from ftcheck._util.state import default_generator
+from ftcheck._util.state import default_generator, is_capturing, rewound_to
 from ftcheck.errors import RematError
 
 _lock = threading.RLock()
@@ -37,9 +37,13 @@ class PrivateDraw(NamedTuple):
 
     op: Op
     start: Generator
+    end: Generator | None = None  # if the first draw was from the shared generator
 
     def repeat(self, /, *args: Any, **kwargs: Any) -> Any:
-        return _call_with(self.start.clone_state(), self.op, args, kwargs)
+        result = _call_with(private := self.start.clone_state(), self.op, args, kwargs)
+        if self.end is not None and not _same_state(private, self.end):
+            raise _disturbed(self.op)
+        return result
 
 
 class SharedDraw(NamedTuple):
@@ -51,24 +55,23 @@ class SharedDraw(NamedTuple):
     end: Generator
 
     def repeat(self, /, *args: Any, **kwargs: Any) -> Any:
-        with _lock:
-            now = self.generator.get_state()
-            self.generator.set_state(self.start.get_state())
-            try:
-                result = self.op(*args, **kwargs)
-                undisturbed = _same_state(self.generator, self.end)
-            finally:
-                self.generator.set_state(now)
+        with _lock, rewound_to(self.generator, self.start):
+            result = self.op(*args, **kwargs)
+            undisturbed = _same_state(self.generator, self.end)
         if not undisturbed:
-            raise RematError(
-                f"another thread drew from the default generator while {self.op} ran, so its random numbers "
-                "cannot be drawn again. Give that thread a torch.Generator of its own, or keep the op's "
-                f"result with policy=save_ops(torch.ops.{self.op})."
-            )
+            raise _disturbed(self.op)
         return result
 
 
 Draw = PrivateDraw | SharedDraw
+
+
+def _disturbed(op: Op) -> RematError:
+    return RematError(
+        f"another thread drew from the default generator while {op} ran, so its random numbers "
+        "cannot be drawn again. Give that thread a torch.Generator of its own, or keep the op's "
+        f"result with policy=save_ops(torch.ops.{op})."
+    )
 
 
 def _same_state(left: Generator, right: Generator) -> bool:
@@ -85,12 +88,14 @@ def draws(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
 def run(op: Op, args: Sequence[Any], kwargs: dict[str, Any], device: torch.device) -> tuple[Any, Draw | None]:
     """The result of a random op, and the means to repeat it if there are any."""
     shared = _argument(_generator_parameter(op), args, kwargs) or default_generator(device)
-    if shared is None or (device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
+    if shared is None or is_capturing(device):
         return op(*args, **kwargs), None
     with _lock:
         start, seeded = shared.clone_state(), _with_generator(op)
         if seeded is None:
             return op(*args, **kwargs), SharedDraw(op, shared, start, shared.clone_state())
+        if device.type == "cuda":  # writing the state back would make cuDNN's RNNs reseed their dropout
+            return op(*args, **kwargs), PrivateDraw(seeded, start, shared.clone_state())
         # Drawing from a copy means that no other thread can get between `start` and the op.
         private = start.clone_state()
         result = _call_with(private, seeded, args, kwargs)

@@ -18,6 +18,7 @@ from ftcheck._tape.tape import Arguments, Node, Ref, Value, describe_call, resul
 from ftcheck._torch import ops
 from ftcheck._torch.autograd import next_sequence_number
 from ftcheck._torch.dispatch import no_modes, no_torch_function
+from ftcheck._torch.tensors import kind_of
 from ftcheck._util.caches import LRUCache
 from ftcheck._util.sizes import format_size
 from ftcheck.errors import RematError
@@ -59,6 +60,7 @@ class BudgetPlanner:
     def __init__(self, region: Region, limit: int, storages: Storages) -> None:
         self._region, self._limit, self._storages = weakref.ref(region), limit, storages
         self._start_bytes = storages.live_bytes
+        self._allocated: dict[torch.device, int] = {}  # before the first op there
         self._steps: dict[Node, int] = {}
         self._signatures: list[Hashable] = []
         self._numbers: list[int] = []  # where each step falls among the autograd nodes
@@ -68,14 +70,21 @@ class BudgetPlanner:
         self._unrecorded: list[tuple[weakref.ref[UntypedStorage], int]] = []
         self._inner: list[tuple[int, int, int]] = []
 
+    def _live_bytes(self) -> int:
+        """A device's allocator also knows of its own rounding, and of what ops off the tape have made."""
+        asked = sum(torch.cuda.memory_allocated(device) - before for device, before in self._allocated.items())
+        return max(self._storages.live_bytes - self._start_bytes, asked)
+
     def before_op(self, op: ops.Op, arguments: Arguments, tensors: Sequence[Tensor]) -> None:
         region = self._region()
+        if tensors and kind_of(tensors[0]).cuda and tensors[0].device not in self._allocated:
+            self._allocated[tensors[0].device] = torch.cuda.memory_allocated(tensors[0].device)
         if self._guess is not None or region is None or not region.chosen:
             return
         random = torch.Tag.nondeterministic_seeded in op.tags
         coming = sum(each.nbytes for each in tensors) if random else _bytes_to_come(op, arguments, tensors)
         coming = max(coming, self._last_bytes.get(op, 0))  # a dry run shows no workspace
-        if self._storages.live_bytes - self._start_bytes + 2 * coming > self._limit:
+        if self._live_bytes() + 2 * coming > self._limit:
             self._overflowed = True
             for value in region.chosen:
                 value.drop(region)

@@ -1,12 +1,11 @@
 """Step three: give each storage that a call made or wrote its new value."""
 
-from collections.abc import Sequence
-
+import torch
 from torch import Tensor, UntypedStorage
 
 from ftcheck._tape import storages
 from ftcheck._tape.memory.layout import layout_of
-from ftcheck._tape.ops.opclass import amplifies_rounding
+from ftcheck._tape.ops.opclass import has_dynamic_shape, picks_indices
 from ftcheck._tape.record.decide import Call
 from ftcheck._tape.tape import Node, Ref, Value
 from ftcheck._torch import ops
@@ -17,7 +16,6 @@ from ftcheck._torch.tensors import Kind, kind_of
 def commit(call: Call, node: Node, results: list[Tensor | None], table: storages.Storages) -> bool:
     """Returns False, and leaves `node` off the tape, if what the op did shows that a replay is not safe."""
     fresh: dict[UntypedStorage, tuple[Tensor, Kind, Value]] = {}
-    layouts, have_tripwires = [], True
     for index, result in enumerate(results):
         if result is None:
             continue
@@ -27,28 +25,26 @@ def commit(call: Call, node: Node, results: list[Tensor | None], table: storages
         if (storage := result.untyped_storage()) in fresh:
             return False
         if storage not in call.storages:
-            layouts.append(layout := layout_of(result, kind))
-            fresh[storage] = result, kind, Value(node, index, layout, storage.nbytes())
-            have_tripwires &= storages.has_tripwire(kind)
+            fresh[storage] = result, kind, Value(node, index, layout_of(result, kind), storage.nbytes())
+    kinds, layouts = [kind for _, kind, _ in fresh.values()], [value.layout for _, _, value in fresh.values()]
     for i in node.written:
-        layouts.append(layout := layout_of(call.tensors[i], kind := kind_of(call.tensors[i])))
-        have_tripwires &= storages.has_tripwire(kind)
+        kinds.append(kind := kind_of(call.tensors[i]))
+        layouts.append(layout := layout_of(call.tensors[i], kind))
         if type(before := node.operands[i]) is Ref and before.layout != layout:
             return False  # `out=` resized it
-    if not have_tripwires and _needs_a_tripwire(node, call.tensors, results):
-        return False
+    have_tripwires, keeps_indices = all(map(storages.has_tripwire, kinds)), False
+    if not have_tripwires and (not forward_grad_enabled() or ops.is_uninitialized(node.op)):
+        return False  # in a custom Function or not, a raw kernel is likely to fill these
+    if not (have_tripwires and call.device.type == "cpu"):  # a replay may differ in the last bit
+        keeps_indices = picks_indices(node.op, call.tensors, layouts)
+        if has_dynamic_shape(node.op, call.tensors) or (keeps_indices and node.written):
+            return False
 
     node.results = tuple(layouts)
     for storage, (result, kind, value) in fresh.items():
-        table.track(result, storage, kind, value)
+        if not (keeps_indices and result.dtype is torch.int64):
+            table.track(result, storage, kind, value)
     for at, i in enumerate(node.written, len(fresh)):
         if (slot := call.slots[i]) is not None:
             table.overwrite(slot, node, i, layouts[at])
     return True
-
-
-def _needs_a_tripwire(node: Node, operands: Sequence[Tensor], results: Sequence[Tensor | None]) -> bool:
-    """Off the CPU: whether a raw kernel is likely to fill these results, or a replay to upset them."""
-    in_custom_function = not forward_grad_enabled()
-    tensors = [result for result in results if result is not None]
-    return in_custom_function or ops.is_uninitialized(node.op) or amplifies_rounding(node.op, operands, tensors)

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ftcheck._tape import storages
 from ftcheck._tape.memory import writes
 from ftcheck._tape.memory.kept import Kept
 from ftcheck._tape.memory.layout import checksum, copy_view, layout_of, same_bits
@@ -16,6 +17,7 @@ from ftcheck._tape.storages import Input, disarm_all
 from ftcheck._tape.tape import Node, Operand, Ref, tick
 from ftcheck._torch.dispatch import alias
 from ftcheck._torch.messages import ARMED_IN_A_LOOP
+from ftcheck._torch.tensors import arm, is_armed, kind_of
 from ftcheck._util.sites import Site
 
 SMALL_BYTES = 2**16  # up to this size, memory that may change unseen is copied at each read
@@ -39,6 +41,8 @@ def run(call: Call, stack: RegionStack, region: Region) -> tuple[Any, Node | Non
         # A factory's "cuda" means the current device, and a bare layout has no device at all.
         arguments = arguments._replace(kwargs={**arguments.kwargs, "device": output.device})
     now = settings.capture(call.device, op_class.scope)
+    if now.stream is not None:
+        stack.storages.read_on(now.stream, call.tensors)
     return output, Node(
         op_class.op, op_class.call, arguments, operands, call.written, (), tick(), now, draw, call.site
     )
@@ -89,7 +93,12 @@ def _snapshot(tensor: Tensor, known: Input | None, site: Site) -> Kept:
     alike = last and (last.tensor.shape, last.tensor.dtype) == (tensor.shape, tensor.dtype)
     if last and alike and tensor.is_cpu and same_bits(last.tensor, tensor):
         return last
+    kind = kind_of(tensor)
+    if last and known and known.armed == layout_of(tensor, kind) and is_armed(tensor):
+        return last  # a comparison would wait for the device
     kept = Kept(copy := copy_view(tensor), site, counter=copy)
     if known is not None:
         known.snapshot = weakref.ref(kept)
+        if not kind.cpu and storages.has_tripwire(kind) and arm(tensor):
+            known.armed = layout_of(tensor, kind)
     return kept

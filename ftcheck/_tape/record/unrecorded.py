@@ -8,14 +8,15 @@ from torch import Tensor
 
 from ftcheck._tape.memory import writes
 from ftcheck._tape.ops.opclass import OpClass, targets_of
+from ftcheck._tape.ops.settings import current_stream
 from ftcheck._tape.record.run import SMALL_BYTES
 from ftcheck._tape.regions import Region
 from ftcheck._tape.stack import RegionStack
-from ftcheck._tape.storages import disarm_all, rearm_all
+from ftcheck._tape.storages import Input, disarm_all, rearm_all
 from ftcheck._tape.tape import results_of
 from ftcheck._torch.dispatch import alias, callers_autocast
 from ftcheck._torch.ops import Op, aten
-from ftcheck._torch.tensors import counter_of, dense_tensors, kind_of
+from ftcheck._torch.tensors import counter_of, dense_tensors, disarm, kind_of, record_stream
 from ftcheck._util.sites import UNKNOWN
 
 
@@ -54,14 +55,27 @@ def run_once(op_class: OpClass, args: Sequence[Any], kwargs: dict[str, Any], sta
     op, table, tensors = op_class.op, stack.storages, dense_tensors((args, kwargs))
     slots = [table.find(tensor, tensor.untyped_storage()) for tensor in tensors]
     targets = dense_tensors(targets_of(op_class, args, kwargs))
+    if op is aten.record_stream.default and tensors:  # its schema has a write, and it makes none
+        return record_stream(tensors[0], args[1])
     disarm_all(slots)
+    for tensor in tensors:
+        if kind_of(tensor).cuda and (stream := current_stream(tensor.device)) is not None:
+            table.read_on(stream, [tensor])
+            if type(known := table.peek(storage := tensor.untyped_storage())) is Input and known.armed:
+                disarm(storage)  # a collective records a stream of its own
     suspects = tensors
     try:
         for target in targets:
             writes.before_write(target, op_class.stays_in_view, stack.all_kept)
         with ExitStack() as exits:
             if not op_class.trusted:
-                exits.enter_context(writes.possibly_written(tensors))
+                region = stack.current()
+                # A comparison would wait for the device. There the schema is believed, unless under `verify`.
+                checked = [each for each in tensors if each.is_cpu or (region and region.verify)]
+                exits.enter_context(writes.possibly_written(checked))
+                for tensor, slot in zip(tensors, slots, strict=True):
+                    if slot is not None and slot.value is not None and not tensor.is_cpu:
+                        slot.value.drop()
                 if isinstance(op, Op) and tensors:
                     exits.enter_context(callers_autocast(op.name(), tensors[0].device.type))
             output = op(*args, **kwargs)

@@ -17,8 +17,9 @@ from torch.overrides import TorchFunctionMode, handle_torch_function
 
 from ftcheck._torch import functorch
 from ftcheck._torch.autograd import set_forward_grad_enabled
+from ftcheck._torch.ops import is_custom
 from ftcheck._torch.overrides import custom_function_call, find_mode, set_grad_enabled
-from ftcheck._transforms.common import flat_result
+from ftcheck._transforms.common import flat_result, is_array
 from ftcheck._util.sites import user_site
 from ftcheck._util.state import RandomState
 from ftcheck.errors import RematError
@@ -106,6 +107,7 @@ class FirstCall(_CallMode):
         super().__init__()
         self._stand_in, self._random_state = stand_in, random_state
         self.calls: list[TorchCall] = []
+        self.is_opaque = False
 
     def _call(self, func: Function, leaves: list[Any], spec: optree.PyTreeSpec) -> Any:
         outside = {}
@@ -115,6 +117,8 @@ class FirstCall(_CallMode):
             leaves[i] = functorch.wrap_tracking(stand_in, self._level)
         constants = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, _CONSTANTS)}
         constants |= {i: copy.copy(leaf) for i, leaf in enumerate(leaves) if _is_small_array(leaf)}
+        is_large_array = lambda leaf: is_array(leaf) and not _is_small_array(leaf)
+        self.is_opaque |= is_custom(func) or any(map(is_large_array, leaves))
         args, kwargs = spec.unflatten(leaves)
         is_recorded = torch.is_grad_enabled()
         if func is torch.autograd.grad:  # its options depend on the levels around it

@@ -7,7 +7,7 @@ and that needs nothing saved but the inputs.
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -30,7 +30,7 @@ from ftcheck._transforms.mixed.calls import (
 )
 from ftcheck._transforms.mixed.closures import frozen
 from ftcheck._util.sizes import describe
-from ftcheck._util.state import Precision, RandomState
+from ftcheck._util.state import Precision, RandomState, is_capturing
 from ftcheck._util.trees import Flat, is_inexact
 from ftcheck.errors import RematError
 
@@ -86,7 +86,8 @@ class _SavedFunction:
         self.kwargs = Flat(call.kwargs, "kwargs")
         self.positions = call.inputs.positions
         self.count = len(call.inputs.tensors)  # the differentiated tensors come first among the inputs
-        self.precision = Precision()
+        self.precision, self.default_device = Precision(), torch.get_default_device()
+        self.is_opaque = False  # it uses something that the second call cannot be handed
         self.random_state = RandomState(tensor.device for tensor in call.inputs.tensors)
         self.torch_calls: list[TorchCall] = []
         self.copied: list[bool] = []
@@ -116,7 +117,12 @@ class _SavedFunction:
             for index, tensor in zip(wanted, selected, strict=True):
                 tensors[index] = tensor
             args, kwargs = self.arguments(tensors)
-            with self.precision.restored(), self.random_state.rewound():
+            is_same = torch.get_default_device() == self.default_device
+            with (
+                self.precision.restored(),
+                self.random_state.rewound(),
+                nullcontext() if is_same else self.default_device,
+            ):
                 returned = SecondCall(self.torch_calls, tensors).around(frozen(self.fn))(*args, **kwargs)
             return result(*split_aux(returned, self.has_aux, self.transform))
 
@@ -132,17 +138,25 @@ def _fingerprint(value: Tensor, gradients: Sequence[Tensor]) -> Tensor:
     return torch.stack([value.detach(), *sizes])
 
 
-def _check_same(first: Tensor, second: Tensor, saved_fn: _SavedFunction) -> None:
+def _check_same(first: Tensor, second: Tensor, saved_fn: _SavedFunction) -> Tensor | None:
+    """Raise if the fingerprints differ.
+
+    To look would stall a device. So if only an unseen write could be the cause, return whether they differ.
+    """
     if is_tracing():
-        return  # there are no values, and both calls were made within one capture
+        return None  # there are no values, and both calls were made within one capture
     # The second call may use other kernels, so it agrees only up to rounding.
     eps = max(torch.finfo(dtype).eps for dtype in (first.dtype, *saved_fn.precision.autocast_dtypes))
     scale = first.abs() + second.abs() + 1e-2 * first.abs().max()
     floor = min(64 * torch.finfo(first.dtype).eps, 2**-8)  # for a value that cancels to zero
-    differs = functorch.data_of((first - second).abs() > math.sqrt(eps) * scale + floor)
+    differs = ((first - second).abs() > math.sqrt(eps) * scale + floor).any()
+    if not (first.is_cpu or saved_fn.is_opaque):
+        return differs
+    differs = functorch.data_of(differs)
     with Bare():
         if not differs.is_meta and differs.any():
             refuse_changed("its value or its gradient was not what it had been")
+    return None
 
 
 @contextmanager
@@ -214,7 +228,7 @@ def _pull_back(
         terms.append(forward.tangents)
     else:
         slopes, second = gradients([])
-    _check_same(fingerprint, second, saved_fn)
+    differs = _check_same(fingerprint, second, saved_fn)
     if of_value is not None:
         terms.append([of_value * slope for slope in slopes])
     if used := [i for i, cotangent in enumerate(of_aux) if cotangent is not None]:
@@ -224,6 +238,9 @@ def _pull_back(
         reverse = Reverse(saved_fn.again(tensors, wanted, pick), lambda _: None)
         terms.append(reverse.pull([of_aux[i] for i in used], retain_graph=False))
     totals = (sum(others, first) for first, *others in zip(*terms, strict=True))
+    if differs is not None:
+        spoil = lambda total: total * torch.where(differs, math.nan, 1.0).to(total.device)
+        totals = (spoil(total).to(total.dtype) for total in totals)
     return {index: total for index, total in zip(wanted, totals, strict=False) if index in tracked}
 
 
@@ -239,6 +256,8 @@ def mixed_gradient(call: Call) -> tuple[Tensor, Any, list[Tensor]]:
     # Under jvp, or inside another mixed gradient, plain reverse mode already is forward over reverse.
     if not torch.is_grad_enabled() or in_dual_level() or is_in_mixed_mode():
         return reverse_gradient(call)
+    if any(is_capturing(tensor.device) for tensor in call.inputs.tensors):
+        return reverse_gradient(call)  # the second call could not rewind the generators
     saved_fn, inputs = _SavedFunction(call), _Inputs()
     given = saved_fn.take_tensors()
     stand_ins = [inputs.add(tensor, may_be_state=i >= saved_fn.count)[1] for i, tensor in enumerate(given)]
@@ -259,7 +278,11 @@ def mixed_gradient(call: Call) -> tuple[Tensor, Any, list[Tensor]]:
     if not tracked:
         return value, aux, gradients
     inputs.check_unchanged()
-    saved_fn.torch_calls, saved_fn.copied = first_call.calls, inputs.copied
+    saved_fn.torch_calls, saved_fn.copied, saved_fn.is_opaque = (
+        first_call.calls,
+        inputs.copied,
+        first_call.is_opaque,
+    )
     saved_fn.fn, fingerprint = frozen(saved_fn.fn, inputs.forget), _fingerprint(value, gradients)
     attached = _MixedGradient.apply(_Box(saved_fn, tracked), fingerprint, *inputs.saved, *results)
     rest = iter(attached[saved_fn.count + 1 :])

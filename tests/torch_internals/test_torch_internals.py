@@ -82,7 +82,7 @@ def test_kinds_of_tensor():
     x = torch.ones(2, dtype=torch.complex64)
     with torch.inference_mode():
         assert not tensors.kind_of(torch.ones(1)).versioned
-    assert tensors.kind_of(x.conj()) == (True, True, False, True, True)
+    assert tensors.kind_of(x.conj()) == (True, True, False, True, True, False)
     assert tensors.kind_of(x.conj().imag).neg
     zero = torch._efficientzerotensor(2)
     assert tensors.is_zero_tensor(zero)
@@ -152,6 +152,7 @@ FAILURES = {
     "BATCHED_BATCH_NORM": lambda x: torch.vmap(nn.BatchNorm1d(2))(x),
     "RANDOM_UNDER_VMAP": torch.vmap(F.dropout),
     "NO_FORWARD_DERIVATIVE": lambda x: torch.func.jvp(lambda x: x.igamma(x), (x,), (x,)),
+    "NO_STORAGE": torch.func.grad(lambda x: x.untyped_storage()),
     "NO_NUMPY": fake_numpy,
     "MODIFIED_IN_PLACE": lambda x: x.requires_grad_().exp().add_(1).sum().backward(),
 }

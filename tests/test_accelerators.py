@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from measure import held_bytes
-from support import MIB, assert_equal, assert_exact, big_leaf, leaf, with_gradient
+from support import MIB, assert_equal, assert_exact, big_leaf, leaf, logged, with_gradient
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import _disable_current_modes
@@ -52,6 +52,29 @@ def filled_twice(x):
 @pytest.mark.parametrize("policy", [ft.save_nothing, ft.save_everything], ids=str)
 def test_a_raw_kernels_write(fn, policy, device):
     assert_exact(lambda remat: with_gradient(remat(fn, policy=policy)))
+
+
+def test_a_raw_write_to_indices(device):
+    def fn(x):
+        picked = x.topk(2)[1]
+        first = x[picked + 0].sin()
+        launch(lambda picked: picked.zero_(), picked)
+        return first
+
+    assert_exact(lambda remat: with_gradient(remat(fn)))
+
+
+def test_a_backward_kernel_may_reuse_what_it_saved(device):
+    class Square(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: ctx.save_for_backward(x) or x * x)
+
+        @staticmethod
+        def backward(ctx, cotangent):
+            launch(lambda x, cotangent: x.mul_(2 * cotangent), x := ctx.saved_tensors[0], cotangent)
+            return x
+
+    fn = lambda x: ((hidden := x @ x) + 1).sin() + Square.apply(hidden).sin()
+    assert_exact(lambda remat: with_gradient(remat(fn, policy=ft.save_matmuls), 4, 4))
 
 
 class Swish(torch.autograd.Function):
@@ -107,6 +130,9 @@ def test_mixed_mode_gives_nan_after_an_unseen_write(device):
     gradient = ft.grad(lambda x: (x * w[:5]).sin().sum(), mode="mixed")(x)
     w.data.add_(1)
     assert torch.autograd.grad(gradient.sum(), x)[0].isnan().all()
+    torch.accelerator.synchronize()
+    with pytest.raises(ft.RematError, match="earlier step"):
+        ft.grad(torch.sum, mode="mixed")(x)
 
 
 @on_cuda
@@ -207,6 +233,33 @@ def test_fused_attention(backend, nest, masked, device):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("backend", KERNELS, ids=lambda backend: backend.name)
+def test_mixed_mode_with_dropout_in_attention_and_autocast_inside(backend, device):
+    @torch.autocast(device, torch.bfloat16)
+    def fn(x):
+        return F.scaled_dot_product_attention(x, x, x, dropout_p=0.3).float().sin().sum()
+
+    def meta_gradient(mode):
+        torch.manual_seed(0)
+        return with_leaf(lambda x: ft.grad(fn, mode=mode)(x).square().sum(), torch.randn(1, 2, 16, 64) / 2)
+
+    with attention_kernel(backend, torch.bfloat16):
+        got, want = meta_gradient("mixed"), meta_gradient("reverse")
+    assert (got - want).norm() < 0.1 * want.norm()
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("backend", KERNELS[1:], ids=lambda backend: backend.name)
+@pytest.mark.parametrize("dims", [(0, None), (None, 0)])
+def test_vmap_of_attention_over_the_query_or_the_mask_alone(backend, dims, device):
+    fn = lambda x, mask: F.scaled_dot_product_attention(x, x, x, mask)
+    batches = torch.randn(3, 2, 2, 16, 64).half(), torch.rand(3, 16, 16) > 0.3
+    given = [each if dim == 0 else each[0] for each, dim in zip(batches, dims)]
+    with attention_kernel(backend, torch.float16):
+        assert_equal(ft.vmap(fn, dims)(*given)[0], fn(*(each[0] for each in batches)), 1e-2)
+
+
+@pytest.mark.filterwarnings("ignore")
 def test_an_lstm_under_functional_call(device):
     model, x = nn.LSTM(4, 4), torch.randn(3, 2, 4)
     loss = lambda params: torch.func.functional_call(model, params, (x,))[0].sum()
@@ -244,6 +297,16 @@ def test_mixed_mode_copies_no_generator_in_a_graph_capture(device, monkeypatch):
     fn = lambda x: calls.append(None) or F.dropout(x, 0.0).sin().sum()
     assert_equal(with_leaf(lambda x: ft.grad(fn, mode="mixed")(x).sum(), x), -x.sin().detach(), 1e-6)
     assert len(calls) == 1
+
+
+@on_cuda
+def test_jit_copies_no_generator_in_a_graph_capture(device, monkeypatch):
+    x, fn = leaf(), logged(lambda x: F.dropout(x).sin().sum())
+    (jitted := ft.jit(fn))(x).backward()
+    calls = len(fn.log)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    jitted(x).backward()
+    assert len(fn.log) == calls + 1
 
 
 def test_inductor_compiles_with_no_autocast_on_any_device(device, monkeypatch):

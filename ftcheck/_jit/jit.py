@@ -29,6 +29,7 @@ from ftcheck._torch.overrides import function_modes
 from ftcheck._transforms.common import check_callable, wraps
 from ftcheck._transforms.remat import InRegion, split_region
 from ftcheck._util.modules import caller_of, with_caller
+from ftcheck._util.state import is_capturing
 
 M = TypeVar("M", bound=nn.Module)
 P = ParamSpec("P")
@@ -113,8 +114,9 @@ def _choose(binding: Binding, tensors: list[Tensor]) -> Callable[[], Any] | None
         return partial(_run_directly, binding, inputs, tensors)
     if captured.obstacle is not None:
         raise RunAsIs.because_of(captured.obstacle)
-    # An outer graph cannot rewind a generator, and a view would lose touch with the tangent of its base.
-    if (captured.graph.draws and is_tracing()) or (captured.aliased and in_dual_level()):
+    # No outer graph can rewind a generator, and a view would lose touch with the tangent of its base.
+    cannot_rewind = captured.graph.draws and (is_tracing() or any(map(is_capturing, captured.graph.devices)))
+    if cannot_rewind or (captured.aliased and in_dual_level()):
         return None
     return partial(_run_as_a_program, binding, inputs, tensors)
 

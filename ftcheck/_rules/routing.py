@@ -43,6 +43,7 @@ class ExactLayers(TorchFunctionMode):
         super().__init__()
         self.grad_levels: set[int] = set()  # those whose pullback will run once, and not under a vmap
         self.lost_tangent = ""  # the first custom op that was given one
+        self.runs_twice = False  # the second time in forward mode, which must draw the same numbers
         self._began_in_grad_mode = torch.is_grad_enabled()  # if so, `no_grad` marks a constant
         self._left_a_norm_fused = False
 
@@ -136,11 +137,13 @@ class ExactLayers(TorchFunctionMode):
             self._left_a_norm_fused = True
             return run(elementary=False)
         if not _is_differentiated(tensors):  # rule 6
-            return run(elementary=False)
+            return (
+                layer.first_order(*bound.args, **bound.kwargs) if layer.first_order else run(elementary=False)
+            )
         if forward or depth > 1 or by_tangent or layer.trust is Trust.NONE:  # rule 7
             return run(elementary=True)
         if (repeatable := layer.repeatable(bound.arguments)) is None:  # rule 8
-            return run(elementary=plain and depth > 0)
+            return run(elementary=self.runs_twice or (plain and depth > 0))
         return _with_exact_derivatives(layer.first_order or fused, layer, bound, repeatable)  # rule 9
 
     def _meets_a_wrong_tangent(self, trust: Trust, plain: bool) -> bool:

@@ -55,7 +55,7 @@ class Layer(NamedTuple):
     repeatable: Callable[[Arguments], Arguments | None] = lambda arguments: arguments
     # Whether the kernel's own autograd node would fail, so that the backward pass must run the kernel again.
     needs_a_rerun: Callable[[Arguments], bool] = lambda _: False
-    first_order: Function | None = None  # stands in for the kernel where one reverse derivative is taken
+    first_order: Function | None = None  # stands in for the kernel, up to one reverse derivative
 
 
 def _without_statistics(arguments: Arguments) -> Arguments:
@@ -83,6 +83,10 @@ def _is_mapped_on_a_device(arguments: Arguments) -> bool:
     """Such a query hides that it needs a gradient, and the kernel then skips what its backward needs."""
     level = functorch.innermost_level()
     return not arguments["query"].is_cpu and level is not None and level.kind == "Vmap"
+
+
+def _attention_fails(arguments: Arguments) -> bool:
+    return _tracks("attn_mask")(arguments) or (arguments["dropout_p"] > 0 and _is_mapped_on_a_device(arguments))
 
 
 def _rnn_fails(arguments: Arguments) -> bool:
@@ -141,10 +145,10 @@ _LAYERS: dict[Function, Layer] = {
     F.scaled_dot_product_attention: Layer(
         activations.attention,
         Trust.FIRST_ORDER,
-        lambda given: _tracks("attn_mask")(given) or (given["dropout_p"] > 0 and _is_mapped_on_a_device(given)),
-        _unless("dropout_p"),
-        _is_mapped_on_a_device,
-        activations.fused_attention,
+        always_fails=_attention_fails,
+        repeatable=_unless("dropout_p"),
+        needs_a_rerun=_is_mapped_on_a_device,
+        first_order=activations.fused_attention,
     ),
     F.hardsigmoid: Layer(activations.hardsigmoid, Trust.FIRST_ORDER, repeatable=_unless("inplace")),
     F.mish: Layer(activations.mish, Trust.FIRST_ORDER, repeatable=_unless("inplace")),

@@ -25,6 +25,7 @@ from ftcheck._tape.scopes import name_of
 from ftcheck._torch.dispatch import Bare, no_torch_function
 from ftcheck._torch.functorch import down_to
 from ftcheck._transforms.remat import split_region
+from ftcheck._util.state import is_capturing
 from ftcheck._util.trees import Flat, key_orders
 
 
@@ -100,7 +101,7 @@ class Roller(NamedTuple):
             return None
         body, hidden = found
         captured, tensors = body.captured, [*given, *hidden]
-        if not all(map(is_plain, hidden)):
+        if not all(map(is_plain, hidden)) or (body.draws and any(map(is_capturing, captured.graph.devices))):
             return None
         with down_to(0), Bare():
             metas = *body.metas[: body.visible], *body.metas[body.carried :]

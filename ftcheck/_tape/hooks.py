@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ftcheck._tape import names
 from ftcheck._tape.memory.kept import Kept, raise_modified
-from ftcheck._tape.memory.layout import checksum, layout_of
+from ftcheck._tape.memory.layout import checksum, copy_view, layout_of
 from ftcheck._tape.record.recorder import Recorder
 from ftcheck._tape.regions import Region, SavedClaim
 from ftcheck._tape.replay import verify
@@ -129,7 +129,11 @@ def _load_claim(claim: SavedClaim) -> Tensor:
         raise_modified(describe(claim.layout), claim.site)
     stack, task = _enter_backward_of(claim.claim_list.region), current_task()
     try:
-        return _tensor_for(claim, task, stack)
+        tensor = _tensor_for(claim, task, stack)
+        if claim.value is not None and claim.value.kept is not None and in_custom_backward():
+            with Bare():  # its kernel may reuse the memory, from which a later replay starts
+                return copy_view(tensor)
+        return tensor
     finally:
         task.release(claim)
 

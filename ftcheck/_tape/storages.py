@@ -130,7 +130,7 @@ class Storages:
     def track(self, tensor: Tensor, storage: UntypedStorage, kind: Kind, value: Value) -> None:
         """Note that a new storage holds `value`."""
         traced = is_tracing()
-        armed = has_tripwire(kind) and value.nbytes > 0 and not traced
+        armed = has_tripwire(kind) and value.nbytes > 0 and not traced and (kind.cpu or can_arm_cuda(tensor))
         if armed and not arm(tensor):
             return
         slot = self._table[id(storage)] = Slot(storage, self._on_free)

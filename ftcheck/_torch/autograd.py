@@ -171,7 +171,9 @@ def save_edge(tensor: Tensor) -> Callable[[Tensor], Tensor]:
 
 
 def in_custom_backward() -> bool:
-    return custom_function_of(_current_node()) is not None
+    """That of a user's Function."""
+    cls = custom_function_of(_current_node())
+    return cls is not None and cls.__module__.partition(".")[0] not in ("torch", "ftcheck")
 
 
 class _Attributed(Tensor):

@@ -132,13 +132,15 @@ def disarm(storage: UntypedStorage) -> None:
     storage.data_ptr()
 
 
-@cache
-def can_arm_cuda() -> bool:
+_cuda_stays_put: list[bool] = []  # known once the first CUDA tensor has been tried
+
+
+def can_arm_cuda(example: Tensor | None = None) -> bool:
     """Whether arming and disarming leave CUDA memory where it is. A later torch may copy it."""
-    with no_modes():
-        probe = torch.empty(1, device="cuda")
-    address = probe.data_ptr()
-    return arm(probe) and is_armed(probe) and probe.data_ptr() == address
+    if not _cuda_stays_put and example is not None:
+        address = example.data_ptr()
+        _cuda_stays_put.append(arm(example) and example.data_ptr() == address)
+    return all(_cuda_stays_put)
 
 
 def record_stream(tensor: Tensor, stream: torch.Stream) -> None:

@@ -60,6 +60,6 @@ def explaining_streams() -> Iterator[None]:
             raise
         raise RematError(
             "torch cannot pass a gradient from one device or stream to another while a torch.func transform is "
-            "outside that backward pass. Keep the inner function on one device and stream, or take the outer "
-            "derivative with .backward() or torch.autograd.grad, and a loop in place of vmap."
+            "outside that backward pass. Keep the function on one device and stream. Or use .backward() "
+            'over mode="reverse" for the outer derivative, a loop for vmap, and chunk_size=1 for jacrev.'
         ) from error

@@ -179,7 +179,7 @@ def vmap(
 
         if chunk_size is None or size <= chunk_size:
             return _join([_Batch(run, tensors, dims, out_dims, randomness)])
-        random_state = RandomState(tensor.device for tensor in tensors)
+        random_state = RandomState(tensor.device for tensor in tensors if randomness == "same")
         batches = []
         for chunk in zip(
             *(t.split(chunk_size, dim) for t, dim in zip(tensors, dims, strict=True)), strict=True

@@ -25,6 +25,7 @@ KINKS = {
     "linalg.lu_solve": ["zeros", "some zeros", "singular"],
     "linalg.cholesky_ex": ["wide"],  # not positive definite
     "linalg.norm": ["ties"],  # the singular value 0 repeats
+    "linalg.svdvals": ["ties"],
     "linalg.qr": ["ties"],  # the rank is not full
     "qr": ["ties"],
     "masked.normalize": ["zeros"],  # a norm of 0

@@ -50,10 +50,12 @@ def attention(
 def fused_attention(
     query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, *args: Any, **kwargs: Any
 ) -> Tensor:
-    """Off the CPU, the kernels' batching rules forget a mask that all examples share. So give each its own."""
+    """Off the CPU, the kernels' batching rules need the query and a mask both to have every batch dimension."""
     if attn_mask is not None and not query.is_cpu and functorch.batch_size() is not None:
-        for each in (query, key, value):
-            attn_mask = attn_mask + each.new_zeros((), dtype=attn_mask.dtype)
+        zero = sum(each.new_zeros((), dtype=torch.int8) for each in (query, key, value, attn_mask))
+        query, attn_mask = (each + zero.to(each.dtype) for each in (query, attn_mask))  # type: ignore[union-attr]
+        if query.dim() == 4 and attn_mask.dim() <= 4:
+            attn_mask = attn_mask.expand(len(query), *(1, 1, 1, *attn_mask.shape)[-3:])
     return F.scaled_dot_product_attention(query, key, value, attn_mask, *args, **kwargs)
 
 

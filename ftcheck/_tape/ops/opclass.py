@@ -77,7 +77,7 @@ def targets_of(op_class: OpClass, args: Sequence[Any], kwargs: dict[str, Any]) -
     targets: list[Any] = []
     for position, name in op_class.written:
         argument = args[position] if position < len(args) else kwargs.get(name)
-        targets += optree.tree_leaves(argument) if isinstance(argument, list | tuple) else [argument]
+        targets += optree.tree_leaves(argument)
     return [target for target in targets if isinstance(target, Tensor)]
 
 

@@ -44,6 +44,8 @@ def commit(call: Call, node: Node, results: list[Tensor | None], table: storages
     for storage, (result, kind, value) in fresh.items():
         if not (keeps_indices and result.dtype is torch.int64):
             table.track(result, storage, kind, value)
+        elif have_tripwires and (known := table.input_for(result)):
+            known.exposed = True  # so that a read copies them, and a raw kernel may go on to change them
     for at, i in enumerate(node.written, len(fresh)):
         if (slot := call.slots[i]) is not None:
             table.overwrite(slot, node, i, layouts[at])

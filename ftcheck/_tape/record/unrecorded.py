@@ -12,7 +12,7 @@ from ftcheck._tape.ops.settings import current_stream
 from ftcheck._tape.record.run import SMALL_BYTES
 from ftcheck._tape.regions import Region
 from ftcheck._tape.stack import RegionStack
-from ftcheck._tape.storages import Input, disarm_all, rearm_all
+from ftcheck._tape.storages import Input, disarm_all, has_tripwire, rearm_all
 from ftcheck._tape.tape import results_of
 from ftcheck._torch.dispatch import alias, callers_autocast
 from ftcheck._torch.ops import Op, aten
@@ -95,6 +95,6 @@ def _note_results(results: list[Tensor], operands: list[Tensor], stack: RegionSt
     given = [operand.untyped_storage() for operand in operands]
     for result in results:
         if (known := stack.storages.input_for(result)) and result.untyped_storage() not in given:
-            known.exposed |= result.is_cpu and result.nbytes <= SMALL_BYTES
+            known.exposed |= has_tripwire(kind_of(result)) and result.nbytes <= SMALL_BYTES
             for budget in stack.budgets.values():
                 budget.after_unrecorded_op(result.untyped_storage())

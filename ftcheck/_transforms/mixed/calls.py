@@ -15,13 +15,14 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode, handle_torch_function
 
+from ftcheck._rules.routing import exact_layers
 from ftcheck._torch import functorch
 from ftcheck._torch.autograd import set_forward_grad_enabled
 from ftcheck._torch.ops import is_custom
 from ftcheck._torch.overrides import custom_function_call, find_mode, set_grad_enabled
 from ftcheck._transforms.common import flat_result, is_array
 from ftcheck._util.sites import user_site
-from ftcheck._util.state import RandomState
+from ftcheck._util.state import RandomState, default_generator
 from ftcheck.errors import RematError
 
 Function = Callable[..., Any]
@@ -108,6 +109,19 @@ class FirstCall(_CallMode):
         self._stand_in, self._random_state = stand_in, random_state
         self.calls: list[TorchCall] = []
         self.is_opaque = False
+        self.dtypes: set[torch.dtype] = set()
+
+    def around(self, fn: Function) -> Function:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with exact_layers() as routing:
+                before, routing.runs_twice = routing.runs_twice, True
+                try:
+                    return noted(*args, **kwargs)
+                finally:
+                    routing.runs_twice = before
+
+        noted = super().around(fn)
+        return call
 
     def _call(self, func: Function, leaves: list[Any], spec: optree.PyTreeSpec) -> Any:
         outside = {}
@@ -127,6 +141,9 @@ class FirstCall(_CallMode):
             TorchCall(_name(func), torch.is_grad_enabled(), spec, is_recorded, constants, outside)
         )
         self._random_state.add_from(leaves)
+        for tensor in (leaf for leaf in leaves if isinstance(leaf, Tensor)):
+            self.dtypes.add(tensor.dtype)
+            self._random_state.add_from(() if tensor.is_cpu else [default_generator(tensor.device)])
         _check_symmetric(func, args, kwargs)
         return func(*args, **kwargs)
 

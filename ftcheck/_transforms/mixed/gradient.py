@@ -15,10 +15,10 @@ from torch import Tensor
 
 from ftcheck._torch import functorch, messages
 from ftcheck._torch.autograd import graph_is_retained, in_dual_level
-from ftcheck._torch.dispatch import Bare, is_tracing
 from ftcheck._torch.tensors import kind_of, version
 from ftcheck._transforms.common import Differentiated, flat_result, split_aux
 from ftcheck._transforms.levels import Call, Forward, Reverse, gradient_pass, reverse_gradient
+from ftcheck._transforms.mixed import checks
 from ftcheck._transforms.mixed.calls import (
     STATE_SIZE,
     USE_REVERSE,
@@ -26,7 +26,6 @@ from ftcheck._transforms.mixed.calls import (
     SecondCall,
     TorchCall,
     is_in_mixed_mode,
-    refuse_changed,
 )
 from ftcheck._transforms.mixed.closures import frozen
 from ftcheck._util.sizes import describe
@@ -87,6 +86,7 @@ class _SavedFunction:
         self.positions = call.inputs.positions
         self.count = len(call.inputs.tensors)  # the differentiated tensors come first among the inputs
         self.precision, self.default_device = Precision(), torch.get_default_device()
+        self.dtypes = set(self.precision.autocast_dtypes)
         self.is_opaque = False  # it uses something that the second call cannot be handed
         self.random_state = RandomState(tensor.device for tensor in call.inputs.tensors)
         self.torch_calls: list[TorchCall] = []
@@ -128,35 +128,6 @@ class _SavedFunction:
 
         args = [tensors[index] for index in wanted], tensors
         return Call(fn, args, {}, Differentiated(args, 0, self.transform), False, self.transform)
-
-
-def _fingerprint(value: Tensor, gradients: Sequence[Tensor]) -> Tensor:
-    """A few numbers that a changed function is unlikely to leave alone."""
-    sizes = [
-        torch.linalg.vector_norm(each.detach()).to(value.device) for each in gradients if not each.is_sparse
-    ]
-    return torch.stack([value.detach(), *sizes])
-
-
-def _check_same(first: Tensor, second: Tensor, saved_fn: _SavedFunction) -> Tensor | None:
-    """Raise if the fingerprints differ.
-
-    To look would stall a device. So if only an unseen write could be the cause, return whether they differ.
-    """
-    if is_tracing():
-        return None  # there are no values, and both calls were made within one capture
-    # The second call may use other kernels, so it agrees only up to rounding.
-    eps = max(torch.finfo(dtype).eps for dtype in (first.dtype, *saved_fn.precision.autocast_dtypes))
-    scale = first.abs() + second.abs() + 1e-2 * first.abs().max()
-    floor = min(64 * torch.finfo(first.dtype).eps, 2**-8)  # for a value that cancels to zero
-    differs = ((first - second).abs() > math.sqrt(eps) * scale + floor).any()
-    if not (first.is_cpu or saved_fn.is_opaque):
-        return differs
-    differs = functorch.data_of(differs)
-    with Bare():
-        if not differs.is_meta and differs.any():
-            refuse_changed("its value or its gradient was not what it had been")
-    return None
 
 
 @contextmanager
@@ -217,7 +188,7 @@ def _pull_back(
     def gradients(selected: list[Tensor]) -> tuple[list[Tensor], Tensor]:
         current = [dict(zip(moved, selected, strict=True)).get(i, tensor) for i, tensor in enumerate(tensors)]
         value, _, result = reverse_gradient(saved_fn.again(current, wanted, lambda value, _: value))
-        return result, _fingerprint(value, result[: saved_fn.count])
+        return result, checks.fingerprint(value, result[: saved_fn.count])
 
     terms: list[Sequence[Tensor]] = []
     if moved:
@@ -228,7 +199,7 @@ def _pull_back(
         terms.append(forward.tangents)
     else:
         slopes, second = gradients([])
-    differs = _check_same(fingerprint, second, saved_fn)
+    differs = checks.compare(fingerprint, second, saved_fn.dtypes, may_wait=saved_fn.is_opaque)
     if of_value is not None:
         terms.append([of_value * slope for slope in slopes])
     if used := [i for i, cotangent in enumerate(of_aux) if cotangent is not None]:
@@ -258,6 +229,7 @@ def mixed_gradient(call: Call) -> tuple[Tensor, Any, list[Tensor]]:
         return reverse_gradient(call)
     if any(is_capturing(tensor.device) for tensor in call.inputs.tensors):
         return reverse_gradient(call)  # the second call could not rewind the generators
+    checks.raise_for_earlier_calls()
     saved_fn, inputs = _SavedFunction(call), _Inputs()
     given = saved_fn.take_tensors()
     stand_ins = [inputs.add(tensor, may_be_state=i >= saved_fn.count)[1] for i, tensor in enumerate(given)]
@@ -283,7 +255,8 @@ def mixed_gradient(call: Call) -> tuple[Tensor, Any, list[Tensor]]:
         inputs.copied,
         first_call.is_opaque,
     )
-    saved_fn.fn, fingerprint = frozen(saved_fn.fn, inputs.forget), _fingerprint(value, gradients)
+    saved_fn.dtypes |= first_call.dtypes
+    saved_fn.fn, fingerprint = frozen(saved_fn.fn, inputs.forget), checks.fingerprint(value, gradients)
     attached = _MixedGradient.apply(_Box(saved_fn, tracked), fingerprint, *inputs.saved, *results)
     rest = iter(attached[saved_fn.count + 1 :])
     aux = reverse.flat_aux.rebuild(next(rest) if is_inexact(each) else each for each in reverse.aux_tensors)

@@ -69,6 +69,8 @@ def as_function(op, sample):
         given = dict(zip(places, tensors))
         first, args, kwargs = spec.unflatten(given.get(i, leaf) for i, leaf in enumerate(leaves))
         output = op.gradcheck_wrapper(op.op, first, *args, **kwargs)
+        if op.name == "linalg.lstsq":  # its singular values are constants
+            return output[:2]
         has_statistics = "_norm" in op.name and ("native" in op.name or "update" in op.name)
         return output[0] if has_statistics else sample.output_process_fn_grad(output)
 

@@ -19,7 +19,7 @@ from ftcheck._jit.nests import Function, Notes, Transform, Transposed, derived, 
 from ftcheck._jit.randomness import Draws, draws_differ
 from ftcheck._jit.signature import Meta
 from ftcheck._jit.state.guard import Guard
-from ftcheck._jit.state.watch import Options, Watch, current_watch
+from ftcheck._jit.state.watch import Watch, current_watch
 from ftcheck._program.program import Mask, Results
 from ftcheck._torch import tracing
 from ftcheck._transforms.remat import InRegion
@@ -115,7 +115,8 @@ class Call:
     @property
     def keeps_residuals(self) -> bool:
         """Whether its backward pass may start from more than the inputs."""
-        return self.binding.region is None or self.binding.region.policy != save_nothing
+        region, budget = self.binding.region, self.captured.graph.options.budget
+        return budget is None and (region is None or region.policy != save_nothing)
 
     def has_moved_on(self) -> bool:
         """Whether the user's code in a backward pass could now read other state than that of the call."""
@@ -169,23 +170,19 @@ class Call:
         """One for each graph that `split` makes of the whole."""
         guard, trace = self.binding.guard, Trace(each.device for each in metas)
         notes, reads = Notes(end_forward=trace.end_forward), self.captured.reads.copy()
+        options = self.captured.graph.options._replace(allows_logs=True)
         trace.calls.earlier_answers = self.captured.answers
 
         def body() -> Results:
             inputs = [trace.new_input(each) for each in metas]
-            watch = Watch(
-                reads, lambda tensor: tensor, trace.generators.add, Options(self.captured.graph.backend)
-            )
+            watch = Watch(reads, lambda tensor: tensor, trace.generators.add, options)
             with watch.following(guard.roots), ExitStack() as exits:
                 return self._function(nest, notes, exits, False)(inputs)
 
         with guard.reinstated([_NOTHING] * len(guard.sources)):
             trace.run(body)
             more = Guard(reads, guard.roots, beyond=guard)
-        graphs = (
-            graph_of(trace.module, each, self.captured.graph.backend)
-            for each in split(trace.graph(trace.inputs))
-        )
+        graphs = (graph_of(trace.module, each, options) for each in split(trace.graph(trace.inputs)))
         return [
             Traced(graph, notes.unbatched, None if more.is_empty else more, notes.constant or ())
             for graph in graphs

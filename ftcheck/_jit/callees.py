@@ -28,6 +28,9 @@ class Callee(Protocol):
     def as_an_op(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         """Each result has memory of its own, laid out as promised. The inputs may be overwritten afterwards."""
 
+    def memory(self) -> tuple[int, int]:
+        """The bytes that it needs while it runs, and those that its last result keeps alive."""
+
     def fake_results(self) -> list[Tensor]: ...
 
 

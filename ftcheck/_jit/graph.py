@@ -12,10 +12,14 @@ from torch import Tensor, fx
 from ftcheck._jit.callees import CALL, DRAW, by_digest, call_as_an_op
 from ftcheck._jit.passes import nodes
 from ftcheck._jit.passes.draws import isolate_draws
+from ftcheck._jit.passes.fit import fit
+from ftcheck._jit.passes.fuse import fuse
 from ftcheck._jit.passes.layouts import inputs_read_by_offset, laid_out, pin_layouts
 from ftcheck._jit.passes.products import rewrite_products
+from ftcheck._jit.passes.values import Values
 from ftcheck._jit.signature import meta_of
-from ftcheck._jit.state.watch import traced_by
+from ftcheck._jit.state.watch import Options, current_watch, traced_by
+from ftcheck._plan import evict
 from ftcheck._program.program import Results
 from ftcheck._tape import scopes
 from ftcheck._torch import ops, tracing
@@ -33,9 +37,9 @@ Run = Callable[..., Sequence[Tensor]]
 class Graph:
     """Equal graphs are one object, so that they compile once. Make one with `graph_of`."""
 
-    def __init__(self, module: fx.GraphModule, backend: str, present: list[bool], digest: str) -> None:
+    def __init__(self, module: fx.GraphModule, options: Options, present: list[bool], digest: str) -> None:
         graph = module.graph
-        self.module, self.backend, self.digest, self._present = module, backend, digest, present
+        self.module, self.options, self.digest, self._present = module, options, digest, present
         inputs, outputs = nodes.inputs_of(graph), nodes.outputs_of(graph)
         self.inputs = [meta_of(node.meta["val"]) for node in inputs]
         self._outputs = [meta_of(node.meta["val"]) for node in outputs]
@@ -80,9 +84,9 @@ class Graph:
         with without_transforms():
             if region is None and not in_capture:
                 outputs = self.compiled(*inputs)
-            elif not self._can_be_an_op or keep_aliases or (region is not None and region.selective):
+            elif not self._can_be_an_op or keep_aliases or (region and region.selective) or _is_planned():
                 with traced_by(None):
-                    outputs = self.op_by_op(*inputs)  # so that policies see its ops
+                    outputs = self.op_by_op(*inputs)  # so that a policy or a planner sees its ops
             else:
                 outputs = call_as_an_op(self, inputs)
         # The graph has no `detach` left, so an output may be an input itself.
@@ -91,14 +95,25 @@ class Graph:
 
     @cached_property
     def op_by_op(self) -> Run:
-        forward: Any = fx.GraphModule(self.module, pin_layouts(self.module.graph)).forward
+        return self._as_python(pin_layouts(self.module.graph))
+
+    def _as_python(self, graph: fx.Graph) -> Run:
+        forward: Any = fx.GraphModule(self.module, graph).forward
         forward.__globals__["__name__"] = __name__  # so that its lines are not taken for the user's
         return torch.enable_grad()(forward) if self._has_workspace else forward  # type: ignore[no-any-return]
 
     @cached_property
     def compiled(self) -> Run:
         is_empty = all(node.op != "call_function" for node in self.module.graph.nodes)
-        if self.backend == "eager" or is_empty or self._has_workspace:
+        is_eager = self.options.backend == "eager" or is_empty or self._has_workspace
+        if (budget := self.options.budget) is not None and not is_empty:
+            with LOCK, tracing.outside_everything():
+                values = Values(self.module.graph, _extra)
+                # A compiler's own order of ops may need more, so it gets the whole graph only with room to spare.
+                if evict.unplanned(values.problem)[1] * (1 if is_eager else 2) > budget.limit:
+                    fitted = pin_layouts(fit(values, self.module.graph, budget))
+                    return self._as_python(fitted if is_eager else fuse(fitted, self._kernel))
+        if is_eager:
             return self.op_by_op
         with LOCK, tracing.outside_everything(), torch.no_grad():
             graph = rewrite_products(self.module.graph)
@@ -122,8 +137,16 @@ class Graph:
 
         return with_shared_counters if pairs or self.draws else run
 
+    def _kernel(self, part: fx.Graph) -> Callable[[Sequence[Tensor]], list[Tensor]]:
+        kernel = graph_of(self.module, part, Options(self.options.backend))
+        _ = kernel.compiled  # now, while no memory is held
+        return kernel.as_an_op
+
+    def memory(self) -> tuple[int, int]:
+        return evict.unplanned(Values(self.module.graph, _extra).problem)[1], 0
+
     def _outline(self, graph: fx.Graph, part: fx.Graph, inputs: list[fx.Node]) -> fx.Node:
-        self.callees.append(callee := graph_of(self.module, part, "eager"))
+        self.callees.append(callee := graph_of(self.module, part, Options("eager")))
         return graph.call_function(CALL, (callee.digest, inputs))
 
     def as_an_op(self, inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -141,6 +164,14 @@ class Graph:
         return [meta._replace(stride=stride, offset=0).empty() for meta, stride in pairs]
 
 
+def _is_planned() -> bool:
+    return (watch := current_watch()) is not None and watch.options.budget is not None
+
+
+def _extra(node: fx.Node) -> tuple[int, int] | None:
+    return by_digest[node.args[0]].memory() if node.target in (CALL, DRAW) else None  # type: ignore[index]
+
+
 def _describe_draw(node: Any) -> tuple[object, ...]:
     if node.target is DRAW:
         return by_digest[node.args[0]].draws
@@ -155,7 +186,7 @@ def _constant(value: Any) -> object:
     return id(value)  # its graph keeps it alive
 
 
-def graph_of(root: fx.GraphModule, graph: fx.Graph, backend: str) -> Graph:
+def graph_of(root: fx.GraphModule, graph: fx.Graph, options: Options) -> Graph:
     """`root` has the constants that `graph` names. None may stand among its outputs."""
     graph, outputs = nodes.copied(graph), nodes.outputs_of(graph)
     graph.output_node().args = ([node for node in nodes.outputs_of(graph) if node is not None],)
@@ -165,8 +196,8 @@ def graph_of(root: fx.GraphModule, graph: fx.Graph, backend: str) -> Graph:
     offsets = inputs_read_by_offset(graph)
     inputs = [each if i in offsets else each._replace(offset=0) for i, each in enumerate(inputs)]
     # The digest goes into outer graphs, and so into the keys of Inductor's cache, which outlives the process.
-    contents = module.code, constants, inputs, present, backend, torch.get_default_dtype()
+    contents = module.code, constants, inputs, present, options[:2], torch.get_default_dtype()
     digest = hashlib.sha256(repr(contents).encode()).hexdigest()[:24]
-    found = by_digest.get(digest) or by_digest.setdefault(digest, Graph(module, backend, present, digest))
+    found = by_digest.get(digest) or by_digest.setdefault(digest, Graph(module, options, present, digest))
     assert isinstance(found, Graph)
     return found

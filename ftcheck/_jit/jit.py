@@ -16,6 +16,7 @@ from ftcheck._jit.capture.first import Captured
 from ftcheck._jit.failures import RunAsIs
 from ftcheck._jit.graph import BACKENDS
 from ftcheck._jit.observer import GraphObserver, GraphRun
+from ftcheck._jit.passes.fit import Budget
 from ftcheck._jit.signature import is_plain, overlap
 from ftcheck._jit.staged import Staged
 from ftcheck._jit.state.watch import Options, current_watch, traced_by
@@ -29,6 +30,7 @@ from ftcheck._torch.overrides import function_modes
 from ftcheck._transforms.common import check_callable, wraps
 from ftcheck._transforms.remat import InRegion, split_region
 from ftcheck._util.modules import caller_of, with_caller
+from ftcheck._util.sizes import parse_size
 from ftcheck._util.state import is_capturing
 
 M = TypeVar("M", bound=nn.Module)
@@ -46,11 +48,12 @@ class Jit:
     Stored models name this class. A copy starts with nothing captured.
     """
 
-    def __init__(self, backend: str, region: InRegion | None) -> None:
-        self._backend, self._region, self.cache = backend, region, Cache(Options(backend), region)
+    def __init__(self, backend: str, region: InRegion | None, limit: int | None = None) -> None:
+        self._backend, self._region, self._limit = backend, region, limit
+        self.cache = Cache(Options(backend, None if limit is None else Budget(limit, limit)), region)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Jit, (self._backend, self._region)
+        return Jit, (self._backend, self._region, self._limit)
 
     @property
     def verifies(self) -> bool:
@@ -67,6 +70,8 @@ class Jit:
         if run is not None:
             return run()
         result = self._region(fn, args, kwargs) if self._region else fn(*args, **kwargs)
+        if failure is None and self._limit is not None and not is_tracing():
+            failure = RunAsIs("this call cannot be captured, so its budget does not hold", "See docs/jit.md.")
         if failure is not None:  # only now is it sure that the fault is not the function's own
             failure.confirm()
             self.cache.warnings.once(name_of(fn), failure)
@@ -155,10 +160,10 @@ def check_backend(backend: object, caller: str, name: str) -> None:
 
 
 @overload
-def jit(fn: M, *, backend: Backend = ...) -> M: ...
+def jit(fn: M, *, backend: Backend = ..., budget: float | str | None = ...) -> M: ...
 @overload
-def jit(fn: Callable[P, R], *, backend: Backend = ...) -> Callable[P, R]: ...
-def jit(fn: Any, *, backend: Backend = "eager") -> Any:
+def jit(fn: Callable[P, R], *, backend: Backend = ..., budget: float | str | None = ...) -> Callable[P, R]: ...
+def jit(fn: Any, *, backend: Backend = "eager", budget: float | str | None = None) -> Any:
     """Capture `fn` as a graph, and run that on later calls, under any transform.
 
     The Python of `fn` runs at captures only: once for new shapes or new Python state, and once for each
@@ -167,6 +172,8 @@ def jit(fn: Any, *, backend: Backend = "eager") -> Any:
     Args:
         fn: A function or a module. With `remat` around it, its policy says what the backward pass keeps.
         backend: "eager" runs torch's kernels one by one. "inductor" compiles them, which takes a while.
+        budget: The most memory that a call may allocate, its results included, as bytes or as text such as
+            "2GiB". What does not fit is computed again, with no `remat` needed.
 
     Returns:
         A function with the signature of `fn`. For a module, a module that shares its state and hooks.
@@ -178,7 +185,7 @@ def jit(fn: Any, *, backend: Backend = "eager") -> Any:
     check_callable(fn, "jit")
     check_backend(backend, "jit", "backend")
     inner, region = split_region(fn)
-    caller = Jit(backend, region)
+    caller = Jit(backend, region, None if budget is None else parse_size(budget))
     if isinstance(fn, nn.Module):
         return with_caller(inner, caller)
 

@@ -114,7 +114,7 @@ class _Model:
                 in_forward = kept[at] - kept_at[at] + self.forward[at]
                 in_replay = waiting + cached + temporary[at]
                 in_backward = kept[at] + cached + self.backward[at]
-                peak = max(peak, in_forward, in_replay, in_backward)
+                peak = max(peak, max(in_forward, in_replay, in_backward) + steps[at].workspace)
         return Schedule(frozenset(keep & needed.keys()), starts, peak)
 
 

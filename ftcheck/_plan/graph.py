@@ -10,6 +10,7 @@ class Step(NamedTuple):
 
     cost: int
     reads: tuple[int, ...]  # the region's inputs are free, and left out
+    workspace: int = 0  # what its kernel takes for itself, and that of its backward too
 
 
 class Item(NamedTuple):

@@ -66,14 +66,14 @@ def _jvp(program: Program, inputs: list[Tensor], level: Level) -> Results:
     return [
         primal
         if primal is None or tangent is None or not is_inexact(tangent)
-        else forward_ad.make_dual(_unexpanded(primal), tangent)
+        else forward_ad.make_dual(unexpanded(primal), tangent)
         for primal, tangent in zip(results[:half], results[half:], strict=True)
     ]
 
 
-def _unexpanded(primal: Tensor) -> Tensor:
+def unexpanded(primal: Tensor) -> Tensor:
     """A tangent takes its primal's layout, which it cannot if elements overlap."""
-    return primal.contiguous() if 0 in primal.stride() else primal
+    return primal.contiguous() if primal.layout is torch.strided and 0 in primal.stride() else primal
 
 
 def _below(program: Program, inputs: Sequence[Any], level: Level | None) -> Results:

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from ftcheck._program.function import ByReverse
 from ftcheck._rules import tangents
 from ftcheck._rules.fused import FusedResult, LayerCall
-from ftcheck._rules.reverse import by_reverse
+from ftcheck._rules.programs import as_a_program
 from ftcheck._rules.softmax import SOFTMAXES, softmax_call
 from ftcheck._rules.table import CALLERS, CHOICES, IN_PLACE, LAYERS, Layer, Trust
 from ftcheck._torch import functorch
@@ -123,7 +124,7 @@ class ExactLayers(TorchFunctionMode):
             return fused(*args, **kwargs)  # rule 1
         if (form := layer.elementary) is None:  # rule 2
             is_bare = forward and not functorch.jvp_levels()  # a program cannot run under forward_ad alone
-            return fused(*args, **kwargs) if is_bare else by_reverse(fused, *args, **kwargs)
+            return fused(*args, **kwargs) if is_bare else as_a_program(ByReverse, fused, *args, **kwargs)
         if (bound := _bind(form, args, kwargs)) is None:  # rule 3
             return fused(*args, **kwargs)
 

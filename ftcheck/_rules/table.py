@@ -17,6 +17,7 @@ from torch import Tensor
 
 from ftcheck._rules.forms import (
     activations,
+    attention,
     linalg,
     lookups,
     losses,
@@ -86,7 +87,10 @@ def _is_mapped_on_a_device(arguments: Arguments) -> bool:
 
 
 def _attention_fails(arguments: Arguments) -> bool:
-    return _tracks("attn_mask")(arguments) or (arguments["dropout_p"] > 0 and _is_mapped_on_a_device(arguments))
+    """With dropout, the CPU's kernel builds the whole matrix, and would not draw what the chunks do."""
+    query, dropout_p = arguments["query"], arguments["dropout_p"]
+    is_long = dropout_p and query.is_cpu and attention.queries_per_chunk(query, arguments["key"], dropout_p)
+    return _tracks("attn_mask")(arguments) or bool(is_long or (dropout_p and _is_mapped_on_a_device(arguments)))
 
 
 def _rnn_fails(arguments: Arguments) -> bool:
@@ -143,12 +147,12 @@ _LAYERS: dict[Function, Layer] = {
     **_named("ctc_loss", _ctc(losses.with_numbered_reduction)),
     # The rest raise.
     F.scaled_dot_product_attention: Layer(
-        activations.attention,
+        attention.attention,
         Trust.FIRST_ORDER,
         always_fails=_attention_fails,
         repeatable=_unless("dropout_p"),
         needs_a_rerun=_is_mapped_on_a_device,
-        first_order=activations.fused_attention,
+        first_order=attention.fused_attention,
     ),
     F.hardsigmoid: Layer(activations.hardsigmoid, Trust.FIRST_ORDER, repeatable=_unless("inplace")),
     F.mish: Layer(activations.mish, Trust.FIRST_ORDER, repeatable=_unless("inplace")),

@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from itertools import compress
 
@@ -10,8 +11,9 @@ from torch import Tensor
 
 from ftcheck._jit.callees import by_digest, call_as_an_op
 from ftcheck._jit.graph import LOCK, Graph
-from ftcheck._jit.nests import Batched, Tangent, Transform, Transposed
+from ftcheck._jit.nests import Batched, Forward, Tangent, Transform, Transposed
 from ftcheck._jit.passes.layouts import laid_out
+from ftcheck._jit.passes.nodes import is_view, tensors_of
 from ftcheck._jit.signature import Meta
 from ftcheck._program.program import Results
 from ftcheck._scan import flow
@@ -19,6 +21,28 @@ from ftcheck._scan.body import Body
 from ftcheck._tape.scopes import current_region
 from ftcheck._torch import tracing
 from ftcheck._torch.dispatch import is_tracing, without_transforms
+
+WORKING_CARRIES = 4  # a step's carry and its cotangent, before and after
+
+
+def carries_for_each(order: int) -> int:
+    """What one checkpoint costs. Beyond first order it has tangents or cotangents, at each depth of the rows."""
+    return 1 if order <= 1 else 3 ** (order - 1)
+
+
+def memory_of(body: Body, checkpoints: int, nest: Sequence[Transform], gives_token: bool) -> tuple[int, int]:
+    """As `Callee.memory`. The graphs of a step's derivatives are not traced yet, but will fit its budget."""
+    order = sum(isinstance(each, Tangent | Transposed) for each in nest)
+    batch = math.prod(each.size for each in nest if isinstance(each, Batched))
+    graph = body.captured.graph
+    made = sum(
+        each.nbytes for node in graph.module.graph.nodes if not is_view(node) for each in tensors_of(node)
+    )
+    step = min(made * batch * 4**order, graph.options.budget.limit if graph.options.budget else math.inf)
+    carry = body.carry_bytes * batch * carries_for_each(order)
+    held = checkpoints * carry if order or gives_token else 0
+    has_token = len(nest) == 1 and isinstance(nest[0], Forward | Transposed)  # which the checkpoints count with
+    return int(step) + WORKING_CARRIES * carry + (0 if has_token else held), held if gives_token else 0
 
 
 def is_recorded() -> bool:
@@ -59,8 +83,9 @@ class LoopOp:
         results: list[Meta | None],
         graph: Graph,
         draws: tuple[object, ...],
+        memory: Callable[[], tuple[int, int]],
     ) -> None:
-        self._run, self._results, self.graph, self.draws = run, results, graph, draws
+        self._run, self._results, self.graph, self.draws, self.memory = run, results, graph, draws, memory
         # Inductor's cache must find the same digest in the next process, but each op has a step of its own.
         stem = hashlib.sha256(repr((graph.digest, results)).encode()).hexdigest()[:24]
         with LOCK:

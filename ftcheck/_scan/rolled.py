@@ -24,7 +24,7 @@ from ftcheck._program.call import call
 from ftcheck._program.program import Batch, Mask, Program, Results, Reverse
 from ftcheck._scan import flow
 from ftcheck._scan.body import Body
-from ftcheck._scan.op import LoopOp, is_recorded, result_metas
+from ftcheck._scan.op import LoopOp, is_recorded, memory_of, result_metas
 from ftcheck._scan.span import Span
 from ftcheck._scan.sweeps import Checkpoint, Sweeps
 from ftcheck._torch import functorch
@@ -139,7 +139,10 @@ class _Loop(NamedTuple):
                 size = len(self.body.new_call().draws.now().packed())
             metas.append(_TOKEN.stacked(size).stacked(2))
         layouts = (is_plain_nest(self.nest),) if self.body.draws_by_level else ()
-        return LoopOp(lambda inputs: self(Notes(), inputs), metas, self.body.captured.graph, layouts)(
+        memory = partial(
+            memory_of, self.body, self.span.checkpoints, self.nest, self.has_token and not self.is_backward
+        )
+        return LoopOp(lambda inputs: self(Notes(), inputs), metas, self.body.captured.graph, layouts, memory)(
             inputs, draws
         )
 

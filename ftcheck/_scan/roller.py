@@ -28,6 +28,8 @@ from ftcheck._transforms.remat import split_region
 from ftcheck._util.state import is_capturing
 from ftcheck._util.trees import Flat, key_orders
 
+_STEP_SHARE = 0.5  # of a budget
+
 
 class _Captured(NamedTuple):
     """A step that can be rolled."""
@@ -54,11 +56,13 @@ class Roller(NamedTuple):
             fn, jit = split_jit(step if region is None or region.verify else inner)
         if must_see_each_op() or (jit is not None and jit.verifies):
             return None
-        if jit is not None:
+        outer = None if (watch := current_watch()) is None else watch.options
+        if jit is not None and not (outer and outer.budget):
             return cls(step, fn, jit.cache, True)
-        if (watch := current_watch()) is not None:
-            return cls(step, step, Cache(Options(watch.options.backend, allows_logs=False), None), False)
-        return None
+        if outer is None:
+            return None
+        options = Options(outer.backend, outer.budget and outer.budget.part(_STEP_SHARE), allows_logs=False)
+        return cls(step, step if jit is None else fn, Cache(options, None), False)
 
     def scan(self, init: Any, xs: Flat, span: Span, is_first: bool = True) -> tuple[Any, Any]:
         carry, captured, failure = Flat(init, "carry"), None, None

@@ -4,8 +4,10 @@ import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from ftcheck._jit.state.watch import current_watch
 from ftcheck._plan.binomial import fewest_checkpoints
 from ftcheck._scan import structure
+from ftcheck._scan.op import WORKING_CARRIES, carries_for_each
 from ftcheck._scan.progress import Progress
 from ftcheck._scan.roller import Roller
 from ftcheck._scan.span import Span
@@ -18,13 +20,19 @@ from ftcheck._util.trees import Flat
 Carry = TypeVar("Carry")
 
 _MOST_SWEEPS = 100  # each is one more level of nested regions
+_CHECKPOINTS_SHARE = 0.35  # of a budget
 _SMALL = 52 * 2**20  # bytes of checkpoints that are not worth a repeated step
 
 
-def _room_for(carry: Flat, length: int) -> int:
+def _room_for(carry: Flat, length: int, usual: int) -> int:
     """Those that cost little. With sqrt(2 length) no step is repeated twice, and the rest is for residuals."""
     size = sum(each.numel() * each.element_size() for each in carry.tensors) * (functorch.batch_size() or 1)
-    return min(_SMALL // max(size, 1), math.isqrt(2 * length) + 16)
+    useful = math.isqrt(2 * length) + 16
+    if (watch := current_watch()) is None or watch.options.budget is None:
+        return max(usual, min(_SMALL // max(size, 1), useful))
+    order = sum(kind != "Vmap" for kind, _ in functorch.active_levels())
+    room = int(watch.options.budget.limit * _CHECKPOINTS_SHARE) // max(size * carries_for_each(order), 1)
+    return max(fewest_checkpoints(length, _MOST_SWEEPS // 4), min(room - WORKING_CARRIES, useful))
 
 
 def _check_count(value: Any, name: str, least: int) -> None:
@@ -84,5 +92,5 @@ def scan(
     span = Span(0, length, count, reverse, Progress(length, progress))
     if (roller := Roller.of(step)) is None:
         return unrolled(step, init, flat, span)
-    count = checkpoints or max(count, _room_for(Flat(init, "carry"), length))
+    count = checkpoints or _room_for(Flat(init, "carry"), length, count)
     return roller.scan(init, flat, span._replace(checkpoints=count))

@@ -1,5 +1,6 @@
 """The saved-tensor hooks: pack swaps a tensor's data for a claim, and unpack gets the data back."""
 
+import warnings
 import weakref
 from functools import partial
 
@@ -17,13 +18,14 @@ from ftcheck._tape.stack import RegionStack
 from ftcheck._tape.tape import Ref
 from ftcheck._tape.tasks import Task, current_task
 from ftcheck._tape.wrappers import Load, save_wrapped
-from ftcheck._torch.autograd import Hooks, in_custom_backward, with_attributes
+from ftcheck._torch.autograd import Hooks, graph_task_id, in_custom_backward, with_attributes
 from ftcheck._torch.compiler import never_compile
 from ftcheck._torch.dispatch import (
     Bare,
     WithoutModes,
     alias,
     innermost_mode,
+    is_tracing,
     no_torch_function,
     without_transforms,
 )
@@ -128,6 +130,8 @@ def _load_claim(claim: SavedClaim) -> Tensor:
     if version(claim.counter) != claim.version:
         raise_modified(describe(claim.layout), claim.site)
     stack, task = _enter_backward_of(claim.claim_list.region), current_task()
+    if stack is None and torch.is_grad_enabled() and claim.claim_list.level == 0 and not is_tracing():
+        _warn_of_no_saving(task)
     try:
         tensor = _tensor_for(claim, task, stack)
         if claim.value is not None and claim.value.kept is not None and in_custom_backward():
@@ -136,6 +140,18 @@ def _load_claim(claim: SavedClaim) -> Tensor:
         return tensor
     finally:
         task.release(claim)
+
+
+def _warn_of_no_saving(task: Task) -> None:
+    """A hook cannot start the recorder here: the engine puts the mode stack back after each node."""
+    if not task.has_warned and graph_task_id() >= 0:
+        task.has_warned = True
+        warnings.warn(
+            "remat saves little memory in a backward pass with create_graph=True, which keeps what it recomputes. "
+            "Put that pass in a region, as in ftcheck.remat(lambda: torch.autograd.grad(f(x), x, "
+            "create_graph=True))(), or use ftcheck.grad.",
+            stacklevel=1,
+        )
 
 
 def _tensor_for(claim: SavedClaim, task: Task, stack: RegionStack | None) -> Tensor:

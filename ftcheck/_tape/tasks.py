@@ -43,7 +43,7 @@ class Task:
     """The copies that one thread of one backward has made, each held until its claims are released."""
 
     def __init__(self) -> None:
-        self.id = tick()
+        self.id, self.has_warned = tick(), False
         self.loaded: Loaded = weakref.WeakKeyDictionary()
         self._ready: dict[int, object] = {}  # by the claim's serial number
         self._newest: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)  # a heap for each thread

@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 import torch
 
 from ftcheck._torch import private
+from ftcheck._torch.dispatch import Bare
 
+_convolution_backend = private("torch._C:_select_conv_backend")
 mps_generator: Callable[[], torch.Generator] = private("torch.mps:_get_default_mps_generator")
 
 
@@ -52,3 +54,16 @@ ACCELERATOR_SWITCHES = (
     *(_reduction(dtype) for dtype in ("fp16", "bf16")),
     _flag("cublas_allow_fp16_accumulation"),
 )
+
+
+def unfolds_its_input(given: dict[str, Any]) -> bool:
+    """Whether a convolution on the CPU, with these arguments, is a matmul over a copy of each window."""
+    options = [
+        given[name] for name in ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
+    ]
+    with Bare():
+        like = lambda each: torch.zeros((), dtype=each.dtype, device="cpu").expand(each.shape)
+        return (
+            "Mkldnn"
+            not in _convolution_backend(like(given["input"]), like(given["weight"]), None, *options).name
+        )

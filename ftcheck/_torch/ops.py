@@ -258,3 +258,15 @@ def has_autocast_rule(name: str, tensor: torch.Tensor) -> bool:
 def is_custom(func: object) -> bool:
     """Whether this is an op, or a packet of them, that is not torch's own."""
     return isinstance(func, Op | Packet) and overloads(func)[0].namespace not in ("aten", "prims", "ftcheck")
+
+
+def out_of_place(op: Op) -> Op:
+    """The view that an op such as `squeeze_` makes of its own argument."""
+    in_place = torch.Tag.inplace_view in op.tags
+    return getattr(getattr(aten, _name(op).removesuffix("_")), op._overloadname) if in_place else op  # type: ignore[no-any-return]
+
+
+def reads_any_layout(op: Op) -> bool:
+    """Whether its kernel takes strided arguments as they are, with no contiguous copy."""
+    copies = ("_to_copy", "copy_", "cat", "stack", "sum", "mean", "amax", "slice_backward", "select_backward")
+    return reads_only_shape(op) or _name(op) in copies or "attention" in _name(op)

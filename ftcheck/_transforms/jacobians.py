@@ -1,5 +1,6 @@
 """Whole Jacobians and Hessians: `vmap` of a derivative over the standard basis."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec
 
@@ -32,6 +33,15 @@ def _basis(tensors: Sequence[Tensor], start: int, stop: int) -> list[Tensor]:
         pieces.append(piece.view(stop - start, *tensor.shape))
         start, stop = start - tensor.numel(), stop - tensor.numel()
     return pieces
+
+
+def _unit(like: Tensor, index: Tensor) -> Tensor:
+    """A one at this flat index, if there is such an element, and zeros elsewhere."""
+    return (
+        (torch.arange(like.numel(), device=like.device) == index.to(like.device))
+        .to(like.dtype)
+        .view(like.shape)
+    )
 
 
 def _arrange(output: Flat, inputs: Differentiated, blocks: Sequence[Sequence[Tensor]]) -> Any:
@@ -94,7 +104,12 @@ def jacrev(
 
 
 def jacfwd(
-    fn: Callable[P, Any], argnums: Argnums = 0, has_aux: bool = False, *, randomness: Randomness = "error"
+    fn: Callable[P, Any],
+    argnums: Argnums = 0,
+    has_aux: bool = False,
+    *,
+    randomness: Randomness = "error",
+    chunk_size: int | None = None,
 ) -> Callable[P, Any]:
     """The Jacobian by forward mode, which suits few inputs.
 
@@ -103,6 +118,7 @@ def jacfwd(
         argnums: Which positional argument to differentiate, or a tuple of them.
         has_aux: Whether `fn` returns `(output, aux)`, where `aux` is not differentiated.
         randomness: As for `vmap`, which maps over the columns.
+        chunk_size: The most columns to compute at once. `fn` is called for each chunk.
 
     Returns:
         A function that gives the Jacobian, laid out as by `jacrev`, or `(jacobian, aux)`.
@@ -114,6 +130,7 @@ def jacfwd(
     check_callable(fn, "jacfwd")
     check_argnums(argnums, "jacfwd")
     check_randomness(randomness, "jacfwd")
+    check_chunk_size(chunk_size, "jacfwd")
 
     @wraps(fn)
     def jacobian(*args: Any, **kwargs: Any) -> Any:
@@ -122,14 +139,20 @@ def jacfwd(
             raise ValueError("jacfwd: there is no tensor to differentiate")
         sizes = [tensor.numel() for tensor in inputs.tensors]
 
-        def push(tangents: list[Tensor]) -> tuple[list[Tensor], Any, Flat]:
+        def push(column: Tensor) -> tuple[list[Tensor], Any, Flat]:
+            starts = itertools.accumulate(sizes, initial=0)
+            tangents = [
+                _unit(each, column - start) for each, start in zip(inputs.tensors, starts, strict=False)
+            ]
             forward = Forward(Call(fn, args, kwargs, inputs, has_aux, "jacfwd"), tangents)
             for index, output in zip(forward.output.indices, forward.outputs, strict=True):
                 if output.is_complex():
                     raise TypeError(f"jacfwd: {forward.output.path(index)} must be real, got {output.dtype}")
             return forward.tangents, forward.aux, forward.output
 
-        columns, aux, output = vmap(push, randomness=randomness)(_basis(inputs.tensors, 0, sum(sizes)))
+        aux_dim = 0 if randomness == "different" else None
+        pushes = vmap(push, out_dims=(0, aux_dim, None), randomness=randomness, chunk_size=chunk_size)
+        columns, aux, output = pushes(torch.arange(sum(sizes), device=inputs.tensors[0].device))
         blocks = [
             [
                 part.reshape(part.shape[:-1] + tensor.shape)
@@ -138,20 +161,26 @@ def jacfwd(
             for each in columns
         ]
         result, flat_aux = _arrange(output, inputs, blocks), Flat(aux, "aux")
-        return (result, flat_aux.rebuild(each[0] for each in flat_aux.tensors)) if has_aux else result
+        aux = aux if aux_dim is None else flat_aux.rebuild(each[0] for each in flat_aux.tensors)
+        return (result, aux) if has_aux else result
 
     return jacobian
 
 
-def hessian(fn: Callable[P, Any], argnums: Argnums = 0) -> Callable[P, Any]:
+def hessian(
+    fn: Callable[P, Any], argnums: Argnums = 0, *, has_aux: bool = False, chunk_size: int | None = None
+) -> Callable[P, Any]:
     """The Hessian, as `jacfwd` over `jacrev`.
 
     Args:
         fn: A function of pytrees, usually with a scalar result.
         argnums: Which positional argument to differentiate, or a tuple of them.
+        has_aux: Whether `fn` returns `(output, aux)`, where `aux` is not differentiated.
+        chunk_size: The most columns to compute at once.
 
     Returns:
-        A function that gives a block of second derivatives for each pair of differentiated tensors.
+        A function that gives a block of second derivatives for each pair of differentiated tensors, or
+        `(hessian, aux)`.
 
     >>> hessian(lambda x: x.prod())(torch.tensor([1.0, 2.0]))
     tensor([[0., 1.],
@@ -159,4 +188,5 @@ def hessian(fn: Callable[P, Any], argnums: Argnums = 0) -> Callable[P, Any]:
     """
     check_callable(fn, "hessian")
     check_argnums(argnums, "hessian")
-    return jacfwd(jacrev(fn, argnums), argnums)
+    check_chunk_size(chunk_size, "hessian")
+    return jacfwd(jacrev(fn, argnums, has_aux=has_aux), argnums, has_aux, chunk_size=chunk_size)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ftcheck._program.call import unexpanded
 from ftcheck._rules.routing import exact_layers
 from ftcheck._rules.tangents import refuse_unknown
 from ftcheck._tape import scopes
@@ -95,11 +96,6 @@ class Reverse:
             return list(self._pullback(show_to_mixed_mode(cotangents), retain_graph, create_graph))
 
 
-def _unexpanded(tensor: Tensor) -> Tensor:
-    """A tangent takes its primal's layout, which it cannot if elements overlap."""
-    return tensor.contiguous() if tensor.layout is torch.strided and 0 in tensor.stride() else tensor
-
-
 class Forward:
     """A forward pass that has been run with tangents."""
 
@@ -114,7 +110,7 @@ class Forward:
             raise ValueError(f"{call.transform}: there is no tensor to differentiate")
         self.outputs, self.tangents, aux = torch.func.jvp(  # type: ignore[misc]
             body,
-            tuple(map(_unexpanded, show_to_mixed_mode(call.inputs.tensors))),
+            tuple(map(unexpanded, show_to_mixed_mode(call.inputs.tensors))),
             tuple(show_to_mixed_mode(tangents)),
             strict=strict,
             has_aux=True,

@@ -1,7 +1,6 @@
 """`vmap` over pytrees."""
 
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal, ParamSpec, TypeVar, get_args
 
 import torch
@@ -12,12 +11,15 @@ from ftcheck._torch import functorch
 from ftcheck._transforms.common import check_callable, check_chunk_size, flat_result, is_array, is_int, wraps
 from ftcheck._transforms.mixed.calls import show_to_mixed_mode
 from ftcheck._transforms.refusals import explaining_refusals
+from ftcheck._transforms.remat import rematerialize
 from ftcheck._util.state import CollectGenerators, RandomState
 from ftcheck._util.trees import Flat, torch_nodes
+from ftcheck.policies import save_nothing
 
 P = ParamSpec("P")
 R = TypeVar("R")
 Randomness = Literal["error", "different", "same"]
+Reduce = Literal["sum", "mean"]
 
 
 def check_randomness(randomness: object, transform: str) -> None:
@@ -108,6 +110,16 @@ class _Batch:
         for index, tensor in zip(self.mapped, stacked, strict=True):
             self.output.leaves[index] = tensor
 
+    def summed(self) -> "_Batch":
+        """Half precision adds up in float32."""
+        self.dtypes = [self.output.leaves[index].dtype for index in self.mapped]
+        for index, dtype in zip(self.mapped, self.dtypes, strict=True):
+            is_half = dtype.is_floating_point and dtype.itemsize < 4
+            self.output.leaves[index] = self.output.leaves[index].sum(
+                0, dtype=torch.float32 if is_half else None
+            )
+        return self
+
     def _check(self, index: int) -> None:
         leaf, dim = self.output.leaves[index], self.dims[index]
         if dim is None and functorch.level_of(leaf) == functorch.current_level():
@@ -121,10 +133,49 @@ class _Batch:
             )
 
 
+def _repeating_draws(batch_of: Callable[[Any], _Batch], tensors: Sequence[Tensor]) -> Callable[[Any], _Batch]:
+    random_state = RandomState(tensor.device for tensor in tensors)
+
+    def run(chunk: Any) -> _Batch:
+        random_state.rewind()
+        with CollectGenerators(random_state):
+            return batch_of(chunk)
+
+    return run
+
+
+def _sums(batch_of: Callable[[Any], _Batch], chunks: Iterable[Any]) -> Iterator[_Batch]:
+    """Each chunk is a region, unless the first shows that reverse mode does not follow the results."""
+    is_tracked = True
+    for chunk in chunks:
+        sum_of_a_chunk = lambda chunk=chunk: batch_of(chunk).summed()
+        batch = rematerialize(sum_of_a_chunk, save_nothing, False, (), {}) if is_tracked else sum_of_a_chunk()
+        is_tracked = any(map(functorch.is_tracked, batch.output.tensors))
+        yield batch
+
+
+def _total(batches: Iterable[_Batch], reduce: Reduce, size: int) -> Any:
+    first = next(batches := iter(batches))
+    leaves = first.output.leaves
+    for batch in batches:
+        _check_structure(batch, first)
+        for index in first.mapped:
+            leaves[index], batch.output.leaves[index] = leaves[index] + batch.output.leaves[index], None
+    for index, dtype in zip(first.mapped, first.dtypes, strict=True):
+        total = leaves[index] / size if reduce == "mean" else leaves[index]
+        leaves[index] = total.to(dtype) if dtype.is_floating_point else total
+    return _with_batch_sizes(first.output.spec.unflatten(leaves), first.features)
+
+
+def _check_structure(batch: _Batch, first: _Batch) -> None:
+    if batch.output.spec != first.output.spec:
+        raise ValueError("vmap: fn must return the same structure for every chunk")
+
+
 def _join(batches: list[_Batch]) -> Any:
     first = batches[0]
-    if any(batch.output.spec != first.output.spec for batch in batches):
-        raise ValueError("vmap: fn must return the same structure for every chunk")
+    for batch in batches:
+        _check_structure(batch, first)
     leaves = list(first.output.leaves)
     for index in first.mapped:
         if len(batches) > 1:
@@ -143,6 +194,7 @@ def vmap(
     randomness: Randomness = "error",
     *,
     chunk_size: int | None = None,
+    reduce: Reduce | None = None,
 ) -> Callable[P, R]:
     """Map `fn` over a dimension of its positional arguments. Keyword arguments are not mapped.
 
@@ -152,6 +204,8 @@ def vmap(
         out_dims: Where the batch goes in the output, likewise.
         randomness: Whether random ops are an error, differ between examples, or are the same.
         chunk_size: The most examples to run at once.
+        reduce: "sum" or "mean", to add the examples' results up and not stack them. With `chunk_size`, only one
+            chunk's results are held at a time, and the backward pass recomputes each chunk.
 
     Returns:
         A function of batches, which stacks the results of `fn`.
@@ -164,6 +218,8 @@ def vmap(
     _check_dims(out_dims, "out_dims")
     check_randomness(randomness, "vmap")
     check_chunk_size(chunk_size, "vmap")
+    if reduce not in (None, *get_args(Reduce)):
+        raise ValueError(f"vmap: reduce must be None, 'sum' or 'mean', got {reduce!r}")
 
     @wraps(fn)
     def vectorized(*args: Any, **kwargs: Any) -> Any:
@@ -177,17 +233,20 @@ def vmap(
             example = flat.rebuild(replaced.get(index, flat.leaves[index]) for index in flat.indices)
             return fn(*_with_batch_sizes(example, features), **kwargs)
 
+        batch_of = lambda chunk: _Batch(run, chunk, dims, out_dims, randomness)
         if chunk_size is None or size <= chunk_size:
-            return _join([_Batch(run, tensors, dims, out_dims, randomness)])
-        random_state = RandomState(tensor.device for tensor in tensors if randomness == "same")
-        batches = []
-        for chunk in zip(
-            *(t.split(chunk_size, dim) for t, dim in zip(tensors, dims, strict=True)), strict=True
-        ):
-            if randomness == "same":
-                random_state.rewind()
-            with CollectGenerators(random_state) if randomness == "same" else nullcontext():
-                batches.append(_Batch(run, chunk, dims, out_dims, randomness))
-        return _join(batches)
+            return (
+                _join([batch_of(tensors)])
+                if reduce is None
+                else _total([batch_of(tensors).summed()], reduce, size)
+            )
+        chunks = zip(*(t.split(chunk_size, dim) for t, dim in zip(tensors, dims, strict=True)), strict=True)
+        if randomness == "same":
+            batch_of = _repeating_draws(batch_of, tensors)
+        return (
+            _join(list(map(batch_of, chunks)))
+            if reduce is None
+            else _total(_sums(batch_of, chunks), reduce, size)
+        )
 
     return vectorized

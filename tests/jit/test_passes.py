@@ -15,6 +15,7 @@ from ftcheck._jit.passes.partition import partition
 from ftcheck._jit.passes.products import rewrite_products
 from ftcheck._jit.passes.simplify import simplify
 from ftcheck._jit.passes.zeros import fold_zeros
+from ftcheck._jit.state.watch import Options
 
 aten = torch.ops.aten
 X = torch.arange(6.0).view(2, 3)
@@ -98,7 +99,7 @@ def test_isolated_draws_give_the_same_numbers():
     fn, callees = lambda x: [F.dropout(x.T), torch.rand(2), *torch.native_dropout(x, 0.5, True)], []
 
     def outline(graph, part, inputs):
-        callees.append(graph_of({}, part, "eager"))
+        callees.append(graph_of({}, part, Options("eager")))
         return graph.call_function(CALL, (callees[-1].digest, inputs))
 
     graph = purely(lambda graph: isolate_draws(graph, outline), traced(fn, X))

@@ -2,6 +2,7 @@ import gc
 import itertools
 import re
 import tracemalloc
+import warnings
 
 import pytest
 import torch
@@ -296,3 +297,47 @@ def test_bad_tags_and_combinations():
     with pytest.warns(UserWarning, match="never match") as caught:
         ft.min_cut(save=[aten.linear])
     assert caught[0].filename == __file__
+
+
+def test_a_budget_beyond_first_order_warns_if_it_cannot_promise():
+    meta = lambda limit: ft.grad(
+        lambda x: ft.grad(ft.remat(lambda x: sines(x).sum(), policy=ft.memory_budget(limit)))(x).square().sum()
+    )
+    with pytest.warns(UserWarning, match=r"ftcheck\.jit\(step, budget"):
+        meta(4 * MIB)(big_leaf().detach())
+    assert peak_bytes(lambda: meta(64 * MIB)(big_leaf().detach())) <= 64 * MIB
+
+
+def test_a_refusal_does_not_depend_on_earlier_calls():
+    def run(is_trained):
+        w = torch.randn(1024, 1024, requires_grad=is_trained)  # whose gradient is 4 MiB
+        policy = ft.memory_budget(MIB)
+        ft.remat(lambda x: (x.sin() @ w).sin().sum(), policy=policy)(torch.randn(2, 1024, requires_grad=True))
+
+    for _ in range(2):
+        run(False)
+        with pytest.raises(ft.RematError, match="smallest"):
+            run(True)
+
+
+def test_a_budget_counts_the_workspace_of_a_convolution():
+    model = torch.nn.Sequential(
+        *(m for _ in range(6) for m in (torch.nn.Conv3d(4, 4, 3, 1, 1), torch.nn.GELU()))
+    )
+    x = torch.randn(1, 4, 16, 16, 16)
+    run = lambda limit: ft.remat(model, policy=ft.memory_budget(limit))(x).sum().backward()
+    with pytest.raises(ft.RematError, match="smallest"):
+        run(1.5 * MIB)
+    assert peak_bytes(lambda: run(2.3 * MIB)) <= 1.1 * 2.3 * MIB
+
+
+def test_a_plain_double_backward_warns_once_and_its_advice_saves():
+    x, blocks = big_leaf(), lambda x: ft.remat(sines)(ft.remat(sines)(ft.remat(sines)(x))).sum()
+    slope = lambda: torch.autograd.grad(blocks(x), x, create_graph=True)[0]
+    with pytest.warns(UserWarning, match="remat saves little") as caught:
+        held = held_bytes(slope)
+    assert len(caught) == 1
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert held_bytes(ft.remat(slope)) < held / 4
+        ft.grad(blocks)(x).sum().backward()

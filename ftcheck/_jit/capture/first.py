@@ -208,7 +208,7 @@ class FirstCapture:
         written = nodes.written_inputs(graph)
         results = [*self._results, *(inputs[i].fake for i in written)]
         captured = Captured(
-            graph=graph_of(trace.module, graph, self._options.backend),
+            graph=graph_of(trace.module, graph, self._options),
             settings=self._arguments.settings,
             reads=self._reads,
             fingerprint=guard.fingerprint,

@@ -69,6 +69,12 @@ def tensors_of(node: fx.Node) -> list[Tensor]:
     ]
 
 
+def results_of(node: fx.Node) -> list[fx.Node]:
+    """Itself, or if it has several results, the nodes that pick them."""
+    is_several = isinstance(node.meta.get("val"), tuple | list)
+    return [user for user in node.users if user.target is operator.getitem] if is_several else [node]
+
+
 def _argument(node: fx.Node, parameter: ops.Parameter) -> Any:
     position, name = parameter
     return node.args[position] if position < len(node.args) else node.kwargs.get(name)

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.autograd import Function
 
 from ftcheck._jit.failures import RunAsIs
+from ftcheck._jit.passes.fit import Budget
 from ftcheck._jit.state import boxes
 from ftcheck._jit.state.boxes import MISSING, Box, Contents
 from ftcheck._jit.state.lines import Chain, Label, Line, is_followed, is_standard, lines_of, words_in
@@ -34,6 +35,7 @@ class Options(NamedTuple):
     """How a function is captured."""
 
     backend: str
+    budget: Budget | None = None
     allows_logs: bool = True  # a list that it appends to then has an entry for each capture, not for each call
 
 

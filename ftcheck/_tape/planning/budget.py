@@ -1,9 +1,10 @@
 """`memory_budget` on a region: a guess while it runs, and a plan as it closes."""
 
+import warnings
 import weakref
 from bisect import bisect_right
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -17,10 +18,12 @@ from ftcheck._tape.storages import Storages
 from ftcheck._tape.tape import Arguments, Node, Ref, Value, describe_call, results_of
 from ftcheck._torch import ops
 from ftcheck._torch.autograd import next_sequence_number
-from ftcheck._torch.dispatch import no_modes, no_torch_function
+from ftcheck._torch.dispatch import Bare, no_modes, no_torch_function
+from ftcheck._torch.ops import aten
 from ftcheck._torch.tensors import kind_of
 from ftcheck._util.caches import LRUCache
 from ftcheck._util.sizes import format_size
+from ftcheck._util.workspace import workspace
 from ftcheck.errors import RematError
 
 
@@ -122,10 +125,11 @@ class BudgetPlanner:
             return []
         higher_order = region.forward is not None or len(region.claim_lists) > 1
         signatures = tuple(self._signatures)
-        key = self._limit, higher_order, signatures, tape.reads, tape.items
-        if (schedule := _schedules.get(key)) is None:
-            schedule = self._fit(tape.graph([_cost(node) for node in nodes]), region, outputs, higher_order)
-            _schedules[key] = schedule
+        graph = tape.graph([_cost(node) for node in nodes], [_workspace(node) for node in nodes])
+        backward, limit = self._backward_memory(graph, region, outputs), self._limit
+        if higher_order:  # leave room for a cotangent of each activation, and share the rest with its backward
+            limit = (limit - sum(item.nbytes for item in graph.items if item.demanded_at is not None)) // 2
+        schedule = _schedules.get_or_make((graph, backward, limit), lambda: budget.fit(graph, backward, limit))
         if schedule.peak > self._limit and not higher_order:
             least = format_size(schedule.peak, round_up=True)
             raise RematError(
@@ -133,15 +137,20 @@ class BudgetPlanner:
                 f"{format_size(self._limit)}. The smallest budget that it can meet is {least}. Pass that, or "
                 "use a smaller batch, vmap's chunk_size or scan."
             )
+        if schedule.peak > limit and region.forward is None:
+            warnings.warn(
+                f"memory_budget cannot promise {format_size(self._limit)} for {region.name} beyond first order, "
+                "where it does not control the cotangents. Use ftcheck.jit(step, budget=...) on the whole step.",
+                stacklevel=1,
+            )
         region.boundaries = [tape.orders[start] for start in schedule.starts[1:]]
         chosen = [i for i in schedule.keep if tape.is_own(i)]
         keep = frozenset((tape.items[i].step, tape.values[i].index) for i in chosen)
         _guesses[self._key] = _Guess(signatures, keep)
         return [tape.values[i] for i in chosen]
 
-    def _fit(
-        self, graph: Graph, region: Region, outputs: Sequence[Tensor], higher_order: bool
-    ) -> budget.Schedule:
+    def _backward_memory(self, graph: Graph, region: Region, outputs: Sequence[Tensor]) -> tuple[int, ...]:
+        """At each step, apart from the saved tensors."""
         last = len(graph.steps) - 1
         with no_torch_function():
             profile = backward_profile(outputs, region.first_node)
@@ -161,13 +170,22 @@ class BudgetPlanner:
         for at in range(len(backward)):
             returned += fixed[at]
             backward[at] += returned
-        limit = self._limit
-        if higher_order:  # leave room for a cotangent of each activation, and share the rest with its backward
-            limit = (limit - sum(item.nbytes for item in graph.items if item.demanded_at is not None)) // 2
-        return budget.fit(graph, backward, limit)
+        return tuple(backward)
 
 
 def _cost(node: Node) -> int:
     call = describe_call(node, frozenset(), None)
     read = sum(operand.layout.nbytes for operand in node.operands if type(operand) is Ref)
     return (call.flops if ops.is_matmul(node.op) else 0) + FLOPS_PER_BYTE * (call.bytes + read)
+
+
+def _workspace(node: Node) -> int:
+    """Only a convolution's is worth the time that an estimate takes."""
+    if node.op not in (aten.convolution.default, aten.convolution_backward.default):
+        return 0
+    described: Any = (each.layout or each.tensor for each in node.operands)  # type: ignore[union-attr]
+    with Bare():
+        args, kwargs = node.arguments.fill(
+            torch.empty(x.shape, dtype=x.dtype, device="meta") for x in described
+        )
+        return workspace(node.op, args, kwargs, node.results, node.settings.stream is None)

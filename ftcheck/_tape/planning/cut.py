@@ -23,5 +23,6 @@ def choose_by_cut(region: Region, policy: MinCut) -> list[Value]:
             never.add(i)
         elif ops.is_matmul(value.node.op):
             once.add(i)
-    cut = minimum_cut(tape.graph([0] * len(nodes)), frozenset(once), frozenset(never), frozenset(free))
+    zeros = [0] * len(nodes)
+    cut = minimum_cut(tape.graph(zeros, zeros), frozenset(once), frozenset(never), frozenset(free))
     return [tape.values[i] for i in cut if tape.is_own(i)]

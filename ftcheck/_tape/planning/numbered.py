@@ -45,5 +45,5 @@ class NumberedTape:
     def is_own(self, index: int) -> bool:
         return self.values[index].node in self._steps
 
-    def graph(self, costs: Sequence[int]) -> Graph:
-        return Graph(tuple(map(Step, costs, self.reads)), self.items)
+    def graph(self, costs: Sequence[int], workspaces: Sequence[int]) -> Graph:
+        return Graph(tuple(map(Step, costs, self.reads, workspaces)), self.items)

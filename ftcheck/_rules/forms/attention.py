@@ -1,0 +1,125 @@
+"""Attention in elementary ops. Long sequences go by chunks of queries, so memory is linear at every order."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ftcheck._program.function import Recomputed
+from ftcheck._rules.forms.precision import wide, without_autocast
+from ftcheck._rules.programs import as_a_program
+from ftcheck._rules.softmax import softmax
+from ftcheck._torch import functorch
+from ftcheck._torch.autograd import in_dual_level
+from ftcheck._util.state import is_under_autocast
+
+# The scores in one chunk. A CPU is quickest if they stay in its cache, and a GPU needs enough to be kept busy.
+CHUNK_ON_A_CPU, CHUNK_ELSEWHERE = 2**20, 2**25
+_FEWEST_QUERIES = 32  # in a chunk, since each reads all keys and values
+_FEWEST_CHUNKS = 3  # with fewer, a second run of each costs more time than it saves memory
+
+
+def queries_per_chunk(query: Tensor, key: Tensor, dropout_p: float) -> int | None:
+    """None to take them all at once. A dropout's numbers must not depend on a vmap around the call."""
+    if query.is_nested or (in_dual_level() and not functorch.jvp_levels()):
+        return None
+    examples = 1 if dropout_p else functorch.batch_size() or 1
+    per_query = examples * math.prod(query.shape[:-2]) * key.shape[-2]
+    count = max((CHUNK_ON_A_CPU if query.is_cpu else CHUNK_ELSEWHERE) // max(per_query, 1), _FEWEST_QUERIES)
+    return count if query.shape[-2] >= _FEWEST_CHUNKS * count else None
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Any:
+    """torch's own math backend will not do: its forward derivative is NaN for a row that is all masked."""
+    if query.is_nested:
+        return NotImplemented
+    if is_under_autocast(query) and query.dtype is not torch.float64:
+        query, key, value = (
+            each.to(torch.get_autocast_dtype(query.device.type)) for each in (query, key, value)
+        )
+    scale = max(query.shape[-1], 1) ** -0.5 if scale is None else scale
+    options: Any = {"dropout_p": dropout_p, "scale": scale, "enable_gqa": enable_gqa}
+    if (count := queries_per_chunk(query, key, dropout_p)) is None:
+        return _attend(query, key, value, attn_mask, 0 if is_causal else None, None, **options)
+    queries, chunks = query.split(count, -2), []
+    has_rows = attn_mask is not None and attn_mask.dim() > 1 and attn_mask.shape[-2] > 1
+    masks = attn_mask.split(count, -2) if has_rows else [attn_mask] * len(queries)  # type: ignore[union-attr]
+    draw = lambda *shape: torch.randint(-(2**31), 2**31, shape, dtype=torch.int32, device=query.device)
+    if dropout_p:
+        batch = query.shape[:-2] if enable_gqa else torch.broadcast_shapes(query.shape[:-2], key.shape[:-2])
+        of_queries, of_keys = draw(*batch, query.shape[-2], 1), draw(*batch, 1, key.shape[-2])
+    for i, (part, mask) in enumerate(zip(queries, masks, strict=True)):
+        seeds = (of_queries[..., i * count : (i + 1) * count, :], of_keys) if dropout_p else None
+        start = i * count if is_causal else None
+        chunks.append(as_a_program(Recomputed, _attend, part, key, value, mask, start, seeds, **options))
+    return torch.cat(chunks, -2)
+
+
+def _attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    start: int | None,
+    seeds: tuple[Tensor, Tensor] | None,
+    *,
+    dropout_p: float,
+    scale: float,
+    enable_gqa: bool,
+) -> Tensor:
+    """`start` is the position of the first query, if attention is causal."""
+    seen = key.shape[-2] if start is None else min(key.shape[-2], start + query.shape[-2])
+    if seen < key.shape[-2]:  # the rest is hidden from all of these queries
+        key, value, mask = key[..., :seen, :], value[..., :seen, :], None if mask is None else mask[..., :seen]
+    if enable_gqa:
+        key, value = (each.repeat_interleave(query.shape[-3] // each.shape[-3], -3) for each in (key, value))
+    with without_autocast(query):  # the kernels' scores are float32, and would overflow half precision
+        scores = (wide(query) * scale) @ wide(key).mT
+    bias = mask
+    if mask is not None and mask.dtype is torch.bool:
+        bias = torch.zeros((), dtype=scores.dtype, device=scores.device).where(mask, -math.inf)
+    if start is not None:
+        future = torch.full(scores.shape[-2:], -math.inf, dtype=scores.dtype, device=scores.device)
+        bias = future.triu(1 + start) if bias is None else bias + future.triu(1 + start)
+    empty = None if mask is None or bias is None else (bias == -math.inf).all(-1, keepdim=True)
+    if bias is not None:
+        scores = scores + (bias if empty is None else bias.masked_fill(empty, 0)).to(scores.dtype)
+    weights = softmax(scores, -1)
+    if seeds is None:
+        result = F.dropout(weights, dropout_p).to(value.dtype) @ value
+    else:
+        kept = weights.where(_survives(seeds[0], seeds[1][..., :seen], dropout_p), 0)
+        result = kept.to(value.dtype) @ value * (1 / (1 - dropout_p) if dropout_p < 1 else 0)
+    return result if empty is None else result.masked_fill(empty, 0)
+
+
+def _survives(of_queries: Tensor, of_keys: Tensor, dropout_p: float) -> Tensor:
+    """A hash of two random numbers, so that each derivative finds the same mask and none has to hold it."""
+    bits = of_queries ^ of_keys
+    for shift, odd in ((16, 0x45D9F3B5), (15, 0x2C1B3C6D)):
+        bits = (bits ^ ((bits >> shift) & ((1 << 32 - shift) - 1))) * odd
+    return bits >= min(round((dropout_p - 0.5) * 2**32), 2**31 - 1)
+
+
+def fused_attention(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, *args: Any, **kwargs: Any
+) -> Tensor:
+    """Off the CPU, the kernels' batching rules need the query and a mask both to have every batch dimension."""
+    if attn_mask is not None and not query.is_cpu and functorch.batch_size() is not None:
+        zero: Any = sum(each.new_zeros((), dtype=torch.int8) for each in (query, key, value, attn_mask))
+        query, attn_mask = query + zero.to(query.dtype), attn_mask + zero.to(attn_mask.dtype)
+        if query.dim() == 4 and attn_mask.dim() <= 4:
+            attn_mask = attn_mask.expand(len(query), *(1, 1, 1, *attn_mask.shape)[-3:])
+    return F.scaled_dot_product_attention(query, key, value, attn_mask, *args, **kwargs)

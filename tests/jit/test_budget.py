@@ -1,0 +1,243 @@
+"""`jit(fn, budget=...)`: the same results, within the bytes, at little repeated work."""
+
+import pickle
+import random
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from measure import matmul_flops, op_count, peak_bytes
+from support import BACKENDS, MIB, assert_equal
+from torch import nn
+
+import ftcheck as ft
+from ftcheck._plan import evict
+
+ROWS = 1024  # so that an activation of width 64 is a quarter of a MiB
+
+
+def problem(depth=16):
+    return [torch.randn(64, 64) / 8 for _ in range(depth)], torch.randn(ROWS, 64)
+
+
+def loss(layer):
+    def total(weights, x):
+        for w in weights:
+            x = layer(w, x)
+        return x.square().mean()
+
+    return total
+
+
+def dense(w, x):
+    return x + (x @ w).tanh()
+
+
+def in_place(w, x):
+    hidden = (x @ w).mul_(0.5)
+    hidden[:, :8] += x[:, 8:16]
+    return x + hidden.t_().relu_().t()
+
+
+@ft.declare_pure
+@torch.library.custom_op("ftcheck_tests::halve", mutates_args=())
+def halve(x: torch.Tensor) -> torch.Tensor:
+    return x / 2
+
+
+halve.register_fake(torch.empty_like)
+
+LAYERS = {
+    "dense": dense,
+    "dropout": lambda w, x: x + F.dropout((x @ w).tanh(), 0.2) + torch.randn_like(x) / 9,
+    "in place": in_place,
+    "norm": lambda w, x: F.layer_norm(dense(w, x), (64,)),
+    "custom op": lambda w, x: dense(w, x) * halve(x.detach()).cos(),
+    "jit": ft.jit(dense),
+    "remat": ft.remat(dense),
+}
+NESTS = {
+    "grad": ft.grad,
+    "hvp": lambda f: lambda w, x: ft.hvp(lambda w: f(w, x), w, w),
+    "meta": lambda f: ft.grad(lambda w, x: f([a - 0.1 * g for a, g in zip(w, ft.grad(f)(w, x))], x)),
+}
+
+
+def seeded(fn, *args):
+    torch.manual_seed(3)
+    return fn(*args), torch.rand(2)
+
+
+def assert_holds(step, args, limit, device="cpu", tolerance=1e-5, **options):
+    fitted = ft.jit(step, budget=limit, **options)
+    assert_equal(seeded(fitted, *args), seeded(step, *args), tolerance)
+    assert peak_bytes(lambda: fitted(*args), device) <= 1.05 * limit
+    return fitted
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+@pytest.mark.parametrize("nest", NESTS)
+def test_a_budget_holds(layer, nest, device):
+    step, args = NESTS[nest](loss(LAYERS[layer])), problem(12)
+    assert_holds(step, args, 0.6 * peak_bytes(lambda: NESTS[nest](loss(dense))(*args), device) + MIB, device)
+
+
+@pytest.mark.parametrize("backend", BACKENDS[1:])
+def test_it_holds_when_compiled(backend):
+    step = NESTS["hvp"](loss(lambda w, x: x + ((x @ w) * 0.5).sin().mul(2).tanh()))
+    assert_holds(step, problem(), 8 * MIB, backend=backend, tolerance=1e-4)
+
+
+def test_work_grows_as_the_budget_shrinks():
+    step, args = NESTS["meta"](loss(dense)), problem()
+    fitted = [assert_holds(step, args, mib * MIB) for mib in (64, 16, 8)]
+    plain, roomy, middle, tight = (matmul_flops(lambda: each(*args)) for each in (step, *fitted))
+    assert roomy <= plain and roomy < middle < tight < 2 * plain
+
+
+def test_a_refusal_names_a_budget_that_works():
+    step, args = NESTS["hvp"](loss(dense)), problem()
+    with pytest.raises(ft.RematError, match=r"cannot run in 100\.0 KiB") as caught:
+        ft.jit(step, budget="100 KiB")(*args)
+    least = re.search(r"meet is ([\d.]+) MiB", str(caught.value))[1]
+    assert_holds(step, args, float(least) * MIB)
+    with pytest.raises(ft.RematError):
+        ft.jit(step, budget=0.8 * float(least) * MIB)(*args)
+
+
+def test_a_training_step_that_updates_its_weights_and_statistics(device):
+    def program(wrap):
+        torch.manual_seed(0)
+        model = nn.Sequential(
+            *(m for _ in range(8) for m in (nn.Linear(64, 64), nn.BatchNorm1d(64), nn.ReLU(True)))
+        )
+
+        def step(x):
+            gradients = torch.autograd.grad(model(x).square().mean(), list(model.parameters()))
+            with torch.no_grad():
+                for parameter, gradient in zip(model.parameters(), gradients):
+                    parameter -= 0.1 * gradient
+
+        run, x = wrap(step), torch.randn(ROWS, 64)
+        run(x)
+        return peak_bytes(lambda: run(x), device), dict(model.state_dict())
+
+    (plain, want), (peak, got) = (
+        program(lambda step: step),
+        program(lambda step: ft.jit(step, budget=2.5 * MIB)),
+    )
+    assert_equal(got, want, 1e-5)
+    assert peak <= 1.05 * 2.5 * MIB < plain
+
+
+def test_an_input_that_is_overwritten_before_its_readers_run_again():
+    def step(weights, x):
+        def total(weights, x):
+            result = loss(dense)(weights, x * 1 + state)
+            return result + ft.grad(lambda x: x.sum())(x).sum()
+
+        _, pullback = ft.vjp(lambda weights: total(weights, x), weights)
+        state.mul_(2)
+        return pullback(torch.ones(()))
+
+    args, state = problem(), torch.ones(ROWS, 64)
+    want = step(*args)
+    state.fill_(1)
+    assert_equal(ft.jit(step, budget=2.5 * MIB)(*args), want, 1e-5)
+    assert state.mean() == 2
+
+
+@pytest.mark.parametrize("nest", ["grad", "hvp"])
+@pytest.mark.parametrize("jits_the_step", [False, True])
+def test_a_rolled_scan_takes_its_checkpoints_from_the_budget(nest, jits_the_step):
+    wrap = ft.jit if jits_the_step else lambda fn: fn
+    total = lambda w, x: ft.scan(wrap(lambda x, _: ((x @ w).tanh(), None)), x, length=200)[0].sum()
+    (w,), x = problem(1)
+    small, large = (assert_holds(NESTS[nest](total), (w, x), mib * MIB, tolerance=1e-3) for mib in (8, 64))
+    assert op_count(lambda: large(w, x), "tanh") < op_count(lambda: small(w, x), "tanh")
+
+
+def test_each_derivative_of_a_budgeted_module_is_fitted_and_it_pickles():
+    model = nn.Sequential(*(m for _ in range(16) for m in (nn.Linear(64, 64), nn.Tanh())))
+    fitted, x = pickle.loads(pickle.dumps(ft.jit(model, budget=2 * MIB))), torch.randn(ROWS, 64)
+    gradients = lambda each: torch.autograd.grad(each(x).sum(), list(each.parameters()))
+    assert_equal(gradients(fitted), gradients(model), 1e-4)
+    assert peak_bytes(lambda: gradients(fitted)) <= 2.6 * MIB  # with its result's cotangent
+
+
+@pytest.mark.parametrize("dimensions, channels", [(2, 4), (2, 32), (3, 4)])
+def test_a_convolutions_workspace_counts(dimensions, channels):
+    conv = getattr(F, f"conv{dimensions}d")
+    x = torch.randn(1, channels, *[round(4096 ** (1 / dimensions))] * dimensions)
+    weights = [torch.randn(channels, channels, *[3] * dimensions) / channels / 3 for _ in range(12)]
+    step = ft.grad(loss(lambda w, x: conv(x, w, padding=1).tanh()))
+    with pytest.raises(ft.RematError) as caught:
+        ft.jit(step, budget=1000)(weights, x)
+    assert_holds(step, (weights, x), ft.memory_budget(re.search(r"meet is (.*?B)", str(caught.value))[1]).limit)
+
+
+def test_a_call_that_is_not_captured_says_that_its_budget_does_not_hold():
+    with torch.autograd.set_detect_anomaly(True), pytest.warns(UserWarning, match="budget does not hold"):
+        ft.jit(torch.sin, budget=MIB)(torch.ones(2))
+    with pytest.raises(ValueError, match="2GiB"):
+        ft.jit(torch.sin, budget="lots")
+
+
+def random_problem(seed, length):
+    """Value 0 is the input, and op `i` makes value `i + 1`. Some overwrite, and some cannot run again."""
+    pick, ops, live, outside = random.Random(seed), [], [0], {0}
+    for new in range(1, length + 1):
+        reads = tuple({live[-1], *pick.sample(live, min(len(live), pick.randint(0, 2)))})
+        if pick.random() < 0.2:
+            live.remove(old := pick.choice(reads))
+            outside |= {new} if old in outside else set()
+            ops.append(evict.Op(1, reads, (), ((old, new),)))
+        else:
+            ops.append(evict.Op(pick.randint(1, 9), reads, (new,), repeatable=pick.random() > 0.1))
+        live.append(new)
+    return evict.Problem(ops, [8192] * (length + 1), frozenset(outside), frozenset([length]))
+
+
+@given(st.integers(0, 10**6), st.floats(0.4, 1))
+def test_a_schedule_reads_only_what_is_there_and_stays_within_its_limit(seed, share):
+    problem = random_problem(seed, 40)
+    limit = int(share * evict.unplanned(problem)[1])
+    runs, there, done, lives = evict.schedule(problem, limit), {0: None}, [], []
+    for time, run in enumerate(runs or ()):
+        op, is_repeat = problem.ops[run.op], run.op in done
+        assert there.keys() >= set(op.reads) and (op.repeatable or not is_repeat)
+        done += [] if is_repeat else [run.op]
+        for life in filter(None, map(there.get, op.reads)):
+            life[1] = time
+        for old, new in op.overwrites:
+            memory = there.pop(old)
+            if old in run.copies:
+                lives.append(copy := [time, time])
+                there[old], memory = (memory, copy) if is_repeat else (copy, memory)
+            if not (is_repeat and new in problem.outside):
+                there[new] = memory
+        for value in op.makes:
+            lives.append(life := [time, time])
+            there[value] = life
+    assert runs is None or done == list(range(40))
+    assert all(8192 * sum(a <= time <= b for a, b in lives) <= limit for time in range(len(runs or ())))
+
+
+def test_planning_does_about_linear_work(monkeypatch):
+    def scores(depth):
+        """For the two passes of a chain."""
+        forward = [evict.Op(1, (i,), (i + 1,)) for i in range(depth)]
+        backward = [evict.Op(1, (depth - i, depth + i), (depth + i + 1,)) for i in range(1, depth)]
+        calls.clear()
+        chain = [*forward, evict.Op(1, (depth,), (depth + 1,)), *backward]
+        assert evict.schedule(
+            evict.Problem(chain, [8192] * 3 * depth, frozenset([0]), frozenset()), 2048 * depth
+        )
+        return len(calls)
+
+    calls, score = [], evict._Machine.score
+    monkeypatch.setattr(evict._Machine, "score", lambda *args: calls.append(None) or score(*args))
+    assert scores(2000) < 5 * scores(500)

@@ -1,0 +1,86 @@
+"""Attention by chunks of queries."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from lines import NESTS, disagreements, scalar_line, smooth_line
+from measure import matmul_flops, peak_bytes
+from support import MIB, assert_equal, no_remat
+
+import ftcheck as ft
+
+pytestmark = pytest.mark.filterwarnings("ignore:There is a performance drop")
+
+
+@pytest.fixture
+def small_chunks(monkeypatch):
+    for name, value in (("CHUNK_ON_A_CPU", 1), ("CHUNK_ELSEWHERE", 1), ("_FEWEST_QUERIES", 2)):
+        monkeypatch.setattr(f"ftcheck._rules.forms.attention.{name}", value)
+
+
+def attend(mask=None, heads=2, keys=7, **options):
+    other = lambda x: x[:, :heads].repeat(1, 1, 2, 1)[:, :, :keys]
+    return lambda x: F.scaled_dot_product_attention(x, other(x.sin()), other(x.cos()), mask, **options)
+
+
+CASES = {
+    "plain": lambda: attend(),
+    "causal": lambda: attend(is_causal=True),
+    "causal, few keys": lambda: attend(keys=3, is_causal=True),
+    "causal, many keys": lambda: attend(keys=11, is_causal=True, scale=0.3),
+    "mask": lambda: attend(torch.rand(7, 7) * torch.arange(7)[:, None] > 0.5),
+    "padding": lambda: attend(torch.arange(7).view(1, 1, 1, 7) < 5),
+    "learned bias": lambda: lambda x: attend(x[..., :1] * x[..., 1:2].mT)(x),
+    "grouped heads": lambda: attend(heads=1, enable_gqa=True),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_every_nest_matches_finite_differences(name, small_chunks, device, float64):
+    fn, x = CASES[name](), torch.randn(1, 2, 7, 3)
+    assert_equal(ft.jvp(fn, (x,), (x,))[0], fn(x), 1e-12)
+    assert disagreements(*smooth_line(fn, [x]), NESTS) == {}
+
+
+@pytest.mark.parametrize("wrap", [ft.remat, ft.jit])
+@pytest.mark.parametrize("nest", ["jvp grad", "grad grad", "grad mixed", "backward grad"])
+def test_inside_remat_and_jit(wrap, nest, small_chunks, device, float64):
+    fn, x = attend(is_causal=True), torch.randn(1, 2, 7, 3)
+    assert disagreements(scalar_line(wrap(fn), [x]), smooth_line(fn, [x])[1], [nest]) == {}
+
+
+@pytest.mark.parametrize("wrap", [no_remat, ft.remat, lambda fn: fn])
+@pytest.mark.parametrize("outside", [no_remat, ft.jit])
+def test_dropout_is_the_same_in_every_derivative(wrap, outside, small_chunks, float64):
+    x, v = torch.randn(2, 1, 2, 7, 3)
+    loss = lambda x: wrap(attend(is_causal=True, dropout_p=0.4))(x).sin().sum()
+    seeded = lambda fn, *args: (torch.manual_seed(0), outside(fn)(*args))[1]
+    want = (seeded(ft.grad(loss), x + 1e-6 * v) - seeded(ft.grad(loss), x - 1e-6 * v)) / 2e-6
+    assert_equal(seeded(lambda x, v: ft.hvp(loss, x, v), x, v), want, 1e-6)
+    assert_equal(seeded(ft.grad(lambda x, v: (ft.grad(loss)(x) * v).sum()), x, v), want, 1e-6)
+
+
+@pytest.mark.parametrize("p", [0.1, 0.5, 1.0])
+def test_dropout_drops_its_share_of_weights_independently(p, monkeypatch):
+    monkeypatch.setattr("ftcheck._rules.forms.attention.CHUNK_ON_A_CPU", 2**15)
+    zeros, eye = torch.zeros(1, 1, 512, 512), torch.eye(512)[None, None]
+    fn = lambda q: F.scaled_dot_product_attention(q, zeros, eye, dropout_p=p)
+    weights = ft.jvp(fn, (zeros,), (zeros,))[0][0, 0] * 512 * (1 - p)
+    assert weights.round().mean() == pytest.approx(1 - p, abs=0.005)
+    for each in (weights, weights.T) if p < 1 else ():
+        assert (torch.corrcoef(each) - torch.eye(512)).std() == pytest.approx(512**-0.5, rel=0.1)
+
+
+def hvp(tokens, **options):
+    x = torch.randn(1, 4, tokens, 16)
+    return lambda: ft.hvp(lambda x: F.scaled_dot_product_attention(x, x, x, **options).sin().sum(), x, x)
+
+
+@pytest.mark.parametrize("options", [{}, {"dropout_p": 0.1, "is_causal": True}], ids=str)
+def test_memory_is_linear(options):
+    short, long = (peak_bytes(hvp(tokens, **options)) for tokens in (1024, 2048))
+    assert long < 80 * MIB and long < 2 * short
+
+
+def test_causal_attention_skips_the_hidden_half(small_chunks):
+    assert matmul_flops(hvp(32, is_causal=True)) < 0.6 * matmul_flops(hvp(32))

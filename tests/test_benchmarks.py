@@ -27,5 +27,7 @@ def test_the_other_sections(tmp_path):
     )
     assert "| 3 |" in loops.schedule(20, 3)
     assert "50 regions" in scale.scale((50,), (50,), 400)
-    assert "| 0.00 |" in budgets.budgets(tmp_path / "plot.png", SMALL, (8,), (0.5,))
+    panel, table = budgets.under_jit("hvp", SMALL, (8,))
+    assert "| budget 8 MiB |" in table
+    assert "| 0.00 |" in budgets.budgets(tmp_path / "plot.png", SMALL, (8,), (0.5,), [panel])
     assert (tmp_path / "plot.png").stat().st_size > 0

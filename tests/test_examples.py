@@ -6,6 +6,7 @@ import learning_rate_schedule
 import maml
 import numpy as np
 import poisson
+import private_training
 import torch
 
 import ftcheck as ft
@@ -41,3 +42,8 @@ def test_hessian_eigenvalues():
 def test_poisson():
     error, peaks = poisson.main(points=512, chunk_size=128, steps=15)
     assert error < 0.5 and peaks["with"] < peaks["without"] / 2
+
+
+def test_private_training():
+    accuracy, (summed, stacked) = private_training.main(width=32, steps=30, batch=128)
+    assert accuracy > 0.5 and summed < stacked / 4

@@ -134,6 +134,8 @@ def layer(name, policy, fn, remat):
         "hvp": lambda x: ft.hvp(scalar, x, x.cos()),
         "vmap": lambda x: through_trees(ft.vmap(on_trees(fn)))(torch.stack([x, x / 2])).sum(0),
         "chunks": lambda x: ft.vmap(fn, chunk_size=1)(torch.stack([x, x / 2])).sum(0),
+        "sum": lambda x: ft.vmap(fn, chunk_size=1, reduce="sum")(torch.stack([x, x / 2])),
+        "budget": fn if remat is no_remat else ft.jit(fn, budget="1MiB"),
         "stock_vmap": lambda x: torch.vmap(fn)(torch.stack([x, x / 2])).sum(0),
         "jit": lambda x: through_trees(jit(on_trees(fn)))(x),
         "scan": lambda x: ft.scan(jit(lambda c, t: ((fn(c) + t).sin(), None)), x, x[:2])[0],
@@ -142,7 +144,7 @@ def layer(name, policy, fn, remat):
 
 
 NAMES = ["grad", "vjp", "jvp", "jacrev", "jacfwd", "hvp", "vmap", "chunks", "stock_vmap"]
-NAMES += ["scan", *["remat", "jit"] * 3]
+NAMES += ["scan", "sum", "budget", *["remat", "jit"] * 3]
 
 
 @given(st.lists(st.tuples(st.sampled_from(NAMES), st.sampled_from(POLICIES)), min_size=1, max_size=4), POLICY)

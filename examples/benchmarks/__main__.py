@@ -47,7 +47,7 @@ def main() -> None:
         loops.burgers_steps,
         loops.schedule,
         *([fresh.growth] if sys.platform == "linux" else []),
-        lambda: budgets.budgets((PAGE.parent if write else Path.cwd()) / "budgets.png"),
+        lambda: budgets.at_every_order((PAGE.parent if write else Path.cwd()) / "budgets.png"),
         scale.scale,
     ):
         sections.append(measure())

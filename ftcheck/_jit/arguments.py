@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ftcheck._jit.signature import atom_key, signature_of
 from ftcheck._torch.functorch import unwrap_dead
+from ftcheck._torch.overrides import default_device
 from ftcheck._util.state import Precision
 from ftcheck._util.trees import Flat, key_orders
 
@@ -25,7 +26,7 @@ class Settings(NamedTuple):
         with ExitStack() as exits:
             exits.enter_context(torch.set_grad_enabled(self.grad_enabled))
             exits.enter_context(self.precision.restored())
-            if self.device != torch.get_default_device():
+            if self.device != default_device():
                 exits.enter_context(self.device)
             yield
 
@@ -37,7 +38,7 @@ class Arguments:
         self._flat = flat = Flat((args, kwargs), "arguments")
         self.tensors = [unwrap_dead(each) for each in flat.tensors]
         self.count = len(self.tensors)
-        self.settings = Settings(torch.is_grad_enabled(), Precision(), torch.get_default_device())
+        self.settings = Settings(torch.is_grad_enabled(), Precision(), default_device())
         self.roots: list[Any] = [fn]
         self._root_indices: list[int] = []
         self._static: list[Any] = [flat.spec, key_orders((args, kwargs))]

@@ -109,7 +109,7 @@ class Graph:
         if (budget := self.options.budget) is not None and not is_empty:
             with LOCK, tracing.outside_everything():
                 values = Values(self.module.graph, _extra)
-                # A compiler's own order of ops may need more, so it gets the whole graph only with room to spare.
+                # A compiler's own order of ops may need more, so it gets the whole only with room to spare.
                 if evict.unplanned(values.problem)[1] * (1 if is_eager else 2) > budget.limit:
                     fitted = pin_layouts(fit(values, self.module.graph, budget))
                     return self._as_python(fitted if is_eager else fuse(fitted, self._kernel))

@@ -1,7 +1,7 @@
 """Run a straight line of ops within a limit, by evicting values and computing them again.
 
-It knows nothing of forward and backward passes, so it serves every order of derivative. When the next result will
-not fit, it evicts the value whose loss costs the least work for each byte and each step until it is wanted.
+It knows nothing of forward and backward passes, so it serves every order of derivative. When the next result
+will not fit, it evicts the value that saves the least work for each byte and each step until it is wanted.
 """
 
 import heapq
@@ -211,8 +211,9 @@ class _Machine:
         return sorted(value for value in values if value not in self.held)
 
     def run(self) -> list[Run]:
-        for self.now in range(len(self.ops)):
-            self.provide(self.now)
+        for now in range(len(self.ops)):
+            self.now = now
+            self.provide(now)
             for value in (*self.ops[self.now].reads, *self.made[self.now]) if self.limit == math.inf else ():
                 if self.can_go(value) and (self.users[value] or [0])[-1] <= self.now:
                     self.used -= self.held.pop(value)

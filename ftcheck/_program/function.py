@@ -1,4 +1,4 @@
-"""A Python function of tensors as a program. Each derivative calls it again, so a node saves only its inputs."""
+"""A Python function of tensors as a program. Each derivative calls it again, so only its inputs are saved."""
 
 from collections.abc import Callable, Container, Sequence
 from itertools import compress

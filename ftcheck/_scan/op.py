@@ -26,7 +26,7 @@ WORKING_CARRIES = 4  # a step's carry and its cotangent, before and after
 
 
 def carries_for_each(order: int) -> int:
-    """What one checkpoint costs. Beyond first order it has tangents or cotangents, at each depth of the rows."""
+    """What one checkpoint costs. Beyond first order it has tangents or cotangents, in each row."""
     return 1 if order <= 1 else 3 ** (order - 1)
 
 

@@ -270,3 +270,11 @@ def reads_any_layout(op: Op) -> bool:
     """Whether its kernel takes strided arguments as they are, with no contiguous copy."""
     copies = ("_to_copy", "copy_", "cat", "stack", "sum", "mean", "amax", "slice_backward", "select_backward")
     return reads_only_shape(op) or _name(op) in copies or "attention" in _name(op)
+
+
+def is_attention_backward(op: Op) -> bool:
+    return _name(op).startswith(_ATTENTION) and _name(op).endswith("_backward")
+
+
+def no_results(op: Op) -> tuple[None, ...]:
+    return (None,) * len(op._schema.returns)

@@ -60,6 +60,14 @@ def body_of(fn: Callable[..., Any]) -> Callable[..., Any]:
     return copy
 
 
+def default_device() -> torch.device:
+    """`torch.get_default_device` asks a new tensor, which gives the CPU wherever modes are turned off."""
+    mode: Any = find_mode(_DeviceContext)
+    device = torch.device("cpu") if mode is None else mode.device
+    is_current = device.type == "cuda" and device.index is None
+    return torch.device("cuda", torch.cuda.current_device()) if is_current else device
+
+
 def function_modes() -> list[TorchFunctionMode]:
     """The active modes, less the one behind a default device."""
     return [mode for i in range(_count()) if not isinstance(mode := _mode_at(i), _DeviceContext)]

@@ -273,3 +273,13 @@ def test_explain_shows_what_is_kept_and_the_graphs():
         assert (kept.why, kept.op, kept.bytes, kept.file) == ("policy", "mm", 16, __file__)
         assert sorted(each.op for each in report.recomputed) == ["exp", "sin"] and report.peak_bytes >= 48
         assert '"f32[1, 4]" = torch.ops.aten.cos.default' in report.graphs[-1]
+
+
+def test_a_default_device_reaches_the_capture():
+    with torch.device("meta"):
+        assert ft.jit(lambda x: x * torch.arange(3.0))(torch.ones(3)).is_meta
+
+
+def test_a_plain_backward_over_the_gradient_of_fused_attention():
+    fn, x = lambda x: torch.nn.functional.scaled_dot_product_attention(x, x, x).sin().sum(), leaf(1, 2, 4, 4)
+    assert_equal(*(torch.autograd.grad(ft.grad(each)(x).sum(), x) for each in (ft.jit(fn), fn)), 1e-5)

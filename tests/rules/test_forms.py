@@ -47,7 +47,7 @@ SMOOTH = {
     "solve_ex": lambda: (torch.linalg.solve_ex, square(), torch.randn(4)),
     "slogdet": lambda: (torch.Tensor.slogdet, square()),
     "logdet": lambda: (aten.logdet.default, square()),
-    "eigh": lambda: (lambda a: torch.linalg.eigh(a + a.T)[1].square(), square()),
+    "eigh": lambda: (lambda a: torch.linalg.eigh(a + a.T)[1].square(), square() + ramp(4).diag() * 9),
     "cholesky_inverse": lambda: (lambda a: a.tril().cholesky_inverse(), square()),
     "cholesky_solve": lambda: (
         lambda a: torch.cholesky_solve(ramp(4, 2), a.tril()),
@@ -127,7 +127,7 @@ SMOOTH = {
         square(),
     ),
     "select_scatter": lambda: (lambda x: x.select_scatter(x[0].sin(), 1, -1), square()),
-    "tensor_split": lambda: (lambda x: x.tensor_split(torch.tensor([1, 3])), square()),
+    "tensor_split": lambda: (lambda x: x.tensor_split(torch.tensor([1, 3], device="cpu")), square()),
     "native_layer_norm": lambda: (lambda x: torch.native_layer_norm(x, (4,), ramp(4), None, 1e-5)[0], square()),
     "ctc_loss": lambda: (ctc([(5, 4), (2, 1)]), torch.randn(5, 2, 3)),
     "ctc_loss, impossible": lambda: (

@@ -1,10 +1,13 @@
 """torch's own database of ops and samples, inside remat. `--all-opinfos` runs all of it."""
 
+import contextlib
+
 import optree
 import pytest
 import torch
 from databases import OPS, chosen, real, some
 from support import no_remat
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import ftcheck as ft
 
@@ -38,6 +41,26 @@ def outcome(variant, sample, remat, order):
         target = sum(real(t).sin().sum() for t in outputs[-len(inputs) :] if t is not None)
         outputs += torch.autograd.grad(target, inputs, create_graph=k + 1 < order, allow_unused=True)
     return [t.to_dense() for t in outputs if t is not None]
+
+
+def test_each_call_in_both_passes_has_flops(op, dtype, most_samples):
+    if not (op.supports_dtype(dtype, "cpu") and dtype is torch.float32):
+        pytest.skip("no such kernel")
+    counts = []
+
+    class Count(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            output = op(*args, **(kwargs or {}))
+            is_dense = lambda x: isinstance(x, torch.Tensor) and not x.is_nested
+            given = optree.tree_map(lambda x: x.shape if is_dense(x) else x, (list(args), kwargs or {}))
+            shapes = tuple(x.shape for x in optree.tree_leaves(output) if is_dense(x))
+            counts.append(ft.OpCall(op, shapes, 0, frozenset(), lambda: given, None))
+            return output
+
+    for sample in some(op.sample_inputs("cpu", dtype, requires_grad=op.supports_autograd), most_samples):
+        with contextlib.suppress(Exception), Count():  # torch has no second derivative for some
+            outcome(op.op, sample, no_remat, 2)
+    assert counts and all(type(call.flops) is int and call.flops >= 0 for call in counts)
 
 
 def test_op(op, dtype, most_samples, device):

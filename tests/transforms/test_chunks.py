@@ -45,17 +45,15 @@ DERIVATIVES = {
     "grad": lambda f, w: ft.grad(f)(w),
     "backward": lambda f, w: f(w.clone().requires_grad_()).backward(),
     "hvp": lambda f, w: ft.hvp(f, w, w),
-    "grad of grad": lambda f, w: ft.grad(lambda w: ft.grad(f)(w).square().sum())(w),
+    "grad of grad, with jit": lambda f, w: ft.grad(lambda w: ft.grad(f)(w).square().sum())(w),
 }
 
 
 @pytest.mark.parametrize("name", DERIVATIVES)
 def test_memory_does_not_grow_with_the_examples(name):
     w = torch.randn(MIB // 16)
-    total = lambda count: (
-        lambda w: ft.vmap(lambda x: sines(w * x, 3).sum(), chunk_size=2, reduce="sum")(xs[:count])
-    )
-    xs = torch.randn(32)
+    one, xs = (ft.jit if "jit" in name else no_remat)(lambda w, x: sines(w * x, 3).sum()), torch.randn(32)
+    total = lambda count: lambda w: ft.vmap(one, (None, 0), chunk_size=2, reduce="sum")(w, xs[:count])
     few, many = (peak_bytes(lambda: DERIVATIVES[name](total(count), w)) for count in (8, 32))
     assert many < 1.2 * few
 

@@ -17,7 +17,7 @@ from ftcheck._jit.randomness import GeneratorChecks
 from ftcheck._jit.state.watch import traced_by
 from ftcheck._tape import scopes
 from ftcheck._tape.tape import results_of
-from ftcheck._torch import tracing
+from ftcheck._torch import ops, tracing
 from ftcheck._torch.autograd import graph_task_id
 from ftcheck._torch.functorch import data_of
 from ftcheck._torch.ops import aten
@@ -55,6 +55,8 @@ class CheckOps(tracing.OnRealTensors):
         self._graph, self._generators, self._fail, self._task = graph, generators, fail, graph_task_id()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        if args and args[0] is None and ops.is_attention_backward(op):  # its fake kernel would invent gradients
+            return ops.no_results(op)
         before, is_zero = newest(self._graph), op is tracing.EFFICIENT_ZEROS
         with traced_by(None):
             try:

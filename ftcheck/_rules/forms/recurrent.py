@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ftcheck._util.state import is_under_autocast
+
 State = Sequence[Tensor]
 Cell = Callable[[Tensor, Tensor, State], State]  # from the input's and the hidden state's projections
 
@@ -60,7 +62,9 @@ def _network(cell: Cell) -> Callable[..., Any]:
                 outputs.append(output.flip(0) if backwards else output)
                 ends.append(end)
             xs = torch.cat(outputs, -1)
-        return xs.transpose(0, 1) if batch_first else xs, *map(torch.stack, zip(*ends, strict=True))
+        results = xs.transpose(0, 1) if batch_first else xs, *map(torch.stack, zip(*ends, strict=True))
+        is_cast = input.is_cuda and is_under_autocast(input) and input.dtype is not torch.float64
+        return tuple(each.to(torch.get_autocast_dtype("cuda")) if is_cast else each for each in results)
 
     return run
 

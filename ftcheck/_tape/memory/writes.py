@@ -10,6 +10,7 @@ from ftcheck._tape.memory.kept import Kept, Patch, readers_of
 from ftcheck._tape.memory.layout import copy_view, layout_of, same_bits
 from ftcheck._torch.tensors import kind_of
 
+SMALL_BYTES = 2**16  # up to this size, memory that may change unseen is copied
 _SMALL = 8  # a write to less than an eighth of a tensor is undone, rather than the tensor copied
 
 
@@ -36,9 +37,16 @@ def before_reshape(target: Tensor, all_kept: list[weakref.ref[Kept]]) -> None:
 
 
 @contextmanager
-def possibly_written(suspects: Sequence[Tensor]) -> Iterator[None]:
-    """Around an op whose schema cannot be trusted. The copies stay only where it did write."""
+def possibly_written(suspects: Sequence[Tensor], may_wait: bool) -> Iterator[None]:
+    """Around an op whose schema cannot be trusted. The copies stay only where it did write.
+
+    To compare would mean waiting for a device. So there small copies always stay, and no large one is made.
+    """
     readers = {kept for tensor in suspects for kept in readers_of(tensor.untyped_storage())}
+    for kept in [kept for kept in readers if not (kept.tensor.is_cpu or may_wait)]:
+        readers.remove(kept)
+        if kept.tensor.nbytes <= SMALL_BYTES:
+            kept.snapshot()
     copies = [(kept, copy_view(kept.contents())) for kept in readers]
     try:
         yield

@@ -139,8 +139,8 @@ class BudgetPlanner:
             )
         if schedule.peak > limit and region.forward is None:
             warnings.warn(
-                f"memory_budget cannot promise {format_size(self._limit)} for {region.name} beyond first order, "
-                "where it does not control the cotangents. Use ftcheck.jit(step, budget=...) on the whole step.",
+                f"memory_budget cannot promise {format_size(self._limit)} for {region.name} beyond first "
+                "order, where it has no say over the cotangents. Use ftcheck.jit(step, budget=...) instead.",
                 stacklevel=1,
             )
         region.boundaries = [tape.orders[start] for start in schedule.starts[1:]]

@@ -20,8 +20,6 @@ from ftcheck._torch.messages import ARMED_IN_A_LOOP
 from ftcheck._torch.tensors import arm, is_armed, kind_of
 from ftcheck._util.sites import Site
 
-SMALL_BYTES = 2**16  # up to this size, memory that may change unseen is copied at each read
-
 
 def run(call: Call, stack: RegionStack, region: Region) -> tuple[Any, Node | None]:
     """The op's output, and its node, or None if its random numbers cannot be drawn again."""
@@ -74,7 +72,7 @@ def _operand(call: Call, i: int, stack: RegionStack, region: Region) -> Operand:
     known = entry if type(entry := stack.storages.peek(storage)) is Input else None
     # Memory that numpy or DLPack can reach is not resizable. Large tensors are spared the copy, as
     # mapped weights and data sets look the same.
-    shared = kind.cpu and tensor.nbytes <= SMALL_BYTES and not storage.resizable()
+    shared = kind.cpu and tensor.nbytes <= writes.SMALL_BYTES and not storage.resizable()
     if shared or (known is not None and known.exposed) or not kind.versioned:
         kept = _snapshot(tensor, known, call.site)
     else:

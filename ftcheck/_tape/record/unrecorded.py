@@ -9,7 +9,6 @@ from torch import Tensor
 from ftcheck._tape.memory import writes
 from ftcheck._tape.ops.opclass import OpClass, targets_of
 from ftcheck._tape.ops.settings import current_stream
-from ftcheck._tape.record.run import SMALL_BYTES
 from ftcheck._tape.regions import Region
 from ftcheck._tape.stack import RegionStack
 from ftcheck._tape.storages import Input, disarm_all, has_tripwire, rearm_all
@@ -70,9 +69,7 @@ def run_once(op_class: OpClass, args: Sequence[Any], kwargs: dict[str, Any], sta
         with ExitStack() as exits:
             if not op_class.trusted:
                 region = stack.current()
-                # A comparison would wait for the device. There the schema is believed, unless under `verify`.
-                checked = [each for each in tensors if each.is_cpu or (region and region.verify)]
-                exits.enter_context(writes.possibly_written(checked))
+                exits.enter_context(writes.possibly_written(tensors, may_wait=bool(region and region.verify)))
                 for tensor, slot in zip(tensors, slots, strict=True):
                     if slot is not None and slot.value is not None and not tensor.is_cpu:
                         slot.value.drop()
@@ -95,6 +92,6 @@ def _note_results(results: list[Tensor], operands: list[Tensor], stack: RegionSt
     given = [operand.untyped_storage() for operand in operands]
     for result in results:
         if (known := stack.storages.input_for(result)) and result.untyped_storage() not in given:
-            known.exposed |= has_tripwire(kind_of(result)) and result.nbytes <= SMALL_BYTES
+            known.exposed |= has_tripwire(kind_of(result)) and result.nbytes <= writes.SMALL_BYTES
             for budget in stack.budgets.values():
                 budget.after_unrecorded_op(result.untyped_storage())

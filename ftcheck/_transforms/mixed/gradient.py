@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ftcheck._torch import functorch, messages
 from ftcheck._torch.autograd import graph_is_retained, in_dual_level
+from ftcheck._torch.overrides import default_device
 from ftcheck._torch.tensors import kind_of, version
 from ftcheck._transforms.common import Differentiated, flat_result, split_aux
 from ftcheck._transforms.levels import Call, Forward, Reverse, gradient_pass, reverse_gradient
@@ -85,7 +86,7 @@ class _SavedFunction:
         self.kwargs = Flat(call.kwargs, "kwargs")
         self.positions = call.inputs.positions
         self.count = len(call.inputs.tensors)  # the differentiated tensors come first among the inputs
-        self.precision, self.default_device = Precision(), torch.get_default_device()
+        self.precision, self.default_device = Precision(), default_device()
         self.dtypes = set(self.precision.autocast_dtypes)
         self.is_opaque = False  # it uses something that the second call cannot be handed
         self.random_state = RandomState(tensor.device for tensor in call.inputs.tensors)
@@ -117,7 +118,7 @@ class _SavedFunction:
             for index, tensor in zip(wanted, selected, strict=True):
                 tensors[index] = tensor
             args, kwargs = self.arguments(tensors)
-            is_same = torch.get_default_device() == self.default_device
+            is_same = default_device() == self.default_device
             with (
                 self.precision.restored(),
                 self.random_state.rewound(),

@@ -1,0 +1,50 @@
+"""DP-SGD: clip each example's gradient, add them up chunk by chunk, and add noise.
+
+It shows the mechanism and its memory. It does no privacy accounting.
+"""
+
+import optree
+import torch
+import torch.nn.functional as F
+from measure import MIB, peak_bytes
+from sklearn.datasets import load_digits
+from torch import Tensor, nn
+from torch.func import functional_call
+from tqdm import trange
+
+import ftcheck as ft
+
+Params = dict[str, Tensor]
+
+
+def main(width: int = 256, steps: int = 150, batch: int = 256, noise: float = 1.0) -> tuple[float, list[int]]:
+    torch.manual_seed(0)
+    digits = load_digits()
+    x, y = torch.tensor(digits.data, dtype=torch.float32) / 16, torch.tensor(digits.target)
+    model = nn.Sequential(
+        nn.Linear(64, width), nn.Tanh(), nn.Linear(width, width), nn.Tanh(), nn.Linear(width, 10)
+    )
+    params = {name: p.detach() for name, p in model.named_parameters()}
+
+    def clipped(params: Params, x: Tensor, y: Tensor) -> Params:
+        gradients = ft.grad(lambda params: F.cross_entropy(functional_call(model, params, x), y))(params)
+        norm = torch.stack([each.norm() for each in gradients.values()]).norm()
+        return optree.tree_map(lambda each: each / norm.clamp_min(1), gradients)
+
+    average = ft.vmap(clipped, (None, 0, 0), chunk_size=16, reduce="mean")
+    for _ in trange(steps, desc="training"):
+        rows = torch.randint(1500, (batch,))
+        step = lambda p, g: p - (g + noise / batch * torch.randn_like(g))
+        params = optree.tree_map(step, params, average(params, x[rows], y[rows]))
+
+    accuracy = float((functional_call(model, params, x[1500:]).argmax(1) == y[1500:]).float().mean())
+    ways = average, ft.vmap(clipped, (None, 0, 0))
+    peaks = [peak_bytes(lambda way=way: way(params, x[:batch], y[:batch])) for way in ways]
+    print(
+        f"Test accuracy {accuracy:.1%}. A step takes {peaks[0] / MIB:.0f} MiB, and {peaks[1] / MIB:.0f} stacked."
+    )
+    return accuracy, peaks
+
+
+if __name__ == "__main__":
+    main()

@@ -40,9 +40,8 @@ def main(width: int = 256, steps: int = 150, batch: int = 256, noise: float = 1.
     accuracy = float((functional_call(model, params, x[1500:]).argmax(1) == y[1500:]).float().mean())
     ways = average, ft.vmap(clipped, (None, 0, 0))
     peaks = [peak_bytes(lambda way=way: way(params, x[:batch], y[:batch])) for way in ways]
-    print(
-        f"Test accuracy {accuracy:.1%}. A step takes {peaks[0] / MIB:.0f} MiB, and {peaks[1] / MIB:.0f} stacked."
-    )
+    summed, stacked = (f"{each / MIB:.0f} MiB" for each in peaks)
+    print(f"Test accuracy {accuracy:.1%}. A step takes {summed}, or {stacked} with the gradients stacked.")
     return accuracy, peaks
 
 

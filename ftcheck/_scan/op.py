@@ -15,22 +15,25 @@ from ftcheck._jit.nests import Batched, Forward, Tangent, Transform, Transposed
 from ftcheck._jit.passes.layouts import laid_out
 from ftcheck._jit.passes.nodes import is_view, tensors_of
 from ftcheck._jit.signature import Meta
+from ftcheck._plan.binomial import repeats
 from ftcheck._program.program import Results
 from ftcheck._scan import flow
 from ftcheck._scan.body import Body
+from ftcheck._scan.span import Span
 from ftcheck._tape.scopes import current_region
 from ftcheck._torch import tracing
 from ftcheck._torch.dispatch import is_tracing, without_transforms
 
-WORKING_CARRIES = 4  # a step's carry and its cotangent, before and after
+
+def carries_held(length: int, checkpoints: int, order: int) -> int:
+    """At the peak of a derivative. Beyond first order this is a bound that was fitted to measurements."""
+    if order <= 1:
+        return checkpoints + 4  # a step's carry and its cotangent, before and after
+    depth = min(repeats(length, checkpoints), 8)
+    return int((2.5 * checkpoints + 6 * depth + 34) * 3 ** (order - 2))
 
 
-def carries_for_each(order: int) -> int:
-    """What one checkpoint costs. Beyond first order it has tangents or cotangents, in each row."""
-    return 1 if order <= 1 else 3 ** (order - 1)
-
-
-def memory_of(body: Body, checkpoints: int, nest: Sequence[Transform], gives_token: bool) -> tuple[int, int]:
+def memory_of(body: Body, span: Span, nest: Sequence[Transform], gives_token: bool) -> tuple[int, int]:
     """As `Callee.memory`. The graphs of a step's derivatives are not traced yet, but will fit its budget."""
     order = sum(isinstance(each, Tangent | Transposed) for each in nest)
     batch = math.prod(each.size for each in nest if isinstance(each, Batched))
@@ -39,10 +42,10 @@ def memory_of(body: Body, checkpoints: int, nest: Sequence[Transform], gives_tok
         each.nbytes for node in graph.module.graph.nodes if not is_view(node) for each in tensors_of(node)
     )
     step = min(made * batch * 4**order, graph.options.budget.limit if graph.options.budget else math.inf)
-    carry = body.carry_bytes * batch * carries_for_each(order)
-    held = checkpoints * carry if order or gives_token else 0
-    has_token = len(nest) == 1 and isinstance(nest[0], Forward | Transposed)  # which the checkpoints count with
-    return int(step) + WORKING_CARRIES * carry + (0 if has_token else held), held if gives_token else 0
+    carry, count = body.carry_bytes * batch, span.checkpoints if order or gives_token else 0
+    has_token = len(nest) == 1 and isinstance(nest[0], Forward | Transposed)  # the checkpoints count with that
+    working = carries_held(span.length, 0 if has_token else count, order)
+    return int(step) + working * carry, count * carry if gives_token else 0
 
 
 def is_recorded() -> bool:

@@ -139,9 +139,7 @@ class _Loop(NamedTuple):
                 size = len(self.body.new_call().draws.now().packed())
             metas.append(_TOKEN.stacked(size).stacked(2))
         layouts = (is_plain_nest(self.nest),) if self.body.draws_by_level else ()
-        memory = partial(
-            memory_of, self.body, self.span.checkpoints, self.nest, self.has_token and not self.is_backward
-        )
+        memory = partial(memory_of, self.body, self.span, self.nest, self.has_token and not self.is_backward)
         return LoopOp(lambda inputs: self(Notes(), inputs), metas, self.body.captured.graph, layouts, memory)(
             inputs, draws
         )

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from ftcheck._jit.state.watch import current_watch
 from ftcheck._plan.binomial import fewest_checkpoints
 from ftcheck._scan import structure
-from ftcheck._scan.op import WORKING_CARRIES, carries_for_each
+from ftcheck._scan.op import carries_held
 from ftcheck._scan.progress import Progress
 from ftcheck._scan.roller import Roller
 from ftcheck._scan.span import Span
@@ -31,8 +31,10 @@ def _room_for(carry: Flat, length: int, usual: int) -> int:
     if (watch := current_watch()) is None or watch.options.budget is None:
         return max(usual, min(_SMALL // max(size, 1), useful))
     order = sum(kind != "Vmap" for kind, _ in functorch.active_levels())
-    room = int(watch.options.budget.limit * _CHECKPOINTS_SHARE) // max(size * carries_for_each(order), 1)
-    return max(fewest_checkpoints(length, _MOST_SWEEPS // 4), min(room - WORKING_CARRIES, useful))
+    room = watch.options.budget.limit * _CHECKPOINTS_SHARE / max(size, 1)
+    counts = range(fewest_checkpoints(length, _MOST_SWEEPS // 4), useful + 1)
+    held = {count: carries_held(length, count, order) for count in counts}
+    return max(count for count in counts if held[count] <= max(room, min(held.values())))
 
 
 def _check_count(value: Any, name: str, least: int) -> None:

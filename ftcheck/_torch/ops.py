@@ -263,7 +263,7 @@ def is_custom(func: object) -> bool:
 def out_of_place(op: Op) -> Op:
     """The view that an op such as `squeeze_` makes of its own argument."""
     in_place = torch.Tag.inplace_view in op.tags
-    return getattr(getattr(aten, _name(op).removesuffix("_")), op._overloadname) if in_place else op  # type: ignore[no-any-return]
+    return getattr(getattr(aten, _name(op).removesuffix("_")), op._overloadname) if in_place else op
 
 
 def reads_any_layout(op: Op) -> bool:

@@ -1,5 +1,6 @@
 """The memory that a kernel takes for itself while it runs, estimated from its arguments."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -22,10 +23,11 @@ def workspace(
     if op in (aten.convolution.default, aten.convolution_backward.default):
         return _convolution(ops.named_arguments(op, args, kwargs), results, is_cpu)
     if torch.Tag.pointwise in op.tags:  # the CPU casts each operand to the common dtype first
-        dtype = max((each.dtype for each in tensors if each.dim()), key=lambda d: d.itemsize, default=None)
-        is_cast = lambda each: is_cpu and dtype is not None and each.dtype is not dtype
-        is_exempt = "where" in op.name() or "masked_fill" in op.name() or dtype is None
-        return 0 if is_exempt else sum(each.numel() * dtype.itemsize for each in tensors if is_cast(each))  # type: ignore[union-attr]
+        dtypes = [each.dtype for each in tensors if each.dim()]
+        if not (is_cpu and dtypes) or "where" in op.name() or "masked_fill" in op.name():
+            return 0
+        common = functools.reduce(torch.promote_types, dtypes)
+        return sum(each.numel() * common.itemsize for each in tensors if each.dtype is not common)
     if ops.is_plain_matmul(op):
         return sum(each.nbytes for each in tensors[-2:] if 1 not in each.stride()[-2:])
     if ops.reads_any_layout(op):

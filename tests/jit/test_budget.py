@@ -93,7 +93,7 @@ def test_it_holds_when_compiled(backend):
 
 def test_work_grows_as_the_budget_shrinks():
     step, args = NESTS["meta"](loss(dense)), problem()
-    fitted = [assert_holds(step, args, mib * MIB) for mib in (64, 20, 12)]
+    fitted = [assert_holds(step, args, mib * MIB) for mib in (64, 16, 12)]
     plain, roomy, middle, tight = (matmul_flops(lambda: each(*args)) for each in (step, *fitted))
     assert roomy <= plain and roomy < middle < tight < 2 * plain
 
@@ -155,8 +155,8 @@ def test_an_input_that_is_overwritten_before_its_readers_run_again():
 def test_a_rolled_scan_takes_its_checkpoints_from_the_budget(nest, jits_the_step):
     wrap = ft.jit if jits_the_step else lambda fn: fn
     total = lambda w, x: ft.scan(wrap(lambda x, _: ((x @ w).tanh(), None)), x, length=200)[0].sum()
-    (w,), x = problem(1)
-    small, large = (assert_holds(NESTS[nest](total), (w, x), mib * MIB, tolerance=1e-3) for mib in (10, 64))
+    ((w,), x), limits = problem(1), (8, 128) if nest == "grad" else (32, 128)
+    small, large = (assert_holds(NESTS[nest](total), (w, x), mib * MIB, tolerance=1e-3) for mib in limits)
     assert op_count(lambda: large(w, x), "tanh") < op_count(lambda: small(w, x), "tanh")
 
 

@@ -281,5 +281,8 @@ def test_a_default_device_reaches_the_capture():
 
 
 def test_a_plain_backward_over_the_gradient_of_fused_attention():
-    fn, x = lambda x: torch.nn.functional.scaled_dot_product_attention(x, x, x).sin().sum(), leaf(1, 2, 4, 4)
+    fn, x = (
+        lambda x: torch.nn.functional.scaled_dot_product_attention(x, x, x).sin().sum(),
+        torch.randn(1, 2, 4, 4, requires_grad=True),
+    )
     assert_equal(*(torch.autograd.grad(ft.grad(each)(x).sum(), x) for each in (ft.jit(fn), fn)), 1e-5)

@@ -54,7 +54,9 @@ CALLS = {
         args[0]["b"], args[1]
     ),
     "vmap_chunks": lambda lib, w, args: lib.vmap(w(curve), 1, 1, chunk_size=2)(args[0]["b"]),
-    "vmap_same": lambda lib, w, args: lib.vmap(w(F.dropout), 1, 0, "same", chunk_size=2)(args[0]["b"]),
+    "vmap_same": lambda lib, w, args: lib.vmap(w(F.dropout), 1, 0, "same", chunk_size=2 if lib is ft else None)(
+        args[0]["b"]
+    ),
     "vmap_different": lambda lib, w, args: lib.vmap(w(F.dropout), 1, 0, "different", chunk_size=2)(
         args[0]["b"]
     ),

@@ -40,7 +40,7 @@ def _results(run: list[fx.Node]) -> list[fx.Node]:
 def _fits(run: list[fx.Node]) -> bool:
     """One kernel holds all its operands and results at once."""
     is_alike = run[-1].meta["val"].shape == run[0].meta["val"].shape
-    return is_alike and sum(node.meta["val"].nbytes for node in _results(run)) <= run[0].meta[ROOM]
+    return bool(is_alike and sum(node.meta["val"].nbytes for node in _results(run)) <= run[0].meta[ROOM])
 
 
 def _replace(graph: fx.Graph, run: list[fx.Node], before: fx.Node, compile: Compile) -> None:

@@ -76,7 +76,7 @@ def targets_of(op_class: OpClass, args: Sequence[Any], kwargs: dict[str, Any]) -
     """The tensors that a call is known to write."""
     targets: list[Any] = []
     for position, name in op_class.written:
-        argument = args[position] if position < len(args) else kwargs.get(name)
+        argument: Any = args[position] if position < len(args) else kwargs.get(name)
         targets += optree.tree_leaves(argument)
     return [target for target in targets if isinstance(target, Tensor)]
 

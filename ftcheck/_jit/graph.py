@@ -84,7 +84,9 @@ class Graph:
         with without_transforms():
             if region is None and not in_capture:
                 outputs = self.compiled(*inputs)
-            elif not self._can_be_an_op or keep_aliases or (region and region.selective) or _is_planned():
+            elif (
+                not self._can_be_an_op or keep_aliases or (region and region.selective) or self._joins_a_plan()
+            ):
                 with traced_by(None):
                     outputs = self.op_by_op(*inputs)  # so that a policy or a planner sees its ops
             else:
@@ -143,7 +145,13 @@ class Graph:
         return kernel.as_an_op
 
     def memory(self) -> tuple[int, int]:
-        return evict.unplanned(Values(self.module.graph, _extra).problem)[1], 0
+        peak = evict.unplanned(Values(self.module.graph, _extra).problem)[1]
+        return peak if self.options.budget is None else min(peak, self.options.budget.limit), 0
+
+    def _joins_a_plan(self) -> bool:
+        """Whether it is being captured under a budget, and has no tighter one of its own."""
+        outer, own = None if (watch := current_watch()) is None else watch.options.budget, self.options.budget
+        return outer is not None and (own is None or own.limit >= outer.limit)
 
     def _outline(self, graph: fx.Graph, part: fx.Graph, inputs: list[fx.Node]) -> fx.Node:
         self.callees.append(callee := graph_of(self.module, part, Options("eager")))
@@ -162,10 +170,6 @@ class Graph:
     def fake_results(self) -> list[Tensor]:
         pairs = zip(self._outputs, self._op_strides, strict=True)
         return [meta._replace(stride=stride, offset=0).empty() for meta, stride in pairs]
-
-
-def _is_planned() -> bool:
-    return (watch := current_watch()) is not None and watch.options.budget is not None
 
 
 def _extra(node: fx.Node) -> tuple[int, int] | None:
@@ -196,7 +200,15 @@ def graph_of(root: fx.GraphModule, graph: fx.Graph, options: Options) -> Graph:
     offsets = inputs_read_by_offset(graph)
     inputs = [each if i in offsets else each._replace(offset=0) for i, each in enumerate(inputs)]
     # The digest goes into outer graphs, and so into the keys of Inductor's cache, which outlives the process.
-    contents = module.code, constants, inputs, present, options[:2], torch.get_default_dtype()
+    contents = (
+        module.code,
+        constants,
+        inputs,
+        present,
+        options.backend,
+        options.budget,
+        torch.get_default_dtype(),
+    )
     digest = hashlib.sha256(repr(contents).encode()).hexdigest()[:24]
     found = by_digest.get(digest) or by_digest.setdefault(digest, Graph(module, options, present, digest))
     assert isinstance(found, Graph)

@@ -71,10 +71,11 @@ class Jit:
             return run()
         result = self._region(fn, args, kwargs) if self._region else fn(*args, **kwargs)
         if failure is None and self._limit is not None and not is_tracing():
-            failure = RunAsIs("this call cannot be captured, so its budget does not hold", "See docs/jit.md.")
+            failure = RunAsIs("a graph cannot serve this call", "See what cannot be captured in docs/jit.md.")
         if failure is not None:  # only now is it sure that the fault is not the function's own
             failure.confirm()
-            self.cache.warnings.once(name_of(fn), failure)
+            outcome = () if self._limit is None else ("runs as it is, and its budget does not hold",)
+            self.cache.warnings.once(name_of(fn), failure, *outcome)
         return result
 
     def _prepare(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Callable[[], Any] | None:
@@ -185,7 +186,7 @@ def jit(fn: Any, *, backend: Backend = "eager", budget: float | str | None = Non
     check_callable(fn, "jit")
     check_backend(backend, "jit", "backend")
     inner, region = split_region(fn)
-    caller = Jit(backend, region, None if budget is None else parse_size(budget))
+    caller = Jit(backend, region, None if budget is None else parse_size(budget, "jit: budget"))
     if isinstance(fn, nn.Module):
         return with_caller(inner, caller)
 

@@ -31,6 +31,7 @@ from ftcheck._rules.forms.precision import anchored, widened
 from ftcheck._torch import functorch, overrides
 from ftcheck._torch.dispatch import is_tracing
 from ftcheck._torch.overrides import spellings
+from ftcheck._util.state import is_under_autocast
 
 Arguments = dict[str, Any]
 Function = Callable[..., Any]
@@ -87,10 +88,14 @@ def _is_mapped_on_a_device(arguments: Arguments) -> bool:
 
 
 def _attention_fails(arguments: Arguments) -> bool:
-    """With dropout, the CPU's kernel builds the whole matrix, and would not draw what the chunks do."""
+    """With dropout, the CPU builds the whole matrix, and under torch.func its backward fails with autocast."""
     query, dropout_p = arguments["query"], arguments["dropout_p"]
-    is_long = dropout_p and query.is_cpu and attention.queries_per_chunk(query, arguments["key"], dropout_p)
-    return _tracks("attn_mask")(arguments) or bool(is_long or (dropout_p and _is_mapped_on_a_device(arguments)))
+    is_written_out = dropout_p and query.is_cpu and functorch.current_level()
+    if is_written_out and (
+        is_under_autocast(query) or attention.queries_per_chunk(query, arguments["key"], dropout_p)
+    ):
+        return True
+    return _tracks("attn_mask")(arguments) or (dropout_p > 0 and _is_mapped_on_a_device(arguments))
 
 
 def _rnn_fails(arguments: Arguments) -> bool:

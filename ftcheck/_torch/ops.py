@@ -269,11 +269,34 @@ def out_of_place(op: Op) -> Op:
 def reads_any_layout(op: Op) -> bool:
     """Whether its kernel takes strided arguments as they are, with no contiguous copy."""
     copies = ("_to_copy", "copy_", "cat", "stack", "sum", "mean", "amax", "slice_backward", "select_backward")
-    return reads_only_shape(op) or _name(op) in copies or "attention" in _name(op)
+    return reads_only_shape(op) or _name(op) in copies
+
+
+def needs_no_workspace(op: Op) -> bool:
+    """Whether its kernel is known to write its results and nothing else, given contiguous arguments."""
+    families = (
+        "softmax",
+        "_norm",
+        "pool",
+        "embedding",
+        "index",
+        "gather",
+        "scatter",
+        "nll_loss",
+        "dropout",
+        "pad",
+    )
+    return "linalg" not in _name(op) and (
+        any(each in _name(op) for each in families) or bool(written_parameters(op))
+    )
+
+
+def is_attention(op: Op) -> bool:
+    return _name(op).startswith(_ATTENTION)
 
 
 def is_attention_backward(op: Op) -> bool:
-    return _name(op).startswith(_ATTENTION) and _name(op).endswith("_backward")
+    return is_attention(op) and _name(op).endswith("_backward")
 
 
 def no_results(op: Op) -> tuple[None, ...]:

@@ -7,6 +7,7 @@ from typing import Any, ParamSpec
 import torch
 from torch import Tensor
 
+from ftcheck._torch import functorch
 from ftcheck._transforms.common import (
     Argnums,
     Differentiated,
@@ -42,6 +43,13 @@ def _unit(like: Tensor, index: Tensor) -> Tensor:
         .to(like.dtype)
         .view(like.shape)
     )
+
+
+def _first_example(tensor: Tensor) -> Tensor:
+    """Of the innermost vmap. A rolled loop gives its batch even to results that do not depend on it."""
+    if functorch.level_of(tensor) != functorch.current_level():
+        return tensor
+    return functorch.unwrap(tensor).select(functorch.batch_dim(tensor), 0)
 
 
 def _arrange(output: Flat, inputs: Differentiated, blocks: Sequence[Sequence[Tensor]]) -> Any:
@@ -148,11 +156,14 @@ def jacfwd(
             for index, output in zip(forward.output.indices, forward.outputs, strict=True):
                 if output.is_complex():
                     raise TypeError(f"jacfwd: {forward.output.path(index)} must be real, got {output.dtype}")
-            return forward.tangents, forward.aux, forward.output
+            return (
+                forward.tangents,
+                (aux := Flat(forward.aux, "aux")).rebuild(map(_first_example, aux.tensors)),
+                forward.output,
+            )
 
-        aux_dim = 0 if randomness == "different" else None
-        pushes = vmap(push, out_dims=(0, aux_dim, None), randomness=randomness, chunk_size=chunk_size)
-        columns, aux, output = pushes(torch.arange(sum(sizes), device=inputs.tensors[0].device))
+        pushes = vmap(push, out_dims=(0, None, None), randomness=randomness, chunk_size=chunk_size)
+        columns, aux, output = pushes(torch.arange(sum(sizes), device=inputs.tensors[0].device)[:, None])
         blocks = [
             [
                 part.reshape(part.shape[:-1] + tensor.shape)
@@ -160,8 +171,7 @@ def jacfwd(
             ]
             for each in columns
         ]
-        result, flat_aux = _arrange(output, inputs, blocks), Flat(aux, "aux")
-        aux = aux if aux_dim is None else flat_aux.rebuild(each[0] for each in flat_aux.tensors)
+        result = _arrange(output, inputs, blocks)
         return (result, aux) if has_aux else result
 
     return jacobian

@@ -10,7 +10,7 @@ _SIZE = re.compile(
 )
 
 
-def parse_size(size: object) -> int:
+def parse_size(size: object, name: str = "limit") -> int:
     """Bytes from a number or from text. "GiB" and "Gi" are powers of 1024; "GB" and "G" of 1000."""
     count = math.nan
     if isinstance(size, str) and (match := _SIZE.fullmatch(size)):
@@ -19,7 +19,9 @@ def parse_size(size: object) -> int:
     elif isinstance(size, numbers.Real) and not isinstance(size, bool):
         count = float(size)
     if not 1 <= count < math.inf:
-        raise ValueError(f'limit must be a number of bytes, or a size such as "2GiB" or "512 MB"; got {size!r}')
+        raise ValueError(
+            f'{name} must be a number of bytes, or a size such as "2GiB" or "512 MB"; got {size!r}'
+        )
     return round(count)
 
 

@@ -13,6 +13,8 @@ from ftcheck._torch import ops
 from ftcheck._torch.backends import unfolds_its_input
 from ftcheck._torch.ops import aten
 
+RNN_RECORD = 16  # what oneDNN's LSTM keeps for its backward pass, in units of its output
+
 
 def workspace(
     op: ops.Op, args: Sequence[Any], kwargs: dict[str, Any], results: Sequence[Any], is_cpu: bool
@@ -22,24 +24,38 @@ def workspace(
     tensors = [each for each in optree.tree_leaves(given) if isinstance(each, Tensor)]
     if op in (aten.convolution.default, aten.convolution_backward.default):
         return _convolution(ops.named_arguments(op, args, kwargs), results, is_cpu)
-    if torch.Tag.pointwise in op.tags:  # the CPU casts each operand to the common dtype first
+    if torch.Tag.pointwise in op.tags:
         dtypes = [each.dtype for each in tensors if each.dim()]
-        if not (is_cpu and dtypes) or "where" in op.name() or "masked_fill" in op.name():
+        if not (is_cpu and dtypes) or op.overloadpacket in (aten.where, aten.masked_fill, aten.masked_fill_):
             return 0
-        common = functools.reduce(torch.promote_types, dtypes)
+        common = functools.reduce(torch.promote_types, dtypes)  # to which the CPU casts each operand first
         return sum(each.numel() * common.itemsize for each in tensors if each.dtype is not common)
     if ops.is_plain_matmul(op):
         return sum(each.nbytes for each in tensors[-2:] if 1 not in each.stride()[-2:])
+    if op.overloadpacket in (aten.sum, aten.mean) and is_cpu:  # it casts first too, half precision to float32
+        size = max(results[0].dtype.itemsize, 4)
+        return tensors[0].numel() * size if tensors[0].dtype.itemsize != size else 0
+    if ops.is_attention(op):  # a block of scores for each thread, and one for their gradients
+        return 2 * 4 * torch.get_num_threads() * min(tensors[1].shape[-2], 512) * 256 if is_cpu else 0
+    if ops.makes_a_workspace(op):
+        return RNN_RECORD * int(tensors[0].nbytes + results[0].nbytes)
     if ops.reads_any_layout(op):
         return 0
-    return sum(each.nbytes for each in tensors if "linalg" in op.name() or not each.is_contiguous())
+    strided = sum(each.nbytes for each in tensors if not each.is_contiguous())
+    # Most other kernels are written in terms of simpler ones, or work on a copy.
+    return (
+        strided if ops.needs_no_workspace(op) else strided + max((each.nbytes for each in tensors), default=0)
+    )
 
 
 def _convolution(given: dict[str, Any], results: Sequence[Any], is_cpu: bool) -> int:
     image, weight = given["input"], given["weight"]
     output = given["grad_output"] if "grad_output" in given else results[0]
-    copies = image.nbytes + weight.nbytes + output.nbytes  # in the layouts that a library prefers
-    if not (is_cpu and unfolds_its_input(given)):
-        return int(copies * (2 if "grad_output" in given else 1))
-    places = image.shape if given["transposed"] else output.shape
-    return int(places[0] * math.prod(places[2:]) * math.prod(weight.shape[1:]) * image.dtype.itemsize)
+    if is_cpu and unfolds_its_input(given):
+        places = image.shape if given["transposed"] else output.shape
+        return int(places[0] * math.prod(places[2:]) * math.prod(weight.shape[1:]) * image.dtype.itemsize)
+    # A library copies them to a layout of its own, in which each group's channels fill whole blocks.
+    block = (16 if "512" in torch.backends.cpu.get_cpu_capability() or not is_cpu else 8) * given["groups"]
+    is_depthwise = given["groups"] == image.shape[1] > 1
+    blocked = lambda x: x.nbytes * (1 if is_depthwise else -(-x.shape[1] // block) * block / max(x.shape[1], 1))
+    return int((blocked(image) + weight.nbytes + blocked(output)) * (2 if "grad_output" in given else 1))

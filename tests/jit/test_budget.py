@@ -241,3 +241,36 @@ def test_planning_does_about_linear_work(monkeypatch):
     calls, score = [], evict._Machine.score
     monkeypatch.setattr(evict._Machine, "score", lambda *args: calls.append(None) or score(*args))
     assert scores(2000) < 5 * scores(500)
+
+
+def lstm_gradient():
+    model = nn.LSTM(32, 32, 2)
+    return lambda x: torch.autograd.grad(model(x.view(32, 256, 32))[0].sum(), list(model.parameters()))
+
+
+KERNELS = {
+    "count": lambda: lambda x: (x > 0).sum(),
+    "half mean": lambda: lambda x: x.bfloat16().mean(0),
+    "logsumexp": lambda: lambda x: (x * 2).logsumexp(1),
+    "median": lambda: lambda x: (x * 2).median(),
+    "mse_loss": lambda: ft.grad(lambda x: F.mse_loss(x * 2, x.detach())),
+    "attention": lambda: ft.grad(lambda x: F.scaled_dot_product_attention(*[x.view(2, 8, 512, 32)] * 3).sum()),
+    "one channel": lambda: lambda x: F.conv2d(x.view(16, 1, 128, 128), x[:3, :3][None, None], padding=1),
+    "lstm": lstm_gradient,
+}
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_the_smallest_budget_covers_a_kernels_temporaries(name):
+    step, x = KERNELS[name](), torch.randn(1024, 256)
+    with pytest.raises(ft.RematError) as caught:
+        ft.jit(step, budget=10)(x)
+    assert_holds(
+        step, (x,), ft.memory_budget(re.search(r"meet is (.*?B)", str(caught.value))[1]).limit, tolerance=1e-3
+    )
+
+
+def test_a_tighter_budget_inside_holds():
+    inner, args = ft.jit(ft.grad(loss(dense)), budget=2 * MIB), problem()
+    (outer := ft.jit(lambda *args: inner(*args), budget="1GiB"))(*args)
+    assert peak_bytes(lambda: outer(*args)) <= 1.05 * 2 * MIB

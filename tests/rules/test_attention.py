@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from lines import NESTS, disagreements, scalar_line, smooth_line
 from measure import matmul_flops, peak_bytes
-from support import MIB, assert_equal, no_remat
+from support import MIB, assert_equal, assert_exact, no_remat
 
 import ftcheck as ft
 
@@ -14,7 +14,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:There is a performance drop")
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    for name, value in (("CHUNK_ON_A_CPU", 1), ("CHUNK_ELSEWHERE", 1), ("_FEWEST_QUERIES", 2)):
+    for name, value in (("CHUNK_ON_A_CPU", 1), ("CHUNK_ELSEWHERE", 1), ("_FEWEST_QUERIES", 2), ("_SHORT", 0)):
         monkeypatch.setattr(f"ftcheck._rules.forms.attention.{name}", value)
 
 
@@ -49,7 +49,7 @@ def test_inside_remat_and_jit(wrap, nest, small_chunks, device, float64):
     assert disagreements(scalar_line(wrap(fn), [x]), smooth_line(fn, [x])[1], [nest]) == {}
 
 
-@pytest.mark.parametrize("wrap", [no_remat, ft.remat, lambda fn: fn])
+@pytest.mark.parametrize("wrap", [no_remat, ft.remat])
 @pytest.mark.parametrize("outside", [no_remat, ft.jit])
 def test_dropout_is_the_same_in_every_derivative(wrap, outside, small_chunks, float64):
     x, v = torch.randn(2, 1, 2, 7, 3)
@@ -69,6 +69,11 @@ def test_dropout_drops_its_share_of_weights_independently(p, monkeypatch):
     assert weights.round().mean() == pytest.approx(1 - p, abs=0.005)
     for each in (weights, weights.T) if p < 1 else ():
         assert (torch.corrcoef(each) - torch.eye(512)).std() == pytest.approx(512**-0.5, rel=0.1)
+
+
+def test_jit_alone_leaves_the_dropout_of_long_attention_as_it_is(small_chunks):
+    fn, x = attend(dropout_p=0.3), torch.randn(1, 2, 7, 3, requires_grad=True)
+    assert_exact(lambda wrap: torch.autograd.grad(wrap(fn)(x).sum(), x), ft.jit, 1e-6)
 
 
 def hvp(tokens, **options):

@@ -76,3 +76,9 @@ def test_jacobians_by_chunks_with_aux(transform, chunk_size, device):
 def test_a_hessian_holds_one_chunk():
     fn, x = lambda x: (x[:, None] * x).sin().sum(), torch.randn(64)
     assert peak_bytes(lambda: ft.hessian(fn, chunk_size=4)(x)) < peak_bytes(lambda: ft.hessian(fn)(x)) / 8
+
+
+def test_jacfwd_of_nothing_and_with_aux_from_a_rolled_loop():
+    assert ft.jacfwd(torch.sin)(torch.ones(0)).shape == (0, 0)
+    fn = lambda x: (ft.scan(lambda c, a: ((c * a).sin(), None), x, torch.ones(4, 3))[0],) * 2
+    assert_equal(*(wrap(ft.jacfwd(fn, has_aux=True))(torch.ones(3)) for wrap in (ft.jit, no_remat)), 1e-6)

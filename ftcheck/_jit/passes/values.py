@@ -12,7 +12,7 @@ from ftcheck._plan.graph import FLOPS_PER_BYTE
 from ftcheck._tape.ops.opclass import classify
 from ftcheck._torch import ops
 from ftcheck._util.flops import flops
-from ftcheck._util.workspace import workspace
+from ftcheck._util.workspace import RNN_RECORD, workspace
 
 _CALL = 2**15  # what it costs to call any op, in FLOPs
 
@@ -74,6 +74,8 @@ class Values:
         cost, scratch = _demands(node) if extra is None else (0, extra[0])
         if extra is not None and makes:
             self._sizes[makes[-1]] += extra[1]
+        if ops.makes_a_workspace(node.target) and len(nodes.tensors_of(node)) == 4 and makes:
+            self._sizes[makes[-1]] += RNN_RECORD * nodes.tensors_of(node)[0].nbytes  # the fake one is empty
         is_pure = isinstance(node.target, ops.Op) and classify(node.target).replayable and extra is None
         return evict.Op(cost, tuple(reads.values()), tuple(makes), tuple(overwrites), scratch + unused, is_pure)
 

@@ -18,12 +18,13 @@ from ftcheck._util.state import is_under_autocast
 # The scores in one chunk. A CPU is quickest if they stay in its cache, and a GPU needs enough to be kept busy.
 CHUNK_ON_A_CPU, CHUNK_ELSEWHERE = 2**20, 2**25
 _FEWEST_QUERIES = 32  # in a chunk, since each reads all keys and values
+_SHORT = 256  # queries. The scores are then about as large as the other activations, whatever the batch
 _FEWEST_CHUNKS = 3  # with fewer, a second run of each costs more time than it saves memory
 
 
 def queries_per_chunk(query: Tensor, key: Tensor, dropout_p: float) -> int | None:
     """None to take them all at once. A dropout's numbers must not depend on a vmap around the call."""
-    if query.is_nested or (in_dual_level() and not functorch.jvp_levels()):
+    if query.is_nested or query.shape[-2] <= _SHORT or (in_dual_level() and not functorch.jvp_levels()):
         return None
     examples = 1 if dropout_p else functorch.batch_size() or 1
     per_query = examples * math.prod(query.shape[:-2]) * key.shape[-2]
@@ -53,6 +54,8 @@ def attention(
     options: Any = {"dropout_p": dropout_p, "scale": scale, "enable_gqa": enable_gqa}
     if (count := queries_per_chunk(query, key, dropout_p)) is None:
         return _attend(query, key, value, attn_mask, 0 if is_causal else None, None, **options)
+    if attn_mask is not None and attn_mask.dim() > 1:
+        torch.broadcast_shapes(attn_mask.shape[-2:], (query.shape[-2], key.shape[-2]))  # in the user's sizes
     queries, chunks = query.split(count, -2), []
     has_rows = attn_mask is not None and attn_mask.dim() > 1 and attn_mask.shape[-2] > 1
     masks = attn_mask.split(count, -2) if has_rows else [attn_mask] * len(queries)  # type: ignore[union-attr]

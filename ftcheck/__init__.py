@@ -8,9 +8,14 @@ from ftcheck._nn.modules import remat_modules
 from ftcheck._nn.sequential import remat_sequential
 from ftcheck._nn.zero_grad import zero_grad
 from ftcheck._scan.scan import scan
+from ftcheck._transforms.custom.from_autograd import from_autograd
+from ftcheck._transforms.custom.linear import LinearSolver
+from ftcheck._transforms.custom.root import custom_root
+from ftcheck._transforms.custom.rules import custom_jvp, custom_vjp
 from ftcheck._transforms.grad import grad, value_and_grad, vjp
 from ftcheck._transforms.jacobians import hessian, jacfwd, jacrev
 from ftcheck._transforms.jvp import hvp, jvp
+from ftcheck._transforms.linearize import linearize
 from ftcheck._transforms.remat import checkpoint_name, declare_pure, remat
 from ftcheck._transforms.vmap import vmap
 from ftcheck.errors import RematError
@@ -29,13 +34,18 @@ from ftcheck.policies import (
 __version__ = "0.2.0.dev0"
 
 __all__ = [
+    "LinearSolver",
     "OpCall",
     "Policy",
     "RematError",
     "Report",
     "checkpoint_name",
+    "custom_jvp",
+    "custom_root",
+    "custom_vjp",
     "declare_pure",
     "explain",
+    "from_autograd",
     "grad",
     "hessian",
     "hvp",
@@ -43,6 +53,7 @@ __all__ = [
     "jacrev",
     "jit",
     "jvp",
+    "linearize",
     "memory_budget",
     "min_cut",
     "remat",

@@ -122,6 +122,10 @@ def through_trees(transformed):
     return lambda x: transformed({"label": "same", "x": [x]})["y"][0]
 
 
+identity = ft.custom_jvp(torch.Tensor.detach)
+identity.defjvp(lambda primals, tangents: (identity(*primals), tangents[0]))
+
+
 def layer(name, policy, fn, remat):
     jit = no_remat if remat is no_remat else ft.jit
     scalar = lambda x: fn(x).sin().sum()
@@ -136,6 +140,9 @@ def layer(name, policy, fn, remat):
         "chunks": lambda x: ft.vmap(fn, chunk_size=1)(torch.stack([x, x / 2])).sum(0),
         "sum": lambda x: ft.vmap(fn, chunk_size=1, reduce="sum")(torch.stack([x, x / 2])),
         "budget": fn if remat is no_remat else ft.jit(fn, budget="1MiB"),
+        "linearize": lambda x: ft.linearize(fn, x)[1](x.cos()),
+        "from_autograd": fn if remat is no_remat else ft.from_autograd(fn),
+        "custom_jvp": fn if remat is no_remat else lambda x: fn(identity(x)),
         "stock_vmap": lambda x: torch.vmap(fn)(torch.stack([x, x / 2])).sum(0),
         "jit": lambda x: through_trees(jit(on_trees(fn)))(x),
         "scan": lambda x: ft.scan(jit(lambda c, t: ((fn(c) + t).sin(), None)), x, x[:2])[0],
@@ -144,7 +151,7 @@ def layer(name, policy, fn, remat):
 
 
 NAMES = ["grad", "vjp", "jvp", "jacrev", "jacfwd", "hvp", "vmap", "chunks", "stock_vmap"]
-NAMES += ["scan", "sum", "budget", *["remat", "jit"] * 3]
+NAMES += ["scan", "sum", "budget", "linearize", "from_autograd", "custom_jvp", *["remat", "jit"] * 3]
 
 
 @given(st.lists(st.tuples(st.sampled_from(NAMES), st.sampled_from(POLICIES)), min_size=1, max_size=4), POLICY)

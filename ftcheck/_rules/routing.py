@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ftcheck._program.function import ByReverse
-from ftcheck._rules import tangents
+from ftcheck._rules import branches, tangents
 from ftcheck._rules.fused import FusedResult, LayerCall
 from ftcheck._rules.programs import as_a_program
 from ftcheck._rules.softmax import SOFTMAXES, softmax_call
@@ -28,7 +28,7 @@ from ftcheck.errors import RematError
 Function = Callable[..., Any]
 
 _signature = cache(inspect.signature)
-_SUSPECTS = {*LAYERS, *CHOICES, *IN_PLACE, *CALLERS, torch.autograd.grad, Tensor.data_ptr}
+_SUSPECTS = {*LAYERS, *CHOICES, *IN_PLACE, *CALLERS, *branches.QUESTIONS, torch.autograd.grad, Tensor.data_ptr}
 _DEFAULT_OVERRIDES = Tensor.__torch_function__.__func__, nn.Parameter.__torch_function__  # type: ignore[attr-defined]
 _NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
 
@@ -44,6 +44,9 @@ class ExactLayers(TorchFunctionMode):
         super().__init__()
         self.grad_levels: set[int] = set()  # those whose pullback will run once, and not under a vmap
         self.lost_tangent = ""  # the first custom op that was given one
+        self.splittable: set[int] = set()  # the levels of ftcheck's vmaps
+        self.questions = 0  # how often the function has asked for a tensor's value
+        self.first_order_nodes: dict[Any, str] = {}  # of custom rules, with their names
         self.runs_twice = False  # the second time in forward mode, which must draw the same numbers
         self._began_in_grad_mode = torch.is_grad_enabled()  # if so, `no_grad` marks a constant
         self._left_a_norm_fused = False
@@ -68,6 +71,10 @@ class ExactLayers(TorchFunctionMode):
         if func is torch.autograd.grad:
             self._check_order(args[0], args[1], kwargs)
             return func(*args, **kwargs)
+        if func in branches.QUESTIONS:
+            self.questions += 1
+            result = branches.answer(func, args, self.splittable)
+            return func(*args, **kwargs) if result is NotImplemented else result
         if func is Tensor.data_ptr:
             # An RNN leaves its weights alone if their addresses are equal. A wrapper has no address.
             return (
@@ -159,8 +166,8 @@ class ExactLayers(TorchFunctionMode):
         return not self.grad_levels.issuperset(inner)
 
     def _check_order(self, outputs: Any, inputs: Any, options: dict[str, Any]) -> None:
-        """`torch.autograd.grad` adds an order that the norms could not foresee when they ran."""
-        if not self._left_a_norm_fused or not options.get("create_graph"):
+        """`torch.autograd.grad` adds an order that norms and custom rules could not foresee when they ran."""
+        if not (self._left_a_norm_fused or self.first_order_nodes) or not options.get("create_graph"):
             return
         if any(not isinstance(each, Tensor) or functorch.level_of(each) < 0 for each in (*outputs, *inputs)):
             return  # the pullback of a level that has exited, which was counted
@@ -172,7 +179,12 @@ class ExactLayers(TorchFunctionMode):
             node = stack.pop()
             if node is None or node in seen or sequence_number(node) <= oldest:
                 continue
-            if norm_order(node) >= (1 if nested else 2):
+            if (name := self.first_order_nodes.get(node)) is not None:
+                raise RematError(
+                    f"torch.autograd.grad at {user_site()} takes a derivative of {name} inside a transform, "
+                    "where its rule cannot count it. Use ftcheck.grad or ftcheck.vjp there."
+                )
+            if self._left_a_norm_fused and norm_order(node) >= (1 if nested else 2):
                 raise RematError(
                     f"torch.autograd.grad at {user_site()} takes a normalization layer to third order, where "
                     "torch's derivative is wrong. Use ftcheck.grad or ftcheck.vjp there, and it will be right."

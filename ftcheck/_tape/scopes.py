@@ -25,11 +25,12 @@ R = TypeVar("R")
 _last_opened = -1
 
 
-class CannotVerify(RematError):
-    """A tracer's tensors have no values to check."""
+class CannotTrace(RematError):
+    """Something needs values, and a tracer's tensors have none. `jit` then runs its function as it is."""
 
-    def __init__(self) -> None:
-        super().__init__(f"verify=True at {user_site()} checks a replay's values, and a trace has none")
+    def __init__(self, cause: str, advice: str) -> None:
+        self.cause, self.advice = f"at {user_site()}, {cause}", advice
+        super().__init__(f"{self.cause}, which cannot be traced. {advice}")
 
 
 @contextmanager
@@ -75,7 +76,7 @@ def run(fn: Callable[..., R], policy: Policy, verify: bool, args: Any, kwargs: A
     """Call `fn` in a new region."""
     global _last_opened
     if verify and is_tracing():
-        raise CannotVerify
+        raise CannotTrace("verify=True checks a replay's values", "Turn it off once it has passed.")
     with _recording() as stack:
         region = stack.open(name_of(fn), policy, verify)
         _last_opened = region.start

@@ -211,3 +211,35 @@ def primal_of(tensor: Tensor) -> Tensor:
     with no_torch_function(), down_to(level):
         primal, tangent = _unpack_dual(tensor, 0)
     return tensor if tangent is None else primal
+
+
+def has_bare_tangent(tensor: Tensor) -> bool:
+    """Under `forward_ad`, which has no level."""
+    with no_torch_function(), down_to(0):
+        return _unpack_dual(data_of(tensor), 0).tangent is not None
+
+
+def vmap_levels() -> dict[int, tuple[int, str]]:
+    """The size and the randomness of each."""
+    vmaps = (_Vmap(each) for each in _interpreters() or () if each.key() == _VMAP)
+    return {each.level(): (each.batchSize(), each.randomness().name.lower()) for each in vmaps}
+
+
+def suspended_levels() -> Callable[[], Context]:
+    """The result brings the levels that are active now back for a moment, in place of any others."""
+    stack = [_pop_level() for _ in range(current_level())][::-1]
+    for layer in stack:
+        _push_level(layer)
+
+    @contextmanager
+    def resumed() -> Iterator[None]:
+        with down_to(0):
+            for layer in stack:
+                _push_level(layer)
+            try:
+                yield
+            finally:
+                for _ in stack:
+                    _pop_level()
+
+    return resumed

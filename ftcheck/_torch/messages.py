@@ -11,3 +11,5 @@ NO_NUMPY = ".numpy() is not supported"  # of a fake tensor
 ARMED_IN_A_LOOP = "at::parallel_for is forbidden"  # a kernel asked to write to a copy-on-write storage
 MODIFIED_IN_PLACE = "modified by an inplace operation"  # a saved tensor
 NO_STORAGE = "Cannot access storage of"  # a transform's wrapper, which the engine tries to record on a stream
+NO_DATA_POINTER = "Cannot access data pointer"  # of a transform's wrapper
+NO_STRIDES = "do not have strides"  # a CSR tensor that a transform wraps

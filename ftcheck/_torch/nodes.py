@@ -2,7 +2,10 @@
 
 import math
 import re
+from collections.abc import Iterable
 from typing import Any
+
+from torch import Tensor
 
 # How many temporaries a backward node needs, each as large as its largest cotangent.
 _KNOWN = {
@@ -41,3 +44,23 @@ def norm_order(node: Any) -> int:
 def needs_a_cotangent(node: Any) -> bool:
     """Whether its kernel has no case for a missing one."""
     return node is not None and "CudnnAttention" in node.name()
+
+
+def all_nodes(tensors: Iterable[Tensor]) -> list[Any]:
+    """Those of the graph behind some tensors."""
+    found, stack = dict[Any, None](), [each.grad_fn for each in tensors]
+    while stack:
+        if (node := stack.pop()) is not None and node not in found:
+            found[node] = None
+            stack += [after for after, _ in node.next_functions]
+    return list(found)
+
+
+def leaf_of(node: Any) -> Tensor | None:
+    """The tensor whose gradient it accumulates, if it does."""
+    return node.variable if node.name().endswith("AccumulateGrad") else None
+
+
+def is_an_error(node: Any) -> bool:
+    """As `once_differentiable` leaves behind."""
+    return node is not None and node.name().endswith("::Error")

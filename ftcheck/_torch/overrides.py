@@ -29,6 +29,7 @@ segment_reduce: Callable[..., Any] = private("torch:_segment_reduce")
 safe_softmax: Callable[..., Any] = private("torch:_safe_softmax")
 batch_norm_legit: Callable[..., Any] = private("torch:_native_batch_norm_legit")
 batch_norm_with_update: Callable[..., Any] = private("torch:ops.aten._batch_norm_with_update")
+is_left_aligned: Callable[..., Any] = private("torch:_nested_tensor_from_mask_left_aligned")
 _OWNERS = torch, torch.Tensor, torch.linalg, torch.special, private("torch._C:_nn")
 # Under torch.func, `Function.apply` arrives as a call of this, with the class as its first argument.
 custom_function_call: Callable[..., Any] = private("torch._functorch.autograd_function:custom_function_call")

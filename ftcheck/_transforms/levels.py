@@ -16,7 +16,7 @@ from ftcheck._torch import functorch
 from ftcheck._torch.autograd import hooks_removed, in_dual_level
 from ftcheck._torch.dispatch import no_torch_function
 from ftcheck._transforms.common import Differentiated, check_inexact, flat_result, split_aux
-from ftcheck._transforms.mixed.calls import show_to_mixed_mode
+from ftcheck._transforms.mixed.calls import show_before_wrapping
 from ftcheck._transforms.refusals import explaining_refusals, explaining_streams
 from ftcheck._util.trees import Flat
 
@@ -34,9 +34,9 @@ class Call(NamedTuple):
     def run(self, tensors: Sequence[Tensor]) -> tuple[Flat, Flat]:
         """Call it on the current level's `tensors`. Returns the output and the aux."""
         positions = self.inputs.positions
-        args = [arg if i in positions else _adopt(arg, f"args[{i}]") for i, arg in enumerate(self.args)]
-        kwargs = {key: _adopt(arg, f"kwargs[{key!r}]") for key, arg in self.kwargs.items()}
         with explaining_refusals():
+            args = [arg if i in positions else _adopt(arg, f"args[{i}]") for i, arg in enumerate(self.args)]
+            kwargs = {key: _adopt(arg, f"kwargs[{key!r}]") for key, arg in self.kwargs.items()}
             result = self.fn(*self.inputs.substitute(args, tensors), **kwargs)
         output, aux = split_aux(result, self.has_aux, self.transform)
         return flat_result(output, "output", self.transform), flat_result(aux, "aux", self.transform)
@@ -46,7 +46,7 @@ def _adopt(tree: Any, name: str) -> Any:
     """Wrap an argument's tensors for this level, which forbids writes to any that it has not wrapped."""
     flat, level = Flat(tree, name), functorch.current_level()
     return (
-        flat.rebuild(functorch.wrap_tracking(each, level) for each in show_to_mixed_mode(flat.tensors))
+        flat.rebuild(functorch.wrap_tracking(each, level) for each in show_before_wrapping(flat.tensors))
         if flat.indices
         else tree
     )
@@ -74,7 +74,7 @@ class Reverse:
         start = tick()
         with hooks_removed() as hooks:
             self.outputs, self._pullback, self.aux_tensors = torch.func.vjp(
-                body, *show_to_mixed_mode(call.inputs.tensors), has_aux=True
+                body, *show_before_wrapping(call.inputs.tensors), has_aux=True
             )  # type: ignore[misc]
         self._has_regions = scopes.region_opened_since(start)
         self._is_tracked = _is_tracked(self.outputs)
@@ -93,7 +93,7 @@ class Reverse:
                 return [gradient.clone() for gradient in gradients]
         recorded = create_graph and self._has_regions and (self._is_tracked or _is_tracked(cotangents))
         with scopes.recorded_backward() if recorded else nullcontext(), explaining_streams():
-            return list(self._pullback(show_to_mixed_mode(cotangents), retain_graph, create_graph))
+            return list(self._pullback(show_before_wrapping(cotangents), retain_graph, create_graph))
 
 
 class Forward:
@@ -110,8 +110,8 @@ class Forward:
             raise ValueError(f"{call.transform}: there is no tensor to differentiate")
         self.outputs, self.tangents, aux = torch.func.jvp(  # type: ignore[misc]
             body,
-            tuple(map(unexpanded, show_to_mixed_mode(call.inputs.tensors))),
-            tuple(show_to_mixed_mode(tangents)),
+            tuple(map(unexpanded, show_before_wrapping(call.inputs.tensors))),
+            tuple(show_before_wrapping(tangents)),
             strict=strict,
             has_aux=True,
         )

@@ -1,12 +1,14 @@
 """Errors from torch.func whose words do not say what to do, in words that do."""
 
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 
 from ftcheck._tape.stack import NO_HOOKS_INSIDE
-from ftcheck._torch import messages
+from ftcheck._torch import functorch, messages
+from ftcheck._util.sites import Site, is_library, user_site
 from ftcheck.errors import RematError
 
 _PASS_BUFFERS = (
@@ -19,15 +21,6 @@ _ADVICE = {
         "torch.func's grad, vjp, jacrev and hessian cannot start inside remat: use ftcheck.grad, "
         f"ftcheck.vjp, ftcheck.jacrev or ftcheck.hessian. Also, {NO_HOOKS_INSIDE}"
     ),
-    messages.NO_SETUP_CONTEXT: (
-        "a custom autograd.Function needs a setup_context method to run under a transform. If it is a "
-        "reentrant checkpoint, such as a model's own gradient checkpointing, turn that off and use "
-        "ftcheck.remat_modules."
-    ),
-    messages.REQUIRES_GRAD_REFUSED: (
-        "requires_grad_() cannot be called under a transform. If a model's own gradient checkpointing does "
-        "so, turn that off, with disable_input_require_grads() too, and use ftcheck.remat_modules."
-    ),
     messages.CAPTURED_TENSOR_WRITTEN: (
         "under a transform, a function may write only to its arguments and to tensors that it made. If this "
         f"is BatchNorm in training mode, {_PASS_BUFFERS}"
@@ -39,13 +32,48 @@ _ADVICE = {
 }
 
 
+_NEEDS_PLAIN_AUTOGRAD = {
+    messages.NO_SETUP_CONTEXT: "a custom Function with no setup_context",
+    messages.REQUIRES_GRAD_REFUSED: "requires_grad_()",
+    messages.NO_DATA_POINTER: "a read of a tensor's memory, such as .numpy(),",
+    messages.NO_STRIDES: "a compressed sparse tensor",
+}
+_OWN_CHECKPOINTING = (
+    "This is a model's own gradient checkpointing. Turn it off, with disable_input_require_grads() too, and use "
+    "ftcheck.remat_modules."
+)
+
+
+def _for_plain_autograd(error: BaseException) -> str | None:
+    what = next((what for words, what in _NEEDS_PLAIN_AUTOGRAD.items() if words in str(error)), None)
+    if what is None:
+        return None
+    frames = list(traceback.walk_tb(error.__traceback__))
+    own = [(f, line) for f, line in frames if not is_library(f.f_globals.get("__name__", ""))]
+    site = Site(own[-1][0].f_code.co_filename, own[-1][1]) if own else user_site()
+    name = getattr(frames[-1][0].f_locals.get("cls"), "__name__", "") if "setup_context" in what else ""
+    if name == "BackwardHookFunction":
+        what = "a module with a backward hook"
+    elif name:
+        what = f"the custom Function or op {name.removeprefix('GeneratedBackwardFor_')}, which has no setup_context,"
+    is_checkpointing = name == "CheckpointFunction" or any(
+        "require_grad" in f.f_code.co_name for f, _ in own[-1:]
+    )
+    advice = "Wrap the function that uses it in ftcheck.from_autograd, or the solver in ftcheck.custom_root."
+    return (
+        f"at {site}, {what} cannot run under a transform. {_OWN_CHECKPOINTING if is_checkpointing else advice}"
+    )
+
+
 @contextmanager
 def explaining_refusals() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
+        if type(error) is not RuntimeError:
+            raise
         advice = next((advice for words, advice in _ADVICE.items() if words in str(error)), None)
-        if advice is None or type(error) is not RuntimeError:
+        if advice is None and (not functorch.current_level() or (advice := _for_plain_autograd(error)) is None):
             raise
         raise RematError(advice) from error
 

@@ -8,12 +8,15 @@ from torch import Tensor
 
 from ftcheck._rules.routing import exact_layers
 from ftcheck._torch import functorch
+from ftcheck._torch.dispatch import is_tracing
 from ftcheck._transforms.common import check_callable, check_chunk_size, flat_result, is_array, is_int, wraps
-from ftcheck._transforms.mixed.calls import show_to_mixed_mode
+from ftcheck._transforms.groups import by_groups
+from ftcheck._transforms.mixed.calls import show_before_wrapping
 from ftcheck._transforms.refusals import explaining_refusals
 from ftcheck._transforms.remat import rematerialize
-from ftcheck._util.state import CollectGenerators, RandomState
+from ftcheck._util.state import CollectGenerators, RandomState, is_capturing
 from ftcheck._util.trees import Flat, torch_nodes
+from ftcheck.errors import RematError
 from ftcheck.policies import save_nothing
 
 P = ParamSpec("P")
@@ -96,8 +99,12 @@ class _Batch:
         randomness: str,
     ) -> None:
         def body(*examples: Tensor) -> list[Tensor]:
-            with exact_layers(), explaining_refusals():
-                self.output = flat_result(result := run(*examples), "output", "vmap")
+            with exact_layers() as routing, explaining_refusals():
+                routing.splittable.add(level := functorch.current_level())
+                try:
+                    self.output = flat_result(result := run(*examples), "output", "vmap")
+                finally:
+                    routing.splittable.discard(level)
             self.features = _feature_counts(result)
             is_single = self.output.spec.is_leaf() and isinstance(out_dims, tuple) and len(out_dims) == 1
             self.dims = self.output.match(out_dims[0] if is_single else out_dims, "out_dims", prefix=True)
@@ -106,7 +113,8 @@ class _Batch:
             self.mapped = [index for index in self.output.indices if self.dims[index] is not None]
             return [self.output.leaves[index] for index in self.mapped]
 
-        stacked = torch.vmap(body, tuple(dims), 0, randomness)(*show_to_mixed_mode(tensors))
+        self.dtypes: list[torch.dtype] = []  # of the mapped outputs, before they were summed
+        stacked = torch.vmap(body, tuple(dims), 0, randomness)(*show_before_wrapping(tensors))
         for index, tensor in zip(self.mapped, stacked, strict=True):
             self.output.leaves[index] = tensor
 
@@ -131,6 +139,30 @@ class _Batch:
                 f"vmap: out_dims puts the batch of {self.output.path(index)} at dimension {dim}, but one "
                 f"example's shape is {list(leaf.shape)}"
             )
+
+
+def _regrouped(groups: list[_Batch], places: Tensor | None) -> _Batch:
+    """One batch in the order of the examples, from those of groups that took different branches."""
+    first, *others = groups
+    if places is None:
+        return first
+    shapes = lambda group: [
+        (x.shape[i in group.mapped :], x.dtype)
+        for i, x in zip(group.output.indices, group.output.tensors, strict=True)
+    ]
+    if not all(first.output.is_like(each.output) and shapes(each) == shapes(first) for each in others):
+        raise RematError(
+            "vmap: fn must return the same structure, shapes, dtypes and constants on every branch"
+        )
+    for index in first.output.indices:
+        parts = [group.output.leaves[index] for group in groups]
+        if index in first.mapped:
+            first.output.leaves[index] = torch.cat(parts)[places.to(parts[0].device)]
+        elif not all(each is parts[0] or torch.equal(each, parts[0]) for each in parts):
+            raise ValueError(
+                f"vmap: out_dims is None for {first.output.path(index)}, but it differs between examples"
+            )
+    return first
 
 
 def _repeating_draws(batch_of: Callable[[Any], _Batch], tensors: Sequence[Tensor]) -> Callable[[Any], _Batch]:
@@ -198,13 +230,15 @@ def vmap(
 ) -> Callable[P, R]:
     """Map `fn` over a dimension of its positional arguments. Keyword arguments are not mapped.
 
+    If `fn` branches on its data and the examples disagree, it is called again for each group of them.
+
     Args:
         fn: A function of one example.
         in_dims: The dimension to map over, or None: one for all, or a prefix tree of the arguments.
         out_dims: Where the batch goes in the output, likewise.
         randomness: Whether random ops are an error, differ between examples, or are the same.
         chunk_size: The most examples to run at once.
-        reduce: "sum" or "mean", to add the examples' results up and not stack them. With `chunk_size`, only one
+        reduce: "sum" or "mean", to add up the examples' tensors and not stack them. With `chunk_size`, only one
             chunk's results are held at a time, and the backward pass recomputes each chunk.
 
     Returns:
@@ -233,7 +267,13 @@ def vmap(
             example = flat.rebuild(replaced.get(index, flat.leaves[index]) for index in flat.indices)
             return fn(*_with_batch_sizes(example, features), **kwargs)
 
-        batch_of = lambda chunk: _Batch(run, chunk, dims, out_dims, randomness)
+        def batch_of(chunk: Sequence[Tensor]) -> _Batch:
+            devices = [each.device for each in chunk]
+            can_rewind = randomness == "same" and not (is_tracing() or any(map(is_capturing, devices)))
+            start = RandomState(devices) if can_rewind else None
+            run_group = lambda group: _Batch(run, group, dims, out_dims, randomness)
+            return _regrouped(*by_groups(run_group, chunk, dims, functorch.current_level() + 1, start))
+
         if chunk_size is None or size <= chunk_size:
             return (
                 _join([batch_of(tensors)])
@@ -242,7 +282,7 @@ def vmap(
             )
         chunks = zip(*(t.split(chunk_size, dim) for t, dim in zip(tensors, dims, strict=True)), strict=True)
         if randomness == "same":
-            batch_of = _repeating_draws(batch_of, tensors)
+            batch_of = _repeating_draws(batch_of, tensors)  # type: ignore[assignment]
         return (
             _join(list(map(batch_of, chunks)))
             if reduce is None

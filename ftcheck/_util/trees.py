@@ -1,5 +1,6 @@
 """Pytrees, as optree defines them plus torch's registered classes, with key paths for errors."""
 
+import numbers
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -190,6 +191,12 @@ class Flat:
             self.leaves, self.spec = _graft(self.spec, parts)
             self.indices = [i for i, leaf in enumerate(self.leaves) if isinstance(leaf, Tensor)]
         return self
+
+    def is_like(self, other: "Flat") -> bool:
+        """Whether they differ in nothing but their tensors, and objects that cannot be compared."""
+        pairs = zip(self.leaves, other.leaves, strict=False)
+        differs = any(a != b for a, b in pairs if isinstance(a, str | numbers.Number))
+        return self.spec == other.spec and self.indices == other.indices and not differs
 
     def drop_tensors(self) -> "Flat":
         """Let go of the tensors, where only the structure is needed later."""

@@ -5,6 +5,7 @@ A name that is gone fails the import. These tests are for names that stay and co
 
 import subprocess
 import sys
+import warnings
 import weakref
 
 import pytest
@@ -143,6 +144,12 @@ def armed_in_a_loop(_):
         loss.backward()
 
 
+def csr_under_grad(x):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        torch.func.grad(lambda x: (x.to_sparse_csr() @ x).sum())(x[0])
+
+
 FAILURES = {
     "ARMED_IN_A_LOOP": armed_in_a_loop,
     "HOOKS_REFUSED": beside_hooks,
@@ -153,6 +160,8 @@ FAILURES = {
     "RANDOM_UNDER_VMAP": torch.vmap(F.dropout),
     "NO_FORWARD_DERIVATIVE": lambda x: torch.func.jvp(lambda x: x.igamma(x), (x,), (x,)),
     "NO_STORAGE": torch.func.grad(lambda x: x.untyped_storage()),
+    "NO_DATA_POINTER": torch.func.grad(lambda x: x.detach().numpy()),
+    "NO_STRIDES": csr_under_grad,
     "NO_NUMPY": fake_numpy,
     "MODIFIED_IN_PLACE": lambda x: x.requires_grad_().exp().add_(1).sum().backward(),
 }

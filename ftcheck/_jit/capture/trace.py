@@ -20,7 +20,7 @@ from ftcheck._jit.randomness import GeneratorChecks
 from ftcheck._jit.signature import Meta
 from ftcheck._jit.state.watch import traced_by
 from ftcheck._program.program import Results
-from ftcheck._tape.scopes import CannotVerify
+from ftcheck._tape.scopes import CannotTrace
 from ftcheck._torch import tracing
 from ftcheck._torch.dispatch import Bare, below_user_modes
 from ftcheck._torch.functorch import down_to
@@ -96,8 +96,8 @@ class Trace:
         with LOCK, _no_collections(), tracing.outside_everything(), self.generators.checking():
             try:
                 self.module = tracing.trace(checked)
-            except CannotVerify as error:
-                raise RunAsIs(str(error), "Turn it off once it has passed.") from error
+            except CannotTrace as error:
+                raise RunAsIs(error.cause, error.advice) from error
             except Exception as error:
                 failure = self._failure or (None if isinstance(error, RematError) else blame.explained(error))
                 if failure is None or failure is error:

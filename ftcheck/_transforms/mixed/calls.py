@@ -67,7 +67,11 @@ def _name(func: Function) -> str:
     return str(getattr(func.__self__, "__name__", name) if name == "__get__" else name)  # type: ignore[attr-defined]
 
 
-class _CallMode(TorchFunctionMode):
+class SwapsTensors(TorchFunctionMode):
+    """A mode that puts stand-ins in place of tensors from outside."""
+
+
+class _CallMode(SwapsTensors):
     """Active inside the gradient's level, where whatever an op makes has that level or a later one."""
 
     def around(self, fn: Function) -> Function:
@@ -75,7 +79,7 @@ class _CallMode(TorchFunctionMode):
             self._level = functorch.current_level()
             with self:
                 result = flat_result(fn(*args, **kwargs), "output", "grad")
-                return result.rebuild(show_to_mixed_mode(result.tensors))
+                return result.rebuild(show_before_wrapping(result.tensors))
 
         return call
 
@@ -204,11 +208,11 @@ def is_in_mixed_mode() -> bool:
     return find_mode(_CallMode) is not None
 
 
-def _identity(tensors: list[Tensor]) -> list[Tensor]:
+def about_to_wrap(tensors: list[Tensor]) -> list[Tensor]:
     return tensors
 
 
-def show_to_mixed_mode(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Show mixed mode the tensors that a transform is about to wrap, which would hide them."""
+def show_before_wrapping(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Show a `SwapsTensors` the tensors that a transform is about to wrap, which would hide them."""
     tensors = [functorch.unwrap_dead(tensor) for tensor in tensors]
-    return list(handle_torch_function(_identity, tensors, tensors)) if is_in_mixed_mode() else tensors
+    return list(handle_torch_function(about_to_wrap, tensors, tensors)) if find_mode(SwapsTensors) else tensors

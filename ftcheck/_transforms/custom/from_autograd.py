@@ -1,0 +1,101 @@
+"""`from_autograd`: code that was written for plain autograd, under every transform."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+
+from ftcheck._program.call import call
+from ftcheck._tape.scopes import name_of
+from ftcheck._torch import functorch
+from ftcheck._torch.nodes import all_nodes, leaf_of
+from ftcheck._transforms.common import check_callable, wraps
+from ftcheck._transforms.custom.examples import Example, Examples
+from ftcheck._transforms.custom.graphs import ByAutograd, Graph
+from ftcheck._transforms.custom.levels import refuse_mixed_mode
+from ftcheck._util.trees import Flat, is_inexact
+from ftcheck.errors import RematError
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def from_autograd(fn: Callable[P, R]) -> Callable[P, R]:
+    """Let code that only plain autograd can run go under any transform.
+
+    That covers a custom Function whose `forward` takes `ctx`, a custom op with `register_autograd`, backward hooks,
+    `requires_grad_`, sparse matrices and `.numpy()`. `fn` runs once on plain tensors, or once for each example
+    under `vmap`, and every derivative comes from `torch.autograd.grad` on that run's graph.
+
+    Args:
+        fn: A function of pytrees, or a module. What it closes over is differentiated too.
+
+    Returns:
+        A function with the arguments of `fn`.
+
+    >>> from ftcheck import grad, vmap
+    >>> cube = from_autograd(lambda x: x**3 if x.detach().numpy() > 0 else -x)
+    >>> vmap(grad(cube))(torch.tensor([2.0, -1.0]))
+    tensor([12., -1.])
+    """
+    check_callable(fn, "from_autograd")
+
+    @wraps(fn)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        if not functorch.current_level():
+            return fn(*args, **kwargs)
+        refuse_mixed_mode(f"from_autograd of {name_of(fn)}")
+        return _call(fn, Flat((args, kwargs), "arguments"))
+
+    return wrapped
+
+
+def _call(fn: Callable[..., Any], arguments: Flat) -> Any:
+    def run(example: Example) -> Flat:
+        args, kwargs = arguments.rebuild(map(example.plain, arguments.tensors))
+        with torch.enable_grad():
+            output = Flat(fn(*args, **kwargs), "output").opened(is_inexact, "from_autograd")
+        output.leaves = list(map(example.swap, output.leaves))
+        return output
+
+    examples = Examples(run, [each.device for each in arguments.tensors], tracks=True)
+    output = examples.output()
+    leaves = [_leaves(example, flat.tensors) for example, flat in examples.runs]
+    inputs = {key: tensor for found in leaves for key, (tensor, _) in found.items()}
+    floats = [list(filter(is_inexact, flat.tensors)) for _, flat in examples.runs]
+    graphs = [
+        Graph([found[key][1] if key in found else _unused(tensor) for key, tensor in inputs.items()], results)
+        for found, results in zip(leaves, floats, strict=True)
+    ]
+
+    def reuse(given: Sequence[Tensor]) -> list[Tensor]:
+        return graphs[int(given[0]) if len(graphs) > 1 else 0].at(given[1:])
+
+    results = iter(call(ByAutograd(reuse), [examples.numbers(), *inputs.values()]) if floats[0] else ())
+    columns = zip(*(flat.tensors for _, flat in examples.runs), strict=True)
+    return output.rebuild(
+        [next(results) if is_inexact(each[0]) else examples.gathered(each) for each in columns]
+    )
+
+
+def _unused(tensor: Tensor) -> Tensor:
+    with functorch.down_to(0):
+        return torch.zeros((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
+
+
+def _leaves(example: Example, results: Sequence[Tensor]) -> dict[int, tuple[Tensor, Tensor]]:
+    """Each tensor that the results depend on, by its id, with what stands for it in their graph."""
+    pairs = {id(stand_in): (tensor, stand_in) for tensor, stand_in in example.stand_ins.values()}
+    found = {}
+    reached = (leaf_of(node) for node in all_nodes(results))
+    for leaf in (*reached, *(each for each in results if each.requires_grad and each.grad_fn is None)):
+        if leaf is not None and functorch.level_of(leaf) != -1:
+            raise RematError(
+                "from_autograd: fn hands a tensor that it closes over straight to a custom Function, where it "
+                "cannot be followed. Pass that tensor to fn as an argument, or put functional_call inside fn."
+            )
+        if leaf is not None and id(leaf) not in example.private:
+            tensor, stand_in = pairs.get(id(leaf), (leaf, leaf))
+            found[id(tensor)] = tensor, stand_in
+    return found

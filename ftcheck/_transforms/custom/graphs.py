@@ -1,0 +1,122 @@
+"""Plain autograd as the rules of a program, on a graph that was built once."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from itertools import compress
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ftcheck._program.function import ByReverse, Function
+from ftcheck._program.program import Batch, Mask, Program, merged
+from ftcheck._torch.autograd import custom_function_of
+from ftcheck._torch.nodes import all_nodes, is_an_error
+from ftcheck._util.trees import is_inexact
+from ftcheck.errors import RematError
+
+
+def gradients_of(
+    results: Sequence[Tensor], leaves: Sequence[Tensor], cotangents: Sequence[Tensor]
+) -> list[Tensor]:
+    """Zeros where there is no path. They have a graph if grad mode is on."""
+    pairs = [(y, g) for y, g in zip(results, cotangents, strict=True) if y.requires_grad]
+    wanted, found = tuple(each.requires_grad and bool(pairs) for each in leaves), ()
+    if any(wanted):
+        outputs, given = zip(*pairs, strict=True)
+        chosen = list(compress(leaves, wanted))
+        found = torch.autograd.grad(outputs, chosen, given, True, torch.is_grad_enabled(), allow_unused=True)  # type: ignore[assignment]
+    gradients = merged([None] * len(leaves), wanted, found)
+    return [torch.zeros_like(x) if g is None else g for x, g in zip(leaves, gradients, strict=True)]
+
+
+@contextmanager
+def opaque_backwards(results: Sequence[Tensor]) -> Iterator[list[str]]:
+    """Lists each custom backward that is given a cotangent with a graph, and returns a gradient with none."""
+    names: list[str] = []
+
+    def check(name: str, gradients: Sequence[Any], cotangents: Sequence[Any]) -> None:
+        is_cut = lambda each: each is not None and (not each.requires_grad or is_an_error(each.grad_fn))
+        if any(each is not None and each.requires_grad for each in cotangents) and any(map(is_cut, gradients)):
+            names.append(name)
+
+    with ExitStack() as exits:
+        for node in all_nodes(results):
+            if (cls := custom_function_of(node)) is not None and not cls.__module__.startswith("ftcheck."):
+                exits.enter_context(node.register_hook(lambda *args, name=cls.__name__: check(name, *args)))
+        yield names
+
+
+def refuse_opaque(name: str, transform: str) -> RematError:
+    return RematError(
+        f"{transform}: the backward of {name} cannot be differentiated, so there is only a first derivative, "
+        "in reverse mode. Use grad or vjp alone, or write that backward in torch ops."
+    )
+
+
+class Graph(NamedTuple):
+    """Results that autograd has computed from some leaves."""
+
+    leaves: Sequence[Tensor]
+    results: Sequence[Tensor]
+    opaque: Sequence[str] = ()  # the backwards that made them, and left no graph
+
+    def at(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """The results, as a function of tensors that equal the leaves. No Python of the user's runs again."""
+        return list(_Reuse.apply(lambda: self, *inputs))
+
+
+class _Reuse(torch.autograd.Function):
+    """Its backward is a backward pass in the graph, which is a graph in turn."""
+
+    @staticmethod
+    def forward(ctx: Any, graph: Callable[[], Graph], *inputs: Tensor) -> tuple[Tensor, ...]:
+        ctx.graph, ctx.inputs = graph(), inputs
+        ctx.set_materialize_grads(False)
+        return tuple(each.detach().clone() for each in ctx.graph.results)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        graph: Graph = ctx.graph
+        if graph.opaque:
+            raise refuse_opaque(graph.opaque[0], "from_autograd")
+        results = [y for y, g in zip(graph.results, cotangents, strict=True) if g is not None]
+        given = [each for each in cotangents if each is not None]
+        leaves = [each.detach().requires_grad_(torch.is_grad_enabled()) for each in given]
+        with opaque_backwards(results) as opaque:
+            gradients = gradients_of(results, graph.leaves, leaves)
+        return None, *Graph([*graph.leaves, *leaves], gradients, opaque).at([*ctx.inputs, *given])
+
+
+class ByAutograd(ByReverse):
+    """`batched` is a loop, `transposed` is `torch.autograd.grad`, and `tangent` is that twice."""
+
+    _primals = 0  # in a tangent program, how many inputs the first half of the results depends on
+
+    @staticmethod
+    def vjp(
+        fn: Function, inputs: Sequence[Tensor], mask: Mask, used: Mask | None
+    ) -> tuple[list[Tensor], Function]:
+        with torch.enable_grad():
+            chosen = [
+                x.clone() if x.requires_grad else x.detach().requires_grad_() for x in compress(inputs, mask)
+            ]
+            results = fn(merged(inputs, mask, chosen))
+        picked = list(compress(results, used or map(is_inexact, results)))
+        return results, lambda cotangents: gradients_of(picked, chosen, cotangents)
+
+    def tangent(self, mask: Mask) -> Program:
+        program: Any = super().tangent(mask)
+        program._primals = len(mask)  # noqa: SLF001
+        return program  # type: ignore[no-any-return]
+
+    def batched(self, batch: Batch) -> Program:
+        shared, only_tangents = set[int](), self._primals and not any(batch.mask[: self._primals])
+
+        def loop(inputs: Sequence[Tensor]) -> list[Tensor]:
+            examples = zip(*(each.unbind() for each in compress(inputs, batch.mask)), strict=True)
+            results = list(zip(*(self.fn(merged(inputs, batch.mask, each)) for each in examples), strict=True))
+            shared.update(range(len(results) // 2 if only_tangents else 0))
+            return [each[0] if i in shared else torch.stack(each) for i, each in enumerate(results)]
+
+        return type(self)(loop, shared)

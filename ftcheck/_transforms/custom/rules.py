@@ -1,0 +1,234 @@
+"""`custom_jvp` and `custom_vjp`."""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+from ftcheck._program.program import merged
+from ftcheck._tape.scopes import name_of
+from ftcheck._torch.compiler import graph_break
+from ftcheck._transforms.common import check_callable, derivative_leaves
+from ftcheck._transforms.custom import levels
+from ftcheck._transforms.custom.levels import Level
+from ftcheck._transforms.custom.plain import at_every_plain_order
+from ftcheck._util.trees import Flat, is_inexact
+from ftcheck.errors import RematError
+
+R = TypeVar("R")
+
+is_linearizing = ContextVar("is_linearizing", default=False)  # forward mode, by transposing a pullback
+
+
+class _Custom(Generic[R]):
+    """A function with a rule in place of its derivative."""
+
+    _define = ""
+
+    def __init__(self, fn: Callable[..., R]) -> None:
+        check_callable(fn, type(self).__name__)
+        functools.update_wrapper(self, fn, updated=())
+        self._fn, self._name = fn, f"{type(self).__name__} of {name_of(fn)}"
+        self._rule: Any = None
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else functools.partial(self, instance)
+
+    @graph_break
+    def __call__(self, *args: Any, **kwargs: Any) -> R:
+        if self._rule is None:
+            raise TypeError(f"{self._name} has no rule yet: call its {self._define} method first")
+        levels.refuse_mixed_mode(self._name)
+        return self._call(Flat(_positional(self._fn, args, kwargs, self._name), "args"))  # type: ignore[no-any-return]
+
+    def _call(self, args: Flat) -> Any:
+        if (level := levels.innermost(args.tensors)) is None:
+            return self._fn(*args.rebuild(args.tensors))
+        primals = args.rebuild(levels.stopped(each, level) for each in args.tensors)
+        changes = [levels.change_of(each, level) if is_inexact(each) else None for each in args.tensors]
+        output, results = self._apply(args, primals, changes, level)
+        levels.note_first_order(results, self._name)
+        if level == Level(0, False):
+            again = lambda tensors: Flat(self._call(Flat(args.rebuild(tensors), "args")), "output").tensors
+            results = at_every_plain_order(results, args.tensors, changes, again, self._name)
+            args.drop_tensors()
+        return output.rebuild(results)
+
+    def _apply(self, args: Flat, primals: Any, changes: list[Any], level: Level) -> tuple[Flat, list[Tensor]]:
+        raise NotImplementedError
+
+    def _pair(self, result: Any, what: str) -> tuple[Any, Any]:
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            raise TypeError(f"{self._name}: {what}, got {type(result).__name__}")
+        return result[0], result[1]
+
+    def _matching(self, flat: Flat, shapes: Sequence[torch.Size], tree: Any, name: str) -> list[Tensor | None]:
+        """What a rule's result has for each tensor of `flat`. None is zero."""
+        try:
+            leaves = flat.match(tree, name)
+        except ValueError as error:
+            raise TypeError(f"{self._name}: {error}") from None
+        for index, shape in zip(flat.indices, shapes, strict=True):
+            if (leaf := leaves[index]) is not None and not (isinstance(leaf, Tensor) and leaf.shape == shape):
+                got = (
+                    f"has shape {list(leaf.shape)}"
+                    if isinstance(leaf, Tensor)
+                    else f"is a {type(leaf).__name__}"
+                )
+                path = name + flat.path(index).removeprefix(flat.name)
+                raise TypeError(f"{self._name}: {path} {got}, but {flat.path(index)} has shape {list(shape)}")
+        return [leaves[index] for index in flat.indices]
+
+
+def _positional(fn: Callable[..., Any], args: Any, kwargs: Any, name: str) -> tuple[Any, ...]:
+    """A rule gets all arguments by position, defaults included."""
+    try:
+        bound = inspect.signature(fn).bind(*args, **kwargs)
+    except ValueError:  # a builtin has no signature
+        bound = inspect.signature(lambda *args: None).bind(*args, **kwargs)
+    bound.apply_defaults()
+    if kwargs.keys() & bound.kwargs.keys():
+        raise TypeError(f"{name}: its rule cannot be given the keyword-only argument {min(bound.kwargs)!r}")
+    return bound.args
+
+
+class custom_jvp(_Custom[R]):
+    """Give a function a forward derivative of your own. Reverse mode and higher orders follow from it.
+
+    Args:
+        fn: A function of pytrees. What it closes over is differentiated as usual.
+
+    Returns:
+        A function with the arguments of `fn`, and a `defjvp` method.
+
+    >>> from ftcheck import grad
+    >>> softplus = custom_jvp(lambda x: x.exp().log1p())
+    >>> _ = softplus.defjvp(lambda xs, ts: (softplus(*xs), xs[0].sigmoid() * ts[0]))
+    >>> grad(softplus)(torch.tensor(200.0))
+    tensor(1.)
+    """
+
+    _define = "defjvp"
+
+    def defjvp(self, rule: Callable[[Any, Any], tuple[R, Any]]) -> Callable[[Any, Any], tuple[R, Any]]:
+        """`rule(primals, tangents)` returns `(output, tangent)`, and is linear in the tangents. It also decorates."""
+        check_callable(rule, "defjvp", "rule")
+        self._rule = rule
+        return rule
+
+    def _apply(self, args: Flat, primals: Any, changes: list[Any], level: Level) -> tuple[Flat, list[Tensor]]:
+        returned = self._rule(primals, args.rebuild(changes, derivative_leaves(args)))
+        value, tangent = self._pair(returned, "its rule must return a pair (output, tangent)")
+        output = Flat(value, "output")
+        tangents = self._matching(output, [each.shape for each in output.tensors], tangent, "tangent")
+        return output, [
+            y if dy is None or not is_inexact(y) else y + levels.zeroed(dy).to(y.dtype)
+            for y, dy in zip(output.tensors, tangents, strict=True)
+        ]
+
+
+class custom_vjp(_Custom[R]):
+    """Give a function a reverse derivative of your own. It has no forward mode then.
+
+    Args:
+        fn: A function of pytrees. What it closes over is differentiated as usual.
+
+    Returns:
+        A function with the arguments of `fn`, and a `defvjp` method.
+
+    >>> from ftcheck import grad
+    >>> clip_gradient = custom_vjp(lambda x: x)
+    >>> clip_gradient.defvjp(lambda x: (x, None), lambda _, g: (g.clamp(-1, 1),))
+    >>> grad(lambda x: 5 * clip_gradient(x))(torch.tensor(2.0))
+    tensor(1.)
+    """
+
+    _define = "defvjp"
+
+    def defvjp(self, forward: Callable[..., tuple[R, Any]], backward: Callable[[Any, Any], Any]) -> None:
+        """`forward(*args)` returns `(output, residuals)`. `backward(residuals, cotangent)` returns a tuple with
+        a cotangent for each argument, where None is zero."""
+        check_callable(forward, "defvjp", "forward")
+        check_callable(backward, "defvjp", "backward")
+        self._rule = forward, backward
+
+    def _apply(self, args: Flat, primals: Any, changes: list[Any], level: Level) -> tuple[Flat, list[Tensor]]:
+        if level.is_forward or is_linearizing.get():
+            raise RematError(
+                f"{self._name} has no forward derivative, which jvp, hvp, hessian and linearize need. Give it a "
+                "custom_jvp, or use reverse mode alone, as in jacrev(jacrev(f))."
+            )
+        forward, backward = self._rule
+        value, saved = self._pair(forward(*primals), "forward must return a pair (output, residuals)")
+        output, residuals, shapes = (
+            Flat(value, "output"),
+            Flat(saved, "residuals"),
+            [x.shape for x in args.tensors],
+        )
+        inexact, moving = (
+            tuple(map(is_inexact, output.tensors)),
+            [i for i, x in enumerate(changes) if x is not None],
+        )
+        given, results, names = (
+            residuals.tensors,
+            output.tensors,
+            Flat(args.rebuild([_EMPTY] * len(shapes)), "args"),
+        )
+        residuals.drop_tensors(), output.drop_tensors()
+
+        def pull(saved: Sequence[Tensor], cotangents: Sequence[Tensor]) -> list[Tensor | None]:
+            cotangent = output.rebuild(
+                merged([None] * len(inexact), inexact, cotangents), derivative_leaves(output)
+            )
+            returned = backward(residuals.rebuild(saved), cotangent)
+            found = self._matching(
+                names, shapes, tuple(returned) if type(returned) is list else returned, "cotangents"
+            )
+            return [found[i] for i in moving]
+
+        floats = list(filter(is_inexact, results))
+        attached = _Pullback.apply(
+            _Box(pull, len(floats), len(given)), *floats, *given, *(changes[i] for i in moving)
+        )
+        return output, merged(results, inexact, attached)
+
+
+_EMPTY = torch.empty(0, device="meta")
+
+
+class _Box:
+    """Carries Python objects through `Function.apply`, which would take a container apart."""
+
+    def __init__(self, pull: Callable[..., list[Tensor | None]], results: int, residuals: int) -> None:
+        self.pull, self.results, self.residuals = pull, results, residuals
+
+
+class _Pullback(torch.autograd.Function):
+    """The identity on some results. At the level that follows the changes, it sends them the rule's cotangents."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(box: _Box, *tensors: Tensor) -> tuple[Tensor, ...]:
+        return tuple(each.clone() for each in tensors[: box.results])
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.box, *tensors = inputs
+        ctx.count = len(tensors) - ctx.box.results - ctx.box.residuals
+        ctx.save_for_backward(*tensors[ctx.box.results : len(tensors) - ctx.count])
+        ctx.save_for_forward(*tensors[ctx.box.results : len(tensors) - ctx.count])
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *tangents: Tensor) -> tuple[Tensor, ...]:
+        return tuple(each.clone() for each in tangents[: ctx.box.results])
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
+        is_its_level = any(ctx.needs_input_grad[-ctx.count :])
+        found = ctx.box.pull(ctx.saved_tensors, cotangents) if is_its_level else [None] * ctx.count
+        return None, *cotangents, *[None] * ctx.box.residuals, *found

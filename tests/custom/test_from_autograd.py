@@ -1,0 +1,140 @@
+"""Code that was written for plain autograd."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from lines import NESTS, disagreements, scalar_line, smooth_line, third_order_disagreements
+from support import assert_equal, logged, no_remat
+from torch import nn
+from torch.autograd.function import once_differentiable
+from torch.func import functional_call
+
+import ftcheck as ft
+
+pytestmark = pytest.mark.filterwarnings("ignore:Sparse", "ignore:Full backward hook", "ignore:jit")
+
+
+class Sine(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: ctx.save_for_backward(x) or x.sin())
+    backward = staticmethod(lambda ctx, g: g * ctx.saved_tensors[0].cos())
+
+
+@torch.library.custom_op("ftcheck_tests::sine", mutates_args=())
+def sine(x: torch.Tensor) -> torch.Tensor:
+    return x.sin()
+
+
+sine.register_autograd(Sine.backward, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs))
+hooked = nn.Identity()
+hooked.register_full_backward_hook(lambda *_: None)
+
+
+def force(x):
+    return torch.autograd.grad(-x.requires_grad_().cos().sum(), x, create_graph=True)[0]
+
+
+SINES = {
+    "Sine": Sine.apply,
+    "sine": lambda x: sine(x),
+    "backward hook": lambda x: hooked(x).sin(),
+    "requires_grad_": force,
+    "compressed sparse": lambda x: torch.eye(3).to_sparse_csr() @ x.sin(),
+    "numpy": lambda x: x.sin() * float(x.detach().numpy()[0] < 99),
+}
+
+
+@pytest.mark.parametrize("name", SINES)
+@pytest.mark.parametrize("wrap", [no_remat, ft.remat])
+def test_every_nest_with_a_closure(name, wrap, float64):
+    points = [torch.randn(3), torch.randn(3)]
+    fn = wrap(lambda x, scale: ft.from_autograd(lambda tree: [SINES[name](tree["x"] * scale)])({"x": x})[0])
+    line, (_, estimates) = (
+        scalar_line(ft.vmap(fn, (0, None)), [points[0][None], points[1]]),
+        smooth_line(lambda x, scale: (x * scale).sin(), [points[0][None], points[1]]),
+    )
+    assert disagreements(line, estimates, [nest for nest in NESTS if "mixed" not in nest]) == {}
+    assert name != "Sine" or third_order_disagreements(line) == {}
+
+
+@pytest.mark.parametrize("name", SINES)
+def test_without_it_the_error_names_the_line_and_the_way_out(name):
+    with pytest.raises(
+        ft.RematError, match=rf"test_from_autograd\.py.*{name}.*ftcheck\.from_autograd"
+    ) as caught:
+        ft.grad(lambda x: SINES[name](x * 2).sum())(torch.ones(3))
+    assert "checkpointing" not in str(caught.value)
+
+
+@pytest.mark.parametrize("form", ["outside", "inside"])
+def test_with_jit(form, float64):
+    fn, x = ft.from_autograd(lambda x: Sine.apply(x).sum()), torch.randn(3)
+    second = ft.jit(lambda x: ft.hvp(fn, x, x)) if form == "outside" else lambda x: ft.hvp(ft.jit(fn), x, x)
+    assert_equal(second(x), -x.sin() * x, 1e-12)
+
+
+def test_it_runs_once_and_finds_a_modules_parameters_however_they_are_given(float64):
+    class Model(nn.Module):
+        def __init__(self, wrap):
+            super().__init__()
+            self.linear, self.wrap = nn.Linear(3, 3), wrap
+
+        def forward(self, x):
+            return self.wrap(body := logged(lambda x: self.linear(x).sin()))(x).sum(), body.log
+
+    results, x = [], torch.randn(3)
+    for wrap in (ft.from_autograd, no_remat):
+        torch.manual_seed(1)
+        model = Model(wrap)
+        params = dict(model.named_parameters())
+        model.linear.weight.register_hook(lambda gradient: 2 * gradient)
+        hessian, log = ft.hessian(lambda p: functional_call(model, p, x), has_aux=True)(params)
+        ft.grad(lambda x: model(x)[0])(x).square().sum().backward()
+        results.append((hessian, log, [each.grad for each in model.parameters()]))
+    assert_equal(*results, 1e-12)
+
+
+def test_random_numbers_under_vmap():
+    fn, xs = ft.from_autograd(lambda x: x * torch.rand(())), torch.ones(3)
+    value, gradient = ft.vmap(ft.value_and_grad(fn), randomness="different")(xs)
+    assert torch.equal(value, gradient) and len(value.unique()) == 3
+    assert len(ft.vmap(fn, randomness="same")(xs).unique()) == 1
+    with pytest.raises(ft.RematError, match="randomness"):
+        ft.vmap(fn)(xs)
+
+
+@pytest.mark.parametrize("backward", [once_differentiable(Sine.backward), torch.no_grad()(Sine.backward)])
+def test_a_backward_that_cannot_be_differentiated_gives_one_derivative(backward):
+    fn, x = (
+        ft.from_autograd(type("Opaque", (Sine,), {"backward": staticmethod(backward)}).apply),
+        torch.tensor(0.5),
+    )
+    assert ft.grad(fn)(x) == x.cos()
+    for more in (ft.grad(ft.grad(fn)), ft.jacfwd(fn), lambda x: ft.linearize(fn, x)[1](x)):
+        with pytest.raises(ft.RematError, match="Opaque cannot be differentiated"):
+            more(x)
+
+
+@pytest.mark.parametrize("solver", ["odeint", "odeint_adjoint"])
+def test_torchdiffeq(solver, float64):
+    class Field(nn.Linear):
+        def forward(self, t, y):
+            return super().forward(y).tanh()
+
+    solve, field = getattr(pytest.importorskip("torchdiffeq"), solver), Field(2, 2)
+    loss, ys = lambda y: solve(field, y, torch.tensor([0.0, 1.0]))[-1].square().sum(), torch.randn(2, 2)
+    got = ft.vmap(ft.grad(ft.from_autograd(loss)))(ys)
+    assert_equal(got[1], torch.autograd.grad(loss(y := ys[1].clone().requires_grad_()), y)[0], 1e-10)
+    through_vmap = torch.autograd.grad(ft.vmap(ft.from_autograd(loss))(ys).sum(), field.weight)
+    assert_equal(through_vmap, torch.autograd.grad(sum(map(loss, ys)), field.weight), 1e-10)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_bloom():
+    transformers = pytest.importorskip("transformers")
+    config = transformers.BloomConfig(vocab_size=20, hidden_size=8, n_layer=1, n_head=2)
+    model, tokens = transformers.BloomForCausalLM(config).eval(), torch.randint(20, (2, 5))
+    params = {name: each.detach() for name, each in model.named_parameters()}
+    loss = lambda p, row: F.cross_entropy(functional_call(model, p, row[None]).logits[0], row)
+    got = ft.vmap(ft.grad(ft.from_autograd(loss)), (None, 0))(params, tokens)
+    want = torch.autograd.grad(loss(dict(model.named_parameters()), tokens[1]), list(model.parameters()))
+    assert_equal(tuple(each[1] for each in got.values()), want, 1e-5)

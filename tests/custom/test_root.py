@@ -1,0 +1,117 @@
+"""`custom_root` and its linear solvers."""
+
+import pytest
+import torch
+from lines import NESTS, disagreements, scalar_line, smooth_line, third_order_disagreements
+from measure import peak_bytes
+from support import assert_equal, leaf, no_remat
+from torch.autograd import gradgradcheck
+
+import ftcheck as ft
+
+
+def iterated(z, step, count=80):
+    for _ in range(count):
+        z = step(z)
+    return z
+
+
+def fixed_point(w, b, **options):
+    """Its Jacobian is not symmetric, and `b` is closed over."""
+    condition = lambda z, w: {"z": (w @ z["z"] + b).tanh() - z["z"]}
+    solver = lambda init, w: {"z": iterated(init["z"], lambda z: (w @ z + b).tanh())}
+    return ft.custom_root(condition, **options)(solver)({"z": torch.zeros(3)}, w)["z"]
+
+
+def unrolled(w, b):
+    return iterated(torch.zeros(3), lambda z: (w @ z + b).tanh())
+
+
+@pytest.mark.parametrize("wrap", [no_remat, ft.remat])
+def test_every_nest(wrap, device, float64):
+    points = [torch.randn(3, 3) / 4, torch.randn(3)]
+    line = scalar_line(wrap(fixed_point), points)
+    nests = [nest for nest in NESTS if "mixed" not in nest]
+    assert disagreements(line, smooth_line(unrolled, points)[1], nests) == {}
+    assert wrap is ft.remat or third_order_disagreements(line) == {}
+
+
+def test_plain_autograd_twice_and_not_three_times(float64):
+    w, b = (torch.randn(3, 3) / 4).requires_grad_(), leaf(3)
+    assert gradgradcheck(fixed_point, (w, b))
+    (slope,) = torch.autograd.grad(fixed_point(w, b).sum(), w, create_graph=True)
+    with pytest.raises(ft.RematError, match="this many derivatives"):
+        torch.autograd.grad(slope.sum(), w, create_graph=True)
+
+
+def test_under_jit_it_runs_as_it_is(float64):
+    w, b = torch.randn(3, 3) / 4, torch.randn(3)
+    with pytest.warns(UserWarning, match="custom_root iterates"):
+        assert_equal(ft.jit(ft.jacrev(fixed_point))(w, b), ft.jacrev(unrolled)(w, b), 1e-8)
+
+
+def test_scipy_under_vmap_with_a_closure_and_a_gradient_inside(float64):
+    optimize = pytest.importorskip("scipy.optimize")
+
+    def minimum(decay, target):
+        objective = lambda p, decay: (p - target).cosh().sum() + decay * p.square().sum()
+
+        @ft.custom_root(ft.grad(objective))
+        def solver(init, decay):
+            slope = lambda p: ft.grad(objective)(torch.tensor(p), decay).numpy()
+            return torch.tensor(optimize.fsolve(slope, init.numpy(), xtol=1e-12))
+
+        return solver(torch.zeros(2), decay).sum()
+
+    decay, targets = torch.tensor(0.5), torch.randn(3, 2)
+    got = ft.vmap(ft.grad(minimum, (0, 1)), (None, 0))(decay, targets)
+    slope = lambda d, t: (minimum(decay + d, targets[2] + t) - minimum(decay - d, targets[2] - t)) / 2e-6
+    assert_equal((got[0][2], got[1][2].sum()), (slope(1e-6, 0), slope(0, 1e-6)), 1e-5)
+
+
+def test_memory_does_not_depend_on_the_iterations():
+    def gradient(count):
+        root = ft.custom_root(lambda z, a: (z + a).tanh() / 2 - z)
+        solver = root(lambda z, a: iterated(z, lambda z: (z + a).tanh() / 2, count))
+        return lambda: ft.grad(lambda a: solver(torch.zeros_like(a), a).sum())(torch.ones(4096))
+
+    assert peak_bytes(gradient(200)) <= peak_bytes(gradient(30))
+
+
+SOLVERS = [
+    ft.LinearSolver(),
+    ft.LinearSolver("cg"),
+    ft.LinearSolver("neumann", step=0.2),
+    lambda matvec, b: torch.linalg.solve(torch.stack([matvec(e) for e in torch.eye(len(b))], 1), b),
+]
+
+
+@pytest.mark.parametrize("solve", SOLVERS)
+def test_each_solver_on_a_definite_system(solve, device, float64):
+    q = torch.linalg.qr(torch.randn(70, 70))[0]
+    a, b = q * torch.linspace(0.5, 5, 70) @ q.T, torch.randn(70)
+    solver = ft.custom_root(lambda x, b: a @ x - b, solve=solve)(lambda _, b: torch.linalg.solve(a, b))
+    assert_equal(ft.grad(lambda b: solver(None, b).sum())(b), torch.linalg.solve(a, torch.ones(70)), 1e-8)
+
+
+def test_gmres_restarts(float64):
+    a, b = torch.logspace(0, 3, 200).diag() + torch.randn(200, 200) / 50, torch.randn(200)
+    assert_equal(ft.LinearSolver()(a.__matmul__, b), torch.linalg.solve(a, b), 1e-7)
+
+
+@pytest.mark.parametrize("method", ["gmres", "cg", "neumann"])
+def test_a_solve_that_does_not_converge_raises_unless_its_count_is_fixed(method, float64):
+    w, b = torch.randn(3, 3) / 4, torch.randn(3)
+    gradient = lambda **options: ft.grad(
+        lambda w: fixed_point(w, b, solve=ft.LinearSolver(method, step=-1, **options)).sum()
+    )(w)
+    with pytest.raises(ft.RematError, match="relative residual of"):
+        gradient(max_iterations=1)
+    assert gradient(iterations=1).isfinite().all()
+
+
+def test_mistakes_are_named():
+    with pytest.raises(TypeError, match=r"shape \[2\] for solution"):
+        ft.custom_root(lambda y, a: y.sum())(lambda y, a: a)(None, torch.ones(2))
+    with pytest.raises(ValueError, match="method"):
+        ft.LinearSolver("lu")

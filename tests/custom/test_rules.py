@@ -1,0 +1,121 @@
+"""`custom_jvp` and `custom_vjp`."""
+
+import pytest
+import torch
+from lines import NESTS, THIRD_ORDER, disagreements, scalar_line, smooth_line, third_order_disagreements
+from support import assert_equal, leaf, no_remat
+from torch.autograd import forward_ad, gradcheck, gradgradcheck
+
+import ftcheck as ft
+
+NOT_MIXED = [nest for nest in NESTS if "mixed" not in nest]
+REVERSE = [nest for nest in NOT_MIXED if "jvp" not in nest and "pushed" not in nest]
+
+
+def by_jvp(tree, scale):
+    """sin(x * scale), where only the rule knows of the derivative for x, and `scale` is closed over."""
+    fn = ft.custom_jvp(lambda tree, label: {"y": (tree["x"].detach() * scale).sin(), "n": torch.tensor(1)})
+
+    @fn.defjvp
+    def rule(primals, tangents):
+        assert primals[1] == "label"
+        return fn(*primals), {"y": (primals[0]["x"] * scale).cos() * scale * tangents[0]["x"], "n": None}
+
+    return fn(tree, label="label")["y"]
+
+
+def by_vjp(tree, scale):
+    fn = ft.custom_vjp(lambda tree, count: (tree["x"].detach() * scale).sin())
+    forward = lambda tree, count: (fn(tree, count), {"x": tree["x"], "scale": scale})
+    fn.defvjp(forward, lambda r, g: ({"x": g * (r["x"] * r["scale"]).cos() * r["scale"]}, None))
+    return fn(tree, torch.tensor(3))
+
+
+@pytest.mark.parametrize("rule, nests", [(by_jvp, NOT_MIXED), (by_vjp, REVERSE)])
+@pytest.mark.parametrize("wrap", [no_remat, ft.remat, ft.vmap, ft.jit])
+@pytest.mark.filterwarnings("ignore:jit")
+def test_every_nest_over_pytrees_and_closures(rule, nests, wrap, device, float64):
+    points = [torch.randn(3), torch.randn(3)]
+    _, estimates = smooth_line(lambda x, scale: (x * scale).sin(), points)
+    line = scalar_line(wrap(lambda x, scale: rule({"x": x}, scale)), points)
+    assert disagreements(line, estimates, nests) == {}
+
+
+def test_third_order(float64):
+    line = scalar_line(lambda x, scale: by_jvp({"x": x}, scale), [torch.randn(3), torch.randn(3)])
+    assert THIRD_ORDER and third_order_disagreements(line) == {}
+
+
+@pytest.mark.parametrize("rule", [by_jvp, by_vjp])
+def test_plain_autograd_twice(rule, float64):
+    fn, given = lambda x, scale: rule({"x": x}, scale), (leaf(3), leaf(3))
+    assert gradcheck(fn, given) and gradgradcheck(fn, given)
+
+
+def test_bare_forward_mode():
+    x, scale = torch.randn(2, 3)
+    with forward_ad.dual_level():
+        tangent = forward_ad.unpack_dual(by_jvp({"x": forward_ad.make_dual(x, x)}, scale)).tangent
+    assert_equal(tangent, (x * scale).cos() * scale * x, 1e-6)
+
+
+def test_a_rule_need_not_be_the_true_derivative_or_linear():
+    through = ft.custom_jvp(torch.round)
+    through.defjvp(lambda primals, tangents: (through(*primals), tangents[0]))
+    assert_equal(ft.value_and_grad(lambda x: through(x) ** 2)(torch.tensor(1.7)), (torch.tensor(4.0),) * 2)
+    clip = ft.custom_vjp(lambda x: x)
+    clip.defvjp(lambda x: (x, None), lambda _, g: (g.clamp(-1, 1),))
+    assert ft.vmap(ft.grad(lambda x: clip(x) ** 2))(torch.tensor([0.25, 3.0])).tolist() == [0.5, 1]
+
+
+def test_a_method():
+    class Scaled(torch.nn.Module):
+        @ft.custom_jvp
+        def forward(self, x):
+            return x
+
+        forward.defjvp(lambda primals, tangents: (primals[1], 2 * tangents[1]))
+
+    assert ft.grad(Scaled())(torch.ones(())) == 2
+
+
+@pytest.mark.parametrize(
+    "nest", [lambda f, x: ft.jvp(f, (x,), (x,)), lambda f, x: ft.hvp(f, x, x), ft.linearize]
+)
+def test_forward_mode_through_a_custom_vjp_is_refused(nest):
+    with pytest.raises(ft.RematError, match="no forward derivative"):
+        nest(lambda x: by_vjp({"x": x}, 2.0).sum(), torch.ones(2))
+
+
+def test_orders_that_a_rule_cannot_count_are_refused():
+    fn = lambda x: by_jvp({"x": x}, 2.0).sum()
+    with pytest.raises(ft.RematError, match=r"ftcheck\.grad"):
+        ft.grad(lambda x: torch.autograd.grad(fn(x), x, create_graph=True)[0].sum())(torch.ones(2))
+    with pytest.raises(ft.RematError, match=r"ftcheck\.grad"):
+        torch.autograd.grad(ft.grad(fn)(x := leaf()).sum(), x, create_graph=True)
+    with pytest.raises(ft.RematError, match="symmetric"):
+        ft.grad(fn, mode="mixed")(leaf())
+
+
+@pytest.mark.parametrize(
+    "tangent, words",
+    [
+        ({"y": torch.ones(3)}, r"tangent\['y'\] has shape \[3\]"),
+        ({"z": torch.ones(2)}, "does not fit"),
+        ({"y": 1.0}, r"tangent\['y'\] is a float"),
+    ],
+)
+def test_a_wrong_tangent_is_named(tangent, words):
+    fn = ft.custom_jvp(lambda x: {"y": x})
+    with pytest.raises(TypeError, match="defjvp"):
+        fn(torch.ones(2))
+    fn.defjvp(lambda primals, _: (fn(*primals), tangent))
+    with pytest.raises(TypeError, match=words):
+        ft.jacrev(fn)(torch.ones(2))
+
+
+def test_a_wrong_cotangent_is_named():
+    fn = ft.custom_vjp(lambda tree: tree["x"])
+    fn.defvjp(lambda tree: (tree["x"], None), lambda _, g: ({"x": g.sum()},))
+    with pytest.raises(TypeError, match=r"cotangents\[0\]\['x'\] has shape \[\]"):
+        ft.grad(lambda x: fn({"x": x}).sum())(torch.ones(2))

@@ -2,6 +2,7 @@
 
 import clean_labels
 import hessian_eigenvalues
+import implicit_hyperparameters
 import learning_rate_schedule
 import maml
 import numpy as np
@@ -35,7 +36,11 @@ def test_hessian_eigenvalues():
     flat = torch.cat([params["w"].flatten(), params["b"]])
     dense = ft.hessian(lambda v: loss({"w": v[:12].view(4, 3), "b": v[12:]}))(flat)
     want = torch.linalg.eigvalsh(dense).flip(0)[:3]
-    np.testing.assert_allclose(hessian_eigenvalues.top_eigenvalues(loss, params, 3), want, rtol=1e-3)
+    product = hessian_eigenvalues.hessian(loss, params)
+    np.testing.assert_allclose(hessian_eigenvalues.top_eigenvalues(product, params, 3), want, rtol=1e-3)
+    linear = lambda p: x @ p["w"] + p["b"]  # so that the two matrices are one
+    product = hessian_eigenvalues.gauss_newton(linear, lambda y: y.tanh().square().sum(), params)
+    np.testing.assert_allclose(hessian_eigenvalues.top_eigenvalues(product, params, 3), want, rtol=1e-3)
     assert hessian_eigenvalues.main(width=8, depth=1, epochs=2)[0] > 0
 
 
@@ -47,3 +52,8 @@ def test_poisson():
 def test_private_training():
     accuracy, (summed, stacked) = private_training.main(width=32, steps=30, batch=128)
     assert accuracy > 0.5 and summed < stacked / 4
+
+
+def test_implicit_hyperparameters():
+    result = implicit_hyperparameters.main(steps=150, meta_steps=3)
+    assert result["saving"] > 5 and result["difference"] < 0.05 and result["gain"] > 0

@@ -24,7 +24,8 @@ class Recomputed(Program):
 
     def run(self, inputs: Sequence[Tensor]) -> Results:
         with hooks_removed(), torch.no_grad():
-            return list(self.fn([each.detach() for each in inputs]))
+            results = self.fn([each.detach() for each in inputs])
+            return [each.detach() if each.requires_grad else each for each in results]
 
     def batched(self, batch: Batch) -> Program:
         shared = set[int]()  # under `jacfwd` only the tangents have the batch, and the results must not gain it

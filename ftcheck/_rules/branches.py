@@ -1,4 +1,4 @@
-"""A branch on data under vmap: take it where all examples agree, and otherwise ask for the batch to be split."""
+"""A branch on data under vmap: take it where all examples agree, or else ask for the batch to be split."""
 
 from collections.abc import Callable, Collection, Sequence
 from typing import Any

@@ -56,8 +56,8 @@ class _Repeatable(Mode):
 
     def _refuse(self, what: str, advice: str) -> None:
         raise RematError(
-            f"vmap: the examples take different branches at {self._branch}, so fn must run again for each group. "
-            f"That would not be exact, since it {what} at {user_site()}. {advice} Or use torch.where."
+            f"vmap: the examples take different branches at {self._branch}, so fn must run again for each "
+            f"group. That is not exact, since it {what} at {user_site()}. {advice} Or use torch.where."
         )
 
 
@@ -99,8 +99,8 @@ def by_groups(
                 pending += _groups(indices, split, routing.questions - asked)
     if size >= 4 and 2 * len(done) > size:
         warnings.warn(
-            f"vmap: branches such as the one at {first} split {size} examples into {len(done)} groups, which is "
-            "no quicker than a loop. Use torch.where, or a fixed number of iterations.",
+            f"vmap: branches such as the one at {first} split {size} examples into {len(done)} groups, "
+            "which is no quicker than a loop. Use torch.where, or a fixed number of iterations.",
             stacklevel=1,
         )
     return results, torch.cat(done).argsort()

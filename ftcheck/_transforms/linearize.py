@@ -19,7 +19,7 @@ from ftcheck._util.trees import Flat
 def linearize(fn: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
     """Run `fn(*primals)` once, and get a function that multiplies tangents by its Jacobian.
 
-    That function transposes the pullback of `fn`. So it holds what a backward pass would, and `remat` bounds that.
+    That transposes the pullback of `fn`. So it holds what a backward pass would, and `remat` bounds that.
 
     Args:
         fn: A function from pytrees to a pytree.

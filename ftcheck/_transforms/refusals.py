@@ -39,8 +39,8 @@ _NEEDS_PLAIN_AUTOGRAD = {
     messages.NO_STRIDES: "a compressed sparse tensor",
 }
 _OWN_CHECKPOINTING = (
-    "This is a model's own gradient checkpointing. Turn it off, with disable_input_require_grads() too, and use "
-    "ftcheck.remat_modules."
+    "This is a model's own gradient checkpointing. Turn it off, with disable_input_require_grads() too, and "
+    "use ftcheck.remat_modules."
 )
 
 
@@ -55,7 +55,7 @@ def _for_plain_autograd(error: BaseException) -> str | None:
     if name == "BackwardHookFunction":
         what = "a module with a backward hook"
     elif name:
-        what = f"the custom Function or op {name.removeprefix('GeneratedBackwardFor_')}, which has no setup_context,"
+        what = f"the custom Function or op {name.removeprefix('GeneratedBackwardFor_')}"
     is_checkpointing = name == "CheckpointFunction" or any(
         "require_grad" in f.f_code.co_name for f, _ in own[-1:]
     )

@@ -25,10 +25,22 @@ def by_jvp(tree, scale):
 
 
 def by_vjp(tree, scale):
-    fn = ft.custom_vjp(lambda tree, count: (tree["x"].detach() * scale).sin())
-    forward = lambda tree, count: (fn(tree, count), {"x": tree["x"], "scale": scale})
-    fn.defvjp(forward, lambda r, g: ({"x": g * (r["x"] * r["scale"]).cos() * r["scale"]}, None))
-    return fn(tree, torch.tensor(3))
+    fn = ft.custom_vjp(lambda tree, scale, count: (tree["x"] * scale).detach().sin())
+    forward = lambda tree, scale, count: (fn(tree, scale, count), ((tree["x"] * scale).cos(), tree["x"], scale))
+    fn.defvjp(forward, lambda r, g: ({"x": g * r[0] * r[2]}, g * r[0] * r[1], None))
+    return fn(tree, scale * torch.ones_like(tree["x"]), torch.tensor(3))
+
+
+def test_a_custom_vjp_gives_what_it_closes_over_its_ordinary_derivative():
+    def fn(x, scale):
+        halved = ft.custom_vjp(lambda x: x * scale)
+        halved.defvjp(lambda x: (halved(x), None), lambda _, g: (g * scale / 2,))
+        return halved(x)
+
+    x, scale = torch.tensor(3.0), torch.tensor(4.0)
+    assert ft.grad(fn, (0, 1))(x, scale) == (2, 3) and ft.grad(ft.grad(fn), 1)(x, scale) == 0.5
+    with pytest.raises(ft.RematError, match="closes over"):
+        ft.grad(ft.grad(fn, 1))(x, scale)
 
 
 @pytest.mark.parametrize("rule, nests", [(by_jvp, NOT_MIXED), (by_vjp, REVERSE)])
@@ -88,7 +100,7 @@ def test_forward_mode_through_a_custom_vjp_is_refused(nest):
 
 
 def test_orders_that_a_rule_cannot_count_are_refused():
-    fn = lambda x: by_jvp({"x": x}, 2.0).sum()
+    fn = lambda x: by_jvp({"x": x}, 2.0).square().sum()
     with pytest.raises(ft.RematError, match=r"ftcheck\.grad"):
         ft.grad(lambda x: torch.autograd.grad(fn(x), x, create_graph=True)[0].sum())(torch.ones(2))
     with pytest.raises(ft.RematError, match=r"ftcheck\.grad"):

@@ -8,7 +8,7 @@ from torch.func import functional_call
 
 import ftcheck as ft
 
-pytestmark = pytest.mark.filterwarnings("ignore:There is a performance drop", "ignore:vmap: branches")
+pytestmark = pytest.mark.filterwarnings("ignore:There is a performance drop", "ignore:vmap")
 
 
 def newton(a):

@@ -39,8 +39,8 @@ def outside_all_transforms() -> Iterator[None]:
 class Example(SwapsTensors):
     """Swaps each tensor of a transform for this example's part of it, as a leaf of plain autograd.
 
-    Arguments are swapped beforehand, and what the code closes over is swapped as it is used. A transform that
-    starts inside reuses the numbers of the suspended levels, so its wrappers are known by the data that they hold.
+    Arguments are swapped beforehand, and what the code closes over is swapped as it is used. A transform
+    that starts inside reuses the numbers of the suspended levels, so its wrappers are known by their data.
     """
 
     def __init__(self, index: dict[int, int], moving: Callable[[Tensor], bool]) -> None:
@@ -95,7 +95,7 @@ class Example(SwapsTensors):
 
 
 class Examples(Generic[T]):
-    """`run(example)` for each example. Only the vmaps whose tensors it uses, or that ask for its draws, count."""
+    """`run(example)` for each example. Only the vmaps whose tensors it uses, or that want its draws, count."""
 
     def __init__(self, run: Callable[[Example], T], devices: Sequence[torch.device], *, tracks: bool) -> None:
         vmaps = functorch.vmap_levels()

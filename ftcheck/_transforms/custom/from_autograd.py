@@ -24,9 +24,9 @@ R = TypeVar("R")
 def from_autograd(fn: Callable[P, R]) -> Callable[P, R]:
     """Let code that only plain autograd can run go under any transform.
 
-    That covers a custom Function whose `forward` takes `ctx`, a custom op with `register_autograd`, backward hooks,
-    `requires_grad_`, sparse matrices and `.numpy()`. `fn` runs once on plain tensors, or once for each example
-    under `vmap`, and every derivative comes from `torch.autograd.grad` on that run's graph.
+    That covers a custom Function whose `forward` takes `ctx`, a custom op with `register_autograd`, backward
+    hooks, `requires_grad_`, sparse matrices and `.numpy()`. `fn` runs once on plain tensors, or once for each
+    example under `vmap`, and every derivative comes from `torch.autograd.grad` on that run's graph.
 
     Args:
         fn: A function of pytrees, or a module. What it closes over is differentiated too.

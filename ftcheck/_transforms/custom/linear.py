@@ -60,8 +60,8 @@ class LinearSolver:
         if self.iterations is None and not (residual := float((b - matvec(x)).norm())) <= 10 * tolerance:
             raise RematError(
                 f"custom_root: {self.method} left a relative residual of {residual:.2g}, above {tolerance:.2g}, "
-                f"within {count} iterations. The Jacobian of the optimality condition may be singular at this "
-                "solution. Otherwise pass solve=LinearSolver(...) with another method, tolerance or limit."
+                f"within {count} iterations. The Jacobian of the optimality condition may be singular at "
+                "this solution. Otherwise pass solve=LinearSolver(...) with another method or limit."
             )
         return x * size  # type: ignore[no-any-return]
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ftcheck._program.program import merged
 from ftcheck._torch import functorch
+from ftcheck._torch.autograd import graph_task_id
 from ftcheck._torch.dispatch import is_tracing
 from ftcheck._transforms.grad import vjp
 from ftcheck._util.trees import is_inexact
@@ -40,6 +41,7 @@ class _Again(torch.autograd.Function):
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         ctx.call = inputs[0]
         ctx.save_for_backward(*inputs[1:])
+        ctx.save_for_forward(*inputs[1:])
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Tensor) -> tuple[Tensor, ...]:
@@ -48,21 +50,23 @@ class _Again(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
         call: _Call = ctx.call
-        call.is_replaced = torch.is_grad_enabled() and any(ctx.needs_input_grad[call.count + 1 :])
-        if not call.is_replaced:
+        if not (torch.is_grad_enabled() and any(ctx.needs_input_grad[call.count + 1 :])):
             return None, *cotangents, *[None] * (len(ctx.needs_input_grad) - call.count - 1)
+        call.replaced_in = graph_task_id()
         return None, *cotangents, *call.gradients(ctx.saved_tensors, cotangents)
 
 
 class _Call:
     """One application of a rule. It holds no tensor."""
 
-    def __init__(self, again: Again, count: int, name: str) -> None:
+    def __init__(self, again: Again, count: int, name: str, can_repeat: bool) -> None:
         self.again, self.count, self.name = again, count, name
-        self.is_replaced, self.was_transformed = False, functorch.current_level() > 0
+        self.replaced_in = -1  # a backward pass
+        # What the rule closes over may go with the levels that are active now.
+        self.can_repeat = can_repeat and not functorch.current_level()
 
     def gradients(self, saved: Sequence[Tensor], cotangents: Sequence[Tensor]) -> list[Any]:
-        if self.was_transformed:  # what the rule closes over may have gone with those levels
+        if not self.can_repeat:
             refuse_more_orders(self.name)
         before, inputs = saved[: self.count], saved[self.count :]
         mask = tuple(each.requires_grad for each in inputs)
@@ -77,14 +81,21 @@ class _Call:
 
 
 def at_every_plain_order(
-    results: list[Tensor], inputs: Sequence[Tensor], changes: Sequence[Tensor | None], again: Again, name: str
+    results: list[Tensor],
+    inputs: Sequence[Tensor],
+    changes: Sequence[Tensor | None],
+    again: Again,
+    name: str,
+    can_repeat: bool,
 ) -> list[Tensor]:
     """`results` depend on `inputs` through `changes`. `again` computes them from other inputs."""
     inexact = tuple(map(is_inexact, results))
-    call = _Call(again, sum(inexact), name)
+    call = _Call(again, sum(inexact), name, can_repeat)
     for change in (functorch.data_of(each) for each in changes if each is not None):
         if change.grad_fn is not None:
-            change.grad_fn.register_hook(lambda gradients, _: (None,) if call.is_replaced else gradients)
+            change.grad_fn.register_hook(
+                lambda gradients, _: (None,) if call.replaced_in == graph_task_id() else gradients
+            )
     return (
         merged(results, inexact, _Again.apply(call, *compress(results, inexact), *inputs))
         if any(inexact)
@@ -114,7 +125,7 @@ class _Switch(torch.autograd.Function):
 
 
 def second_if_recorded(value: Tensor, refine: Callable[[Tensor], Tensor], name: str) -> Tensor:
-    """`value` is right for one derivative of plain autograd, and `refine(value)` for two. A third is refused."""
+    """`value` is right for one plain derivative, and `refine(value)` for two. A third is refused."""
 
     def guard(gradient: Tensor | None) -> None:
         if gradient is not None and gradient.grad_fn is not None:

@@ -1,7 +1,7 @@
 """`custom_root`: differentiate a solver's result through the condition that it satisfies.
 
 With `A` the Jacobian of the condition `F` at the solution, a step `y - inverse(A) F(y)` leaves the value of `y`
-alone, and makes one more order of its derivatives right. `A` is a constant, so there is one step for each level.
+alone, and makes one more order of its derivatives right. `A` is a constant, so each level takes one step.
 """
 
 import functools

@@ -20,6 +20,7 @@ from ftcheck._util.trees import Flat, is_inexact
 from ftcheck.errors import RematError
 
 R = TypeVar("R")
+Applied = tuple[Flat, list[Tensor], bool]
 
 is_linearizing = ContextVar("is_linearizing", default=False)  # forward mode, by transposing a pullback
 
@@ -50,15 +51,16 @@ class _Custom(Generic[R]):
             return self._fn(*args.rebuild(args.tensors))
         primals = args.rebuild(levels.stopped(each, level) for each in args.tensors)
         changes = [levels.change_of(each, level) if is_inexact(each) else None for each in args.tensors]
-        output, results = self._apply(args, primals, changes, level)
+        output, results, can_repeat = self._apply(args, primals, changes, level)
         levels.note_first_order(results, self._name)
         if level == Level(0, False):
             again = lambda tensors: Flat(self._call(Flat(args.rebuild(tensors), "args")), "output").tensors
-            results = at_every_plain_order(results, args.tensors, changes, again, self._name)
+            results = at_every_plain_order(results, args.tensors, changes, again, self._name, can_repeat)
             args.drop_tensors()
         return output.rebuild(results)
 
-    def _apply(self, args: Flat, primals: Any, changes: list[Any], level: Level) -> tuple[Flat, list[Tensor]]:
+    def _apply(self, args: Flat, primals: Any, changes: list[Any], level: Level) -> Applied:
+        """The output, its tensors with this level's derivative, and whether that level may take a second."""
         raise NotImplementedError
 
     def _pair(self, result: Any, what: str) -> tuple[Any, Any]:
@@ -115,20 +117,24 @@ class custom_jvp(_Custom[R]):
     _define = "defjvp"
 
     def defjvp(self, rule: Callable[[Any, Any], tuple[R, Any]]) -> Callable[[Any, Any], tuple[R, Any]]:
-        """`rule(primals, tangents)` returns `(output, tangent)`, and is linear in the tangents. It also decorates."""
+        """`rule(primals, tangents)` returns `(output, tangent)`, and is linear in the tangents."""
         check_callable(rule, "defjvp", "rule")
         self._rule = rule
         return rule
 
-    def _apply(self, args: Flat, primals: Any, changes: list[Any], level: Level) -> tuple[Flat, list[Tensor]]:
+    def _apply(self, args: Flat, primals: Any, changes: list[Any], level: Level) -> Applied:
         returned = self._rule(primals, args.rebuild(changes, derivative_leaves(args)))
         value, tangent = self._pair(returned, "its rule must return a pair (output, tangent)")
         output = Flat(value, "output")
         tangents = self._matching(output, [each.shape for each in output.tensors], tangent, "tangent")
-        return output, [
-            y if dy is None or not is_inexact(y) else y + levels.zeroed(dy).to(y.dtype)
-            for y, dy in zip(output.tensors, tangents, strict=True)
-        ]
+        return (
+            output,
+            [
+                y if dy is None or not is_inexact(y) else y + levels.zeroed(dy).to(y.dtype)
+                for y, dy in zip(output.tensors, tangents, strict=True)
+            ],
+            True,
+        )
 
 
 class custom_vjp(_Custom[R]):
@@ -156,11 +162,11 @@ class custom_vjp(_Custom[R]):
         check_callable(backward, "defvjp", "backward")
         self._rule = forward, backward
 
-    def _apply(self, args: Flat, primals: Any, changes: list[Any], level: Level) -> tuple[Flat, list[Tensor]]:
+    def _apply(self, args: Flat, primals: Any, changes: list[Any], level: Level) -> Applied:
         if level.is_forward or is_linearizing.get():
             raise RematError(
-                f"{self._name} has no forward derivative, which jvp, hvp, hessian and linearize need. Give it a "
-                "custom_jvp, or use reverse mode alone, as in jacrev(jacrev(f))."
+                f"{self._name} has no forward derivative, which jvp, hvp, hessian and linearize need. Give "
+                "it a custom_jvp, or use reverse mode alone, as in jacrev(jacrev(f))."
             )
         forward, backward = self._rule
         value, saved = self._pair(forward(*primals), "forward must return a pair (output, residuals)")
@@ -169,6 +175,12 @@ class custom_vjp(_Custom[R]):
             Flat(saved, "residuals"),
             [x.shape for x in args.tensors],
         )
+        closed_over = {each for tensor in output.tensors for each in levels.levels_of(tensor)}
+        if any(each > level for each in closed_over):
+            raise RematError(
+                f"{self._name} closes over a tensor that an inner transform differentiates, and its rule "
+                "cannot say how that derivative depends on the arguments. Pass that tensor as an argument."
+            )
         inexact, moving = (
             tuple(map(is_inexact, output.tensors)),
             [i for i, x in enumerate(changes) if x is not None],
@@ -194,7 +206,7 @@ class custom_vjp(_Custom[R]):
         attached = _Pullback.apply(
             _Box(pull, len(floats), len(given)), *floats, *given, *(changes[i] for i in moving)
         )
-        return output, merged(results, inexact, attached)
+        return output, merged(results, inexact, attached), level not in closed_over
 
 
 _EMPTY = torch.empty(0, device="meta")
@@ -208,7 +220,7 @@ class _Box:
 
 
 class _Pullback(torch.autograd.Function):
-    """The identity on some results. At the level that follows the changes, it sends them the rule's cotangents."""
+    """The identity on some results. The level that follows the changes gives them the rule's cotangents."""
 
     generate_vmap_rule = True
 

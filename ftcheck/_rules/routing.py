@@ -28,7 +28,16 @@ from ftcheck.errors import RematError
 Function = Callable[..., Any]
 
 _signature = cache(inspect.signature)
-_SUSPECTS = {*LAYERS, *CHOICES, *IN_PLACE, *CALLERS, *branches.QUESTIONS, torch.autograd.grad, Tensor.data_ptr}
+_SUSPECTS = {
+    *LAYERS,
+    *CHOICES,
+    *IN_PLACE,
+    *CALLERS,
+    *branches.QUESTIONS,
+    *branches.WRITES,
+    torch.autograd.grad,
+    Tensor.data_ptr,
+}
 _DEFAULT_OVERRIDES = Tensor.__torch_function__.__func__, nn.Parameter.__torch_function__  # type: ignore[attr-defined]
 _NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
 
@@ -45,6 +54,7 @@ class ExactLayers(TorchFunctionMode):
         self.grad_levels: set[int] = set()  # those whose pullback will run once, and not under a vmap
         self.lost_tangent = ""  # the first custom op that was given one
         self.splittable: set[int] = set()  # the levels of ftcheck's vmaps
+        self.written = branches.Written()
         self.questions = 0  # how often the function has asked for a tensor's value
         self.first_order_nodes: dict[Any, str] = {}  # of custom rules, with their names
         self.runs_twice = False  # the second time in forward mode, which must draw the same numbers
@@ -71,9 +81,11 @@ class ExactLayers(TorchFunctionMode):
         if func is torch.autograd.grad:
             self._check_order(args[0], args[1], kwargs)
             return func(*args, **kwargs)
+        if self.splittable and func in branches.WRITES and args:
+            self.written.note(args[0])
         if func in branches.QUESTIONS:
             self.questions += 1
-            result = branches.answer(func, args, self.splittable)
+            result = branches.answer(func, args, kwargs, self.splittable)
             return func(*args, **kwargs) if result is NotImplemented else result
         if func is Tensor.data_ptr:
             # An RNN leaves its weights alone if their addresses are equal. A wrapper has no address.
@@ -85,7 +97,8 @@ class ExactLayers(TorchFunctionMode):
         if func in CALLERS:
             with self:
                 return body_of(func)(*args, **kwargs)
-        pure = IN_PLACE.get(func, func)
+        if (pure := IN_PLACE.get(func, func)) not in CHOICES and pure not in LAYERS:
+            return func(*args, **kwargs)
         layer = CHOICES[pure](*args, **kwargs) if pure in CHOICES else LAYERS[pure]
         if layer is not None and pure is func:
             return self._route(func, layer, args, kwargs)

@@ -13,3 +13,4 @@ MODIFIED_IN_PLACE = "modified by an inplace operation"  # a saved tensor
 NO_STORAGE = "Cannot access storage of"  # a transform's wrapper, which the engine tries to record on a stream
 NO_DATA_POINTER = "Cannot access data pointer"  # of a transform's wrapper
 NO_STRIDES = "do not have strides"  # a CSR tensor that a transform wraps
+ESCAPED_VMAP = "escaped"  # a batched tensor that is used after its vmap

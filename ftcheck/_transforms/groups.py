@@ -3,7 +3,7 @@
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -12,6 +12,7 @@ from ftcheck._rules.branches import Split
 from ftcheck._rules.routing import exact_layers
 from ftcheck._tape.ops import rng
 from ftcheck._tape.ops.opclass import classify, targets_of
+from ftcheck._torch import ops
 from ftcheck._torch.dispatch import Bare, Mode, below_user_modes, no_torch_function, restore_math_bits
 from ftcheck._torch.ops import aten
 from ftcheck._torch.tensors import dense_tensors
@@ -34,15 +35,21 @@ class _Repeatable(Mode):
         op_class, kwargs = classify(op), kwargs or {}
         with no_torch_function():
             targets = dense_tensors(targets_of(op_class, args, kwargs)) if not op_class.view else ()
-            if "batch_norm" in str(op) and False in (each for each in args if type(each) is bool):
-                targets = ()  # not training
+            if targets and ops.named_arguments(op, args, kwargs).get("training") is False:
+                targets = []  # a norm's statistics
             if any(each.untyped_storage() not in self._own for each in targets):
-                self._refuse(
-                    "writes to an argument or to a tensor from outside", "Return the new value instead."
+                _refuse(
+                    self._branch,
+                    f"writes to an argument or to a tensor from outside at {user_site()}",
+                    "Return the new value instead.",
                 )
             has_generator = any(isinstance(each, torch.Generator) for each in (*args, *kwargs.values()))
             if op_class.random and rng.draws(op, args, kwargs) and not self._may_draw(has_generator):
-                self._refuse("draws random numbers", "Draw them outside the vmap, and pass them in.")
+                _refuse(
+                    self._branch,
+                    f"draws random numbers at {user_site()}",
+                    "Draw them outside the vmap, and pass them in.",
+                )
             output = op(*args, **kwargs)
             given = (
                 ()
@@ -54,11 +61,12 @@ class _Repeatable(Mode):
             )
         return output
 
-    def _refuse(self, what: str, advice: str) -> None:
-        raise RematError(
-            f"vmap: the examples take different branches at {self._branch}, so fn must run again for each "
-            f"group. That is not exact, since it {what} at {user_site()}. {advice} Or use torch.where."
-        )
+
+def _refuse(branch: Site, what: str, advice: str) -> NoReturn:
+    raise RematError(
+        f"vmap: the examples take different branches at {branch}, so fn must run again for each group. That "
+        f"is not exact, since it {what}. {advice} Or use torch.where."
+    )
 
 
 def by_groups(
@@ -70,7 +78,7 @@ def by_groups(
 ) -> tuple[list[T], Tensor | None]:
     """The result of each group, and where each example is among theirs. `start` is for `randomness="same"`."""
     with exact_layers() as routing:
-        asked = routing.questions
+        asked, writes = routing.questions, routing.written.count
         try:
             return [run(tensors)], None
         except Split as split:
@@ -78,6 +86,8 @@ def by_groups(
                 raise
             first, size = split.site, len(split.outcomes)
             pending = _groups(torch.arange(size, device="cpu"), split, routing.questions - asked)
+        if routing.written.any_since(writes):
+            _refuse(first, "writes to an argument or to a tensor from outside", "Return the new value.")
         results, done = [], []
         while pending:
             indices, site, prefix = pending.pop()

@@ -91,3 +91,17 @@ def explaining_streams() -> Iterator[None]:
             "outside that backward pass. Keep the function on one device and stream. Or use .backward() "
             'over mode="reverse" for the outer derivative, a loop for vmap, and chunk_size=1 for jacrev.'
         ) from error
+
+
+@contextmanager
+def explaining_escapes(name: str) -> Iterator[None]:
+    """Around a rule that runs in the backward pass."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not any(words in str(error) for words in (messages.ESCAPED_VMAP, "INTERNAL ASSERT")):
+            raise
+        raise RematError(
+            f"the backward of {name} may close over a tensor of a vmap that has ended. Return that tensor from "
+            "forward, as a residual."
+        ) from error

@@ -7,9 +7,13 @@ class holds no module, so copies are independent.
 
 import functools
 import inspect
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 from torch import nn
+
+from ftcheck._torch.tracing import MODULE_TABLES
 
 # Stands in for `forward(*args, **kwargs)`, where `args` starts with the module. It must hash and pickle.
 Caller = Any
@@ -81,3 +85,29 @@ def with_caller(module: nn.Module, caller: Caller) -> nn.Module:
     # Compiled and scripted modules have no `forward` to override.
     is_ordinary = inspect.isfunction(inspect.getattr_static(cls, "forward")) and "forward" not in vars(module)
     return _as_class(subclass(cls, caller, "forward" if is_ordinary else "__call__", False), module)
+
+
+@contextmanager
+def noting_tensors() -> Iterator[Callable[[], AbstractContextManager[None]]]:
+    """Note the parameters and buffers of each module that is called. The result puts them back for a moment."""
+    tables: dict[int, tuple[dict[str, Any], dict[str, Any]]] = {}
+
+    def note(module: nn.Module, _: object) -> None:
+        for each in module.modules() if id(vars(module)[MODULE_TABLES[0]]) not in tables else ():
+            for table in (vars(each)[name] for name in MODULE_TABLES):
+                tables[id(table)] = table, dict(table)
+
+    @contextmanager
+    def reinstated() -> Iterator[None]:
+        with ExitStack() as exits:
+            for table, then in tables.values():
+                exits.callback(table.update, dict(table))
+                table.update(then)
+            yield
+
+    with nn.modules.module.register_module_forward_pre_hook(note):
+        yield reinstated
+    # Only what `functional_call` has put back by now. Any later change is the user's, and is meant.
+    moved = lambda table, then: any(table.get(name) is not each for name, each in then.items())
+    for key in [key for key, pair in tables.items() if not moved(*pair)]:
+        del tables[key]

@@ -138,3 +138,36 @@ def test_bloom():
     got = ft.vmap(ft.grad(ft.from_autograd(loss)), (None, 0))(params, tokens)
     want = torch.autograd.grad(loss(dict(model.named_parameters()), tokens[1]), list(model.parameters()))
     assert_equal(tuple(each[1] for each in got.values()), want, 1e-5)
+
+
+def test_an_adjoint_method_sees_the_parameters_of_functional_call(float64):
+    torchdiffeq = pytest.importorskip("torchdiffeq")
+
+    class Flow(nn.Linear):
+        def forward(self, *args):
+            if len(args) == 2:
+                return super().forward(args[1]).tanh()
+            return args[2](self, args[0], args[1], **args[3])[-1].sum()
+
+    flow, given = Flow(2, 2), (torch.randn(2), torch.tensor([0.0, 1.0]))
+    params = {name: 2 * each.detach() for name, each in flow.named_parameters()}
+    adjoint = lambda p: (torchdiffeq.odeint_adjoint, {"adjoint_params": tuple(p.values())})
+    gradient = lambda how: ft.grad(ft.from_autograd(lambda p: functional_call(flow, p, (*given, *how(p)))))(
+        params
+    )
+    assert_equal(gradient(adjoint), gradient(lambda _: (torchdiffeq.odeint, {})), 1e-5)
+
+
+@pytest.mark.parametrize("nest", [lambda f, x: ft.jvp(f, (x,), (x,)), ft.linearize])
+def test_forward_mode_through_a_backward_that_clips_is_refused(nest):
+    class Clip(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+        backward = staticmethod(lambda ctx, g: g.clamp(-5, 5))
+
+    with pytest.raises(ft.RematError, match="not linear"):
+        nest(ft.from_autograd(Clip.apply), torch.ones(2))
+
+
+def test_a_vmap_that_splits_inside_on_a_closure():
+    x, branch = torch.tensor([1.0, -1.0, 2.0]), ft.vmap(lambda v: v * 2 if v > 0 else v * 3)
+    assert ft.grad(lambda x: ft.from_autograd(lambda: branch(x))().sum())(x).tolist() == [2, 3, 2]

@@ -115,3 +115,36 @@ def test_mistakes_are_named():
         ft.custom_root(lambda y, a: y.sum())(lambda y, a: a)(None, torch.ones(2))
     with pytest.raises(ValueError, match="method"):
         ft.LinearSolver("lu")
+
+
+def test_an_inner_backward_leaves_the_outer_gradients_alone(float64):
+    w, a = torch.tensor(2.0, requires_grad=True), torch.tensor([1.0, -3.0])
+
+    def solver(y, a):
+        optimizer = torch.optim.SGD([y.requires_grad_()], 0.25)
+        for _ in range(60):
+            optimizer.zero_grad()
+            ((y * w - a) ** 2 / 4).sum().backward()
+            optimizer.step()
+        return y
+
+    ft.custom_root(lambda y, a: y * w - a)(solver)(torch.zeros(2), a).sum().backward()
+    assert w.grad.item() == pytest.approx(0.5)
+
+
+@pytest.mark.parametrize("scale", [1e-25, 1, 1e20])
+def test_gmres_on_a_system_with_no_structure_at_any_scale(scale):
+    a, b = torch.eye(60).roll(1, 0) + torch.randn(60, 60) / 20, torch.randn(60)
+    assert_equal(ft.LinearSolver()(a.__matmul__, b * scale) / scale, torch.linalg.solve(a, b), 1e-3)
+
+
+@pytest.mark.parametrize("precision", ["autocast", "bfloat16"])
+def test_low_precision(precision):
+    w, b = torch.randn(8, 8) / 8, torch.randn(8)
+    layer = ft.custom_root(lambda z, w, b: (w @ z + b).tanh() - z)(
+        lambda z, w, b: iterated(z, lambda z: (w @ z + b).tanh().to(b.dtype))
+    )
+    gradient = lambda w, b: ft.grad(lambda w: layer(0 * b, w, b).sum())(w).float()
+    with torch.autocast("cpu", enabled=precision == "autocast"):
+        got = gradient(w, b) if precision == "autocast" else gradient(w.bfloat16(), b.bfloat16())
+    assert_equal(got, gradient(w, b), 0.05)

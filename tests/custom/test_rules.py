@@ -131,3 +131,28 @@ def test_a_wrong_cotangent_is_named():
     fn.defvjp(lambda tree: (tree["x"], None), lambda _, g: ({"x": g.sum()},))
     with pytest.raises(TypeError, match=r"cotangents\[0\]\['x'\] has shape \[\]"):
         ft.grad(lambda x: fn({"x": x}).sum())(torch.ones(2))
+
+
+def test_a_second_application_must_find_the_same_state():
+    alpha, weights = [1.0], [leaf(2)]
+    reverse = ft.custom_vjp(lambda x: x)
+    reverse.defvjp(lambda x: (x, alpha[0]), lambda alpha, g: (-alpha * g,))
+    scaled = ft.custom_jvp(lambda x: x * weights[0])
+    scaled.defjvp(lambda primals, tangents: (scaled(*primals), tangents[0] * weights[0]))
+    x = leaf(2)
+    results = [each(x).sum() for each in (reverse, scaled)]
+    alpha[0], weights[0] = 5.0, weights[0].detach().requires_grad_()
+    for result in results:
+        with pytest.raises(ft.RematError, match="other state"):
+            torch.autograd.grad(result, x, create_graph=True)
+
+
+def test_a_backward_may_branch_and_is_told_of_an_escaped_closure():
+    def fn(x, closes_over):
+        clip = ft.custom_vjp(lambda y: y)
+        clip.defvjp(lambda y: (y, None), lambda _, g: (g * x if closes_over else g / g.abs() if g > 1 else g,))
+        return 5 * clip(x)
+
+    assert ft.vmap(ft.grad(fn), (0, None))(torch.ones(2), False).tolist() == [1, 1]
+    with pytest.raises(ft.RematError, match="as a residual"):
+        ft.grad(lambda x: ft.vmap(fn, (0, None))(x, True).sum())(torch.ones(2))

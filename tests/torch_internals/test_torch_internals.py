@@ -150,6 +150,12 @@ def csr_under_grad(x):
         torch.func.grad(lambda x: (x.to_sparse_csr() @ x).sum())(x[0])
 
 
+def escaped(x):
+    leaked = []
+    torch.vmap(lambda row: leaked.append(row) or row)(x)
+    leaked[0].sin()
+
+
 FAILURES = {
     "ARMED_IN_A_LOOP": armed_in_a_loop,
     "HOOKS_REFUSED": beside_hooks,
@@ -162,6 +168,7 @@ FAILURES = {
     "NO_STORAGE": torch.func.grad(lambda x: x.untyped_storage()),
     "NO_DATA_POINTER": torch.func.grad(lambda x: x.detach().numpy()),
     "NO_STRIDES": csr_under_grad,
+    "ESCAPED_VMAP": escaped,
     "NO_NUMPY": fake_numpy,
     "MODIFIED_IN_PLACE": lambda x: x.requires_grad_().exp().add_(1).sum().backward(),
 }

@@ -47,6 +47,7 @@ def test_examples_that_agree_run_once_whatever_they_write():
     "fn, randomness, words",
     [
         (lambda x, state: x if state.add_(1) * x > 0 else -x, "error", "writes to"),
+        (lambda x, state: x if x * (state or state.add_(1)) > 0 else -x, "error", "writes to"),
         (lambda x, state: x.mul_(2) if x > 0 else x, "error", "writes to"),
         (lambda x, state: x if x + torch.rand(()) / 9 > 0 else -x, "different", "draws random"),
         (lambda x, state: (x, 1 if x > 0 else 2), "error", "constants"),

@@ -17,7 +17,7 @@ from ftcheck._torch.dispatch import is_tracing, no_torch_function
 from ftcheck._torch.nodes import sequence_number
 from ftcheck._torch.overrides import default_device, no_function_modes
 from ftcheck._transforms.custom.levels import levels_of
-from ftcheck._transforms.mixed.calls import SwapsTensors, about_to_wrap
+from ftcheck._transforms.mixed.calls import SwapsTensors, show_before_wrapping
 from ftcheck._util.state import RandomState
 from ftcheck._util.trees import Flat
 from ftcheck.errors import RematError
@@ -36,6 +36,12 @@ def outside_all_transforms() -> Iterator[None]:
                 yield
 
 
+def _renamed(tensor: Tensor) -> Tensor:
+    """Another object, since a suspended level may have wrapped this one too."""
+    with functorch.down_to(0):
+        return tensor.view_as(tensor) if tensor.layout == torch.strided else tensor.clone()
+
+
 class Example(SwapsTensors):
     """Swaps each tensor of a transform for this example's part of it, as a leaf of plain autograd.
 
@@ -48,6 +54,8 @@ class Example(SwapsTensors):
         self._index, self._moving, self._start = index, moving, next_sequence_number()
         self.stand_ins: dict[int, tuple[Tensor, Tensor]] = {}  # by id: the tensor, and its stand-in
         self.private = weakref.WeakValueDictionary[int, Tensor]()  # by id: what was made in here
+        self.gradients: dict[int, tuple[Tensor, Tensor | None]] = {}  # by id: an outer leaf, and its `.grad`
+        self._own: set[int] = set()  # the ids of the stand-ins
         self.mapped: set[int] = set()  # the vmap levels that it has met
 
     def plain(self, tensor: Tensor) -> Tensor:
@@ -59,6 +67,7 @@ class Example(SwapsTensors):
                     self.mapped.add(level := functorch.level_of(layer))
                     data = data.select(functorch.batch_dim(layer), self._index.get(level, 0))
                 self.stand_ins[id(tensor)] = tensor, data.detach().requires_grad_(self._moving(tensor))
+            self._own.add(id(self.stand_ins[id(tensor)][1]))
         return self.stand_ins[id(tensor)][1]
 
     def swap(self, leaf: Any) -> Any:
@@ -67,25 +76,21 @@ class Example(SwapsTensors):
         with no_torch_function():
             if functorch.level_of(leaf) != -1:
                 data = functorch.data_of(leaf)
-                is_theirs = id(data) not in self.private and not any(
-                    data is x for _, x in self.stand_ins.values()
-                )
+                is_theirs = id(data) not in self.private and id(data) not in self._own
             elif leaf.grad_fn is not None:
                 is_theirs = sequence_number(leaf.grad_fn) < self._start
             else:  # its hooks would run once for the graph in here, and once more outside
                 is_theirs = leaf.requires_grad and bool(hooks_of(leaf)) and id(leaf) not in self.private
+                if leaf.requires_grad and id(leaf) not in self.private and id(leaf) not in self.gradients:
+                    self.gradients[id(leaf)] = leaf, None if leaf.grad is None else leaf.grad.clone()
         return self.plain(leaf) if is_theirs and id(leaf) not in self._own else leaf
-
-    @property
-    def _own(self) -> set[int]:
-        return {id(stand_in) for _, stand_in in self.stand_ins.values()}
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         arguments: Any = tuple(args), kwargs or {}
         swapped: Any = optree.tree_map(self.swap, arguments)
         result = func(*swapped[0], **swapped[1])
-        if func is about_to_wrap:
-            result = [each if functorch.level_of(each) != -1 else each.clone() for each in result]
+        if func is show_before_wrapping:
+            result = [each if functorch.level_of(each) != -1 else _renamed(each) for each in result]
         given = {id(each) for each in optree.tree_leaves(swapped)}
         for each in optree.tree_leaves(result):
             if isinstance(each, Tensor) and id(each) not in given:

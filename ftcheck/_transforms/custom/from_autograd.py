@@ -14,6 +14,7 @@ from ftcheck._transforms.common import check_callable, wraps
 from ftcheck._transforms.custom.examples import Example, Examples
 from ftcheck._transforms.custom.graphs import ByAutograd, Graph
 from ftcheck._transforms.custom.levels import refuse_mixed_mode
+from ftcheck._util.modules import noting_tensors
 from ftcheck._util.trees import Flat, is_inexact
 from ftcheck.errors import RematError
 
@@ -29,7 +30,7 @@ def from_autograd(fn: Callable[P, R]) -> Callable[P, R]:
     example under `vmap`, and every derivative comes from `torch.autograd.grad` on that run's graph.
 
     Args:
-        fn: A function of pytrees, or a module. What it closes over is differentiated too.
+        fn: A function of pytrees. What it closes over is differentiated too.
 
     Returns:
         A function with the arguments of `fn`.
@@ -52,9 +53,11 @@ def from_autograd(fn: Callable[P, R]) -> Callable[P, R]:
 
 
 def _call(fn: Callable[..., Any], arguments: Flat) -> Any:
+    states: dict[Example, Any] = {}  # a custom backward may call a module again, as an adjoint method does
+
     def run(example: Example) -> Flat:
         args, kwargs = arguments.rebuild(map(example.plain, arguments.tensors))
-        with torch.enable_grad():
+        with torch.enable_grad(), noting_tensors() as states[example]:
             output = Flat(fn(*args, **kwargs), "output").opened(is_inexact, "from_autograd")
         output.leaves = list(map(example.swap, output.leaves))
         return output
@@ -65,8 +68,12 @@ def _call(fn: Callable[..., Any], arguments: Flat) -> Any:
     inputs = {key: tensor for found in leaves for key, (tensor, _) in found.items()}
     floats = [list(filter(is_inexact, flat.tensors)) for _, flat in examples.runs]
     graphs = [
-        Graph([found[key][1] if key in found else _unused(tensor) for key, tensor in inputs.items()], results)
-        for found, results in zip(leaves, floats, strict=True)
+        Graph(
+            [found[key][1] if key in found else _unused(tensor) for key, tensor in inputs.items()],
+            results,
+            states[example],
+        )
+        for found, results, (example, _) in zip(leaves, floats, examples.runs, strict=True)
     ]
 
     def reuse(given: Sequence[Tensor]) -> list[Tensor]:

@@ -1,7 +1,8 @@
 """Plain autograd as the rules of a program, on a graph that was built once."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from itertools import compress
 from typing import Any, NamedTuple
 
@@ -10,10 +11,14 @@ from torch import Tensor
 
 from ftcheck._program.function import ByReverse, Function
 from ftcheck._program.program import Batch, Mask, Program, merged
+from ftcheck._torch import functorch
 from ftcheck._torch.autograd import custom_function_of
+from ftcheck._torch.dispatch import Bare, is_tracing
 from ftcheck._torch.nodes import all_nodes, is_an_error
 from ftcheck._util.trees import is_inexact
 from ftcheck.errors import RematError
+
+_PROBE = -256.0  # a power of two, so that a linear pullback rounds alike
 
 
 def gradients_of(
@@ -30,6 +35,11 @@ def gradients_of(
     return [torch.zeros_like(x) if g is None else g for x, g in zip(leaves, gradients, strict=True)]
 
 
+def is_users(node: Any) -> bool:
+    """Whether it is the node of a custom Function that is not ftcheck's."""
+    return (cls := custom_function_of(node)) is not None and not cls.__module__.startswith("ftcheck.")
+
+
 @contextmanager
 def opaque_backwards(results: Sequence[Tensor]) -> Iterator[list[str]]:
     """Lists each custom backward that is given a cotangent with a graph, and returns a gradient with none."""
@@ -42,8 +52,8 @@ def opaque_backwards(results: Sequence[Tensor]) -> Iterator[list[str]]:
 
     with ExitStack() as exits:
         for node in all_nodes(results):
-            if (cls := custom_function_of(node)) is not None and not cls.__module__.startswith("ftcheck."):
-                exits.enter_context(node.register_hook(lambda *args, name=cls.__name__: check(name, *args)))
+            if is_users(node):
+                exits.enter_context(node.register_hook(partial(check, node.name().removesuffix("Backward"))))
         yield names
 
 
@@ -54,11 +64,30 @@ def refuse_opaque(name: str, transform: str) -> RematError:
     )
 
 
+def check_linear(pull: Function, cotangents: Sequence[Tensor], gradients: Sequence[Tensor], name: str) -> None:
+    """A tangent is the transpose of a pullback only if that is linear. One that clips is not."""
+    if is_tracing():
+        return
+    with torch.no_grad():
+        for got, once in zip(pull([each * _PROBE for each in cotangents]), gradients, strict=True):
+            error, size = (got / _PROBE - once).norm(), once.norm()
+            differs = functorch.data_of(
+                got.isfinite().all() & (error > torch.finfo(size.dtype).eps ** 0.5 * size)
+            )
+            with Bare():
+                if differs.any():
+                    raise RematError(
+                        f"{name}: a custom backward or a hook in fn is not linear in its cotangent, so fn "
+                        "has no forward derivative. Use reverse mode alone."
+                    )
+
+
 class Graph(NamedTuple):
     """Results that autograd has computed from some leaves."""
 
     leaves: Sequence[Tensor]
     results: Sequence[Tensor]
+    state: Callable[[], AbstractContextManager[None]]  # that of the forward pass
     opaque: Sequence[str] = ()  # the backwards that made them, and left no graph
 
     def at(self, inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -83,9 +112,9 @@ class _Reuse(torch.autograd.Function):
         results = [y for y, g in zip(graph.results, cotangents, strict=True) if g is not None]
         given = [each for each in cotangents if each is not None]
         leaves = [each.detach().requires_grad_(torch.is_grad_enabled()) for each in given]
-        with opaque_backwards(results) as opaque:
+        with graph.state(), opaque_backwards(results) as opaque:
             gradients = gradients_of(results, graph.leaves, leaves)
-        return None, *Graph([*graph.leaves, *leaves], gradients, opaque).at([*ctx.inputs, *given])
+        return None, *Graph([*graph.leaves, *leaves], gradients, graph.state, opaque).at([*ctx.inputs, *given])
 
 
 class ByAutograd(ByReverse):
@@ -104,6 +133,16 @@ class ByAutograd(ByReverse):
             results = fn(merged(inputs, mask, chosen))
         picked = list(compress(results, used or map(is_inexact, results)))
         return results, lambda cotangents: gradients_of(picked, chosen, cotangents)
+
+    def push(
+        self, inputs: Sequence[Tensor], mask: Mask, tangents: list[Tensor]
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        pushed = super().push(inputs, mask, tangents)
+        with torch.no_grad():
+            results, pull = self.vjp(self.fn, inputs, mask, None)
+            ones = [torch.ones_like(each) for each in results if is_inexact(each)]
+            check_linear(pull, ones, pull(ones), "from_autograd")
+        return pushed
 
     def tangent(self, mask: Mask) -> Program:
         program: Any = super().tangent(mask)

@@ -8,13 +8,14 @@ from typing import Literal, get_args
 import torch
 from torch import Tensor
 
+from ftcheck._rules.forms.precision import wide
 from ftcheck._transforms.common import is_int
 from ftcheck.errors import RematError
 
 Matvec = Callable[[Tensor], Tensor]
 Method = Literal["gmres", "cg", "neumann"]
 
-_RESTART = 50  # GMRES holds this many vectors
+_BASIS, _FEWEST_VECTORS = 2**22, 50  # GMRES restarts when it holds this many elements, and vectors
 
 
 @dataclass(frozen=True)
@@ -22,10 +23,10 @@ class LinearSolver:
     """How `custom_root` solves its linear systems.
 
     Args:
-        method: "gmres" is right for any invertible system. "cg", conjugate gradient, holds fewer vectors, and
+        method: "gmres" needs no symmetry. "cg", conjugate gradient, holds fewer vectors, and
             needs a symmetric and definite one. "neumann" repeats `x += step * (b - A x)`.
-        tolerance: The residual to reach, relative to the right-hand side. The default is 1e-10 in float64, and
-            1e-5 otherwise.
+        tolerance: The residual to reach, relative to the right-hand side. The default is 1e-10 in float64,
+            1e-5 in float32, and the rounding error in half precision.
         max_iterations: If it takes more products than this, `RematError` gives the residual.
         iterations: Take this many, and accept the result. The derivative is then an approximation.
         step: For "neumann". Use the inner learning rate for a gradient, and -1 for a fixed point `f(z) - z`.
@@ -50,40 +51,30 @@ class LinearSolver:
             raise ValueError(f"LinearSolver: tolerance must be positive, got {self.tolerance!r}")
 
     def __call__(self, matvec: Matvec, b: Tensor) -> Tensor:
-        size = float(b.norm())
-        if size == 0 or not math.isfinite(size):
-            return b * size
-        b, count = b / size, self.iterations or self.max_iterations
-        tolerance = self.tolerance or (1e-10 if b.dtype is torch.float64 else 1e-5)
-        x = getattr(self, f"_{self.method}")(matvec, b, tolerance, count)
-        # A recurrence's own residual drifts from the true one, which rounding keeps somewhat higher.
-        if self.iterations is None and not (residual := float((b - matvec(x)).norm())) <= 10 * tolerance:
-            raise RematError(
-                f"custom_root: {self.method} left a relative residual of {residual:.2g}, above {tolerance:.2g}, "
-                f"within {count} iterations. The Jacobian of the optimality condition may be singular at "
-                "this solution. Otherwise pass solve=LinearSolver(...) with another method or limit."
-            )
-        return x * size  # type: ignore[no-any-return]
+        if (largest := float(b.abs().max())) == 0 or not math.isfinite(largest):
+            return b * largest
+        dtype, eps, scaled = b.dtype, torch.finfo(b.dtype).eps, wide(b / largest)
+        size, count = scaled.norm(), self.iterations or self.max_iterations
+        unit, product = scaled / size, lambda x: wide(matvec(x.to(dtype)))
+        tolerance = self.tolerance or (1e-10 if dtype is torch.float64 else max(1e-5, eps))
+        x: Tensor = getattr(self, f"_{self.method}")(product, unit, tolerance, count)
+        if self.iterations is None:
+            # A recurrence's own residual drifts from the true one, which rounding keeps somewhat higher.
+            residual = float((unit - product(x)).norm())
+            if not residual <= 10 * tolerance + min(10 * eps * float(product(unit).norm() * x.norm()), 1e-2):
+                raise RematError(
+                    f"custom_root: {self.method} stopped at a relative residual of {residual:.2g}, with a "
+                    f"tolerance of {tolerance:.2g} and at most {count} iterations. The optimality condition "
+                    "may be singular or random. Otherwise pass solve=LinearSolver(...) with other settings."
+                )
+        return x.mul(size).mul(largest).to(dtype)
 
     def _gmres(self, matvec: Matvec, b: Tensor, tolerance: float, count: int) -> Tensor:
         x, residual, before = torch.zeros_like(b), b, math.inf
+        restart = min(max(_FEWEST_VECTORS, _BASIS // len(b)), len(b))
         while count > 0 and tolerance < (size := float(residual.norm())) < before:
-            steps = min(_RESTART, count, len(b))
-            basis, hessenberg = b.new_zeros(steps + 1, len(b)), torch.zeros(steps + 1, steps, **_ON_THE_HOST)
-            basis[0], target = residual / size, size * torch.eye(steps + 1, 1, **_ON_THE_HOST)
-            for k in range(1, steps + 1):
-                new = matvec(basis[k - 1])
-                for _ in range(2):  # once is not orthogonal enough
-                    new = new - (overlaps := basis[:k] @ new) @ basis[:k]
-                    hessenberg[:k, k - 1] += overlaps.cpu()
-                hessenberg[k, k - 1] = length = float(new.norm())
-                if not math.isfinite(length):
-                    return b * math.nan
-                weights = torch.linalg.lstsq(hessenberg[: k + 1, :k], target[: k + 1], driver="gelsd")[0]
-                if length == 0 or (hessenberg[: k + 1, :k] @ weights - target[: k + 1]).norm() <= tolerance:
-                    break
-                basis[k] = new / length
-            x, count, before = x + weights[:, 0].to(b) @ basis[:k], count - k, size
+            step, steps = _arnoldi(matvec, residual / size, tolerance / size, min(restart, count))
+            x, count, before = x + size * step, count - steps, size
             residual = b - matvec(x) if count else residual
         return x
 
@@ -108,4 +99,28 @@ class LinearSolver:
         return x
 
 
-_ON_THE_HOST: dict = {"dtype": torch.float64, "device": "cpu"}  # type: ignore[type-arg]
+def _arnoldi(matvec: Matvec, b: Tensor, tolerance: float, most: int) -> tuple[Tensor, int]:
+    """The best solution in the Krylov space of a unit `b`, and its dimension, by Givens rotations."""
+    basis, target = b[None], [1.0]
+    columns: list[list[float]] = []
+    rotations: list[tuple[float, float]] = []
+    while len(columns) < most and abs(target[-1]) > tolerance:
+        new = matvec(basis[-1])
+        new = new - (first := basis @ new) @ basis
+        new = new - (second := basis @ new) @ basis  # once is not orthogonal enough
+        column, length = (first + second).tolist(), float(new.norm())
+        for i, (cos, sin) in enumerate(rotations):
+            column[i : i + 2] = cos * column[i] + sin * column[i + 1], cos * column[i + 1] - sin * column[i]
+        if not (pivot := math.hypot(column[-1], length)) > 0:
+            break
+        rotations.append((column[-1] / pivot, length / pivot))
+        target[-1:] = rotations[-1][0] * target[-1], -rotations[-1][1] * target[-1]
+        columns.append([*column[:-1], pivot])
+        basis = torch.cat([basis, new[None] / (length or 1)])
+    weights = target[:-1]
+    for i in reversed(range(len(columns))):
+        weights[i] /= columns[i][i]
+        weights[:i] = [
+            weight - weights[i] * above for weight, above in zip(weights[:i], columns[i], strict=False)
+        ]
+    return b.new_tensor(weights) @ basis[: len(weights)], max(len(weights), 1)

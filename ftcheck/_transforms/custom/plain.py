@@ -4,6 +4,7 @@ So if a backward pass is recorded, the rule is applied again there, to tensors t
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import compress
 from typing import Any, NoReturn
 
@@ -12,8 +13,9 @@ from torch import Tensor
 
 from ftcheck._program.program import merged
 from ftcheck._torch import functorch
-from ftcheck._torch.autograd import graph_task_id
+from ftcheck._torch.autograd import graph_task_id, next_sequence_number
 from ftcheck._torch.dispatch import is_tracing
+from ftcheck._torch.nodes import leaf_of, sequence_number
 from ftcheck._transforms.grad import vjp
 from ftcheck._util.trees import is_inexact
 from ftcheck.errors import RematError
@@ -25,6 +27,32 @@ def refuse_more_orders(name: str) -> NoReturn:
     raise RematError(
         f"{name} cannot give this many derivatives to torch.autograd with create_graph=True. Take all but the "
         "outermost with ftcheck.grad or ftcheck.vjp."
+    )
+
+
+def _is_alike(a: Tensor, b: Tensor) -> bool:
+    return is_tracing() or bool(
+        (a - b).norm() <= torch.finfo(a.dtype).eps ** 0.5 * b.norm() or not b.isfinite().all()
+    )
+
+
+def _sources(tensors: Sequence[Tensor], start: int) -> set[Any]:
+    """The autograd nodes from before `start` that they were computed from."""
+    found, seen, stack = set(), set(), [each.grad_fn for each in tensors]
+    while stack:
+        if (node := stack.pop()) is not None and node not in seen:
+            seen.add(node)
+            if leaf_of(node) is not None or sequence_number(node) < start:
+                found.add(node)
+            else:
+                stack += [after for after, _ in node.next_functions]
+    return found
+
+
+def _refuse_changed(name: str) -> NoReturn:
+    raise RematError(
+        f"with create_graph=True, {name} runs again in the backward pass, and there it found other state or "
+        "other random numbers. Pass those as arguments, or take this derivative with ftcheck.grad."
     )
 
 
@@ -57,13 +85,14 @@ class _Again(torch.autograd.Function):
 
 
 class _Call:
-    """One application of a rule. It holds no tensor."""
+    """One application of a rule."""
 
-    def __init__(self, again: Again, count: int, name: str, can_repeat: bool) -> None:
-        self.again, self.count, self.name = again, count, name
+    def __init__(self, again: Again, count: int, name: str, start: int | None) -> None:
+        self.again, self.count, self.name, self.start = again, count, name, start or 0
+        self.expected: dict[int, Tensor] = {}
         self.replaced_in = -1  # a backward pass
         # What the rule closes over may go with the levels that are active now.
-        self.can_repeat = can_repeat and not functorch.current_level()
+        self.can_repeat = start is not None and not functorch.current_level()
 
     def gradients(self, saved: Sequence[Tensor], cotangents: Sequence[Tensor]) -> list[Any]:
         if not self.can_repeat:
@@ -71,13 +100,25 @@ class _Call:
         before, inputs = saved[: self.count], saved[self.count :]
         mask = tuple(each.requires_grad for each in inputs)
         fn = lambda *chosen: list(filter(is_inexact, self.again(merged(inputs, mask, chosen))))
+        start = next_sequence_number()
         results, pullback = vjp(fn, *compress(inputs, mask))
-        is_alike = lambda a, b: torch.allclose(a, b, 64 * torch.finfo(a.dtype).eps, equal_nan=True)
-        if not (is_tracing() or all(map(is_alike, before, results))):
-            raise RematError(
-                f"{self.name} gave another result in the backward pass. Pass its state as arguments."
-            )
-        return merged([None] * len(inputs), mask, pullback(list(cotangents)))
+        is_same = _sources(before, self.start) <= _sources(results, start) and all(
+            map(_is_alike, before, results)
+        )
+        if not is_same:
+            _refuse_changed(self.name)
+        gradients = merged([None] * len(inputs), mask, pullback(list(cotangents)))
+        self.expected = {i: each.detach() for i, each in enumerate(gradients) if each is not None}
+        return gradients
+
+    def replace(self, position: int, gradients: Sequence[Tensor | None], _: object) -> Any:
+        """A hook on the first application's gradient for one input, which the second must have matched."""
+        if self.replaced_in != graph_task_id():
+            return gradients
+        first, second = gradients[0], self.expected.pop(position, None)
+        if first is not None and second is not None and not _is_alike(first, second):
+            _refuse_changed(self.name)
+        return (None,)
 
 
 def at_every_plain_order(
@@ -86,16 +127,17 @@ def at_every_plain_order(
     changes: Sequence[Tensor | None],
     again: Again,
     name: str,
-    can_repeat: bool,
+    start: int | None,
 ) -> list[Tensor]:
-    """`results` depend on `inputs` through `changes`. `again` computes them from other inputs."""
+    """`results` depend on `inputs` through `changes`. `again` computes them from other inputs.
+
+    `start` is the sequence number before the rule ran, or None if a second derivative would not be exact.
+    """
     inexact = tuple(map(is_inexact, results))
-    call = _Call(again, sum(inexact), name, can_repeat)
-    for change in (functorch.data_of(each) for each in changes if each is not None):
-        if change.grad_fn is not None:
-            change.grad_fn.register_hook(
-                lambda gradients, _: (None,) if call.replaced_in == graph_task_id() else gradients
-            )
+    call = _Call(again, sum(inexact), name, start)
+    for position, change in enumerate(changes):
+        if change is not None and (node := functorch.data_of(change).grad_fn) is not None:
+            node.register_hook(partial(call.replace, position))
     return (
         merged(results, inexact, _Again.apply(call, *compress(results, inexact), *inputs))
         if any(inexact)

@@ -6,7 +6,6 @@ alone, and makes one more order of its derivatives right. `A` is a constant, so 
 
 import functools
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Any, TypeVar
 
 import torch
@@ -14,9 +13,10 @@ from torch import Tensor
 
 from ftcheck._program.call import call
 from ftcheck._program.program import Mask, merged
+from ftcheck._rules.forms.precision import without_autocast
 from ftcheck._tape.scopes import CannotTrace
 from ftcheck._torch.autograd import hooks_removed, set_forward_grad_enabled
-from ftcheck._torch.dispatch import is_tracing
+from ftcheck._torch.dispatch import is_tracing, no_torch_function
 from ftcheck._transforms.common import check_callable, wraps
 from ftcheck._transforms.custom import levels
 from ftcheck._transforms.custom.examples import Example, Examples
@@ -37,7 +37,8 @@ def custom_root(optimality: Callable[..., Any], *, solve: Solve = _DEFAULT) -> C
 
     Args:
         optimality: `optimality(solution, *args)` is zero at a solution, and has the solution's structure. The
-            derivative reaches `args`, and whatever this function closes over.
+            derivative reaches `args`, and whatever this function closes over. It runs several times, so it
+            must have no side effects or random numbers.
         solve: A `LinearSolver`, or your own `solve(matvec, b)` on flat tensors.
 
     Returns:
@@ -79,12 +80,23 @@ def _run(solver: Callable[..., Any], arguments: Flat) -> Flat:
         solution = Flat(solver(start.rebuild(x.clone() for x in start.tensors), *args, **kwargs), "solution")
         return Flat(solution.rebuild(each.detach() for each in solution.tensors), "solution")
 
-    with suppress(RuntimeError), torch.no_grad(), set_forward_grad_enabled(False):
-        return on([each.detach() for each in arguments.tensors])
+    try:
+        with torch.no_grad(), set_forward_grad_enabled(False):
+            return on([each.detach() for each in arguments.tensors])
+    except RuntimeError as error:
+        if isinstance(error, torch.OutOfMemoryError):
+            raise
 
     def run(example: Example) -> Flat:
         with torch.enable_grad():
-            return on(list(map(example.plain, arguments.tensors)))
+            solution = on(list(map(example.plain, arguments.tensors)))
+        with no_torch_function():
+            for (
+                leaf,
+                gradient,
+            ) in example.gradients.values():  # an inner `.backward()` is no part of the outer one
+                leaf.grad = gradient
+        return solution
 
     examples = Examples(run, [each.device for each in arguments.tensors], tracks=False)
     columns = zip(*(solution.tensors for _, solution in examples.runs), strict=True)
@@ -131,7 +143,7 @@ class _Root:
             return self._solution.rebuild(self._solution.tensors)
 
         def linearized(example: Example) -> _Jacobian:
-            with torch.enable_grad(), hooks_removed():
+            with torch.enable_grad(), hooks_removed(), without_autocast(vector):
                 point = example.plain(vector).detach().requires_grad_()
                 return _Jacobian(point, self._residual(point, example.plain), solve)
 
@@ -171,7 +183,8 @@ class _Jacobian:
         if not b.any():
             return torch.zeros_like(b)
         output, leaf = (self._residual, self._point) if is_transposed else self._pullback
-        x = self._solve(lambda v: gradients_of([output], [leaf], [v.to(b)])[0], b.detach())
+        with without_autocast(b):  # its rounding would keep a solve from converging
+            x = self._solve(lambda v: gradients_of([output], [leaf], [v.to(b)])[0], b.detach())
         if not isinstance(x, Tensor) or x.shape != b.shape:
             raise TypeError(f"custom_root: solve must return a tensor of shape {list(b.shape)}")
         return x.to(b)

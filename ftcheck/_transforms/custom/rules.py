@@ -10,12 +10,15 @@ import torch
 from torch import Tensor
 
 from ftcheck._program.program import merged
+from ftcheck._rules.routing import exact_layers
 from ftcheck._tape.scopes import name_of
+from ftcheck._torch.autograd import next_sequence_number
 from ftcheck._torch.compiler import graph_break
 from ftcheck._transforms.common import check_callable, derivative_leaves
 from ftcheck._transforms.custom import levels
 from ftcheck._transforms.custom.levels import Level
 from ftcheck._transforms.custom.plain import at_every_plain_order
+from ftcheck._transforms.refusals import explaining_escapes
 from ftcheck._util.trees import Flat, is_inexact
 from ftcheck.errors import RematError
 
@@ -49,13 +52,16 @@ class _Custom(Generic[R]):
     def _call(self, args: Flat) -> Any:
         if (level := levels.innermost(args.tensors)) is None:
             return self._fn(*args.rebuild(args.tensors))
+        start = next_sequence_number()
         primals = args.rebuild(levels.stopped(each, level) for each in args.tensors)
         changes = [levels.change_of(each, level) if is_inexact(each) else None for each in args.tensors]
         output, results, can_repeat = self._apply(args, primals, changes, level)
         levels.note_first_order(results, self._name)
         if level == Level(0, False):
             again = lambda tensors: Flat(self._call(Flat(args.rebuild(tensors), "args")), "output").tensors
-            results = at_every_plain_order(results, args.tensors, changes, again, self._name, can_repeat)
+            results = at_every_plain_order(
+                results, args.tensors, changes, again, self._name, start if can_repeat else None
+            )
             args.drop_tensors()
         return output.rebuild(results)
 
@@ -123,7 +129,9 @@ class custom_jvp(_Custom[R]):
         return rule
 
     def _apply(self, args: Flat, primals: Any, changes: list[Any], level: Level) -> Applied:
-        returned = self._rule(primals, args.rebuild(changes, derivative_leaves(args)))
+        returned = self._rule(
+            primals, args.rebuild(changes, [0.0 if type(x) is float else x for x in args.leaves])
+        )
         value, tangent = self._pair(returned, "its rule must return a pair (output, tangent)")
         output = Flat(value, "output")
         tangents = self._matching(output, [each.shape for each in output.tensors], tangent, "tangent")
@@ -196,7 +204,8 @@ class custom_vjp(_Custom[R]):
             cotangent = output.rebuild(
                 merged([None] * len(inexact), inexact, cotangents), derivative_leaves(output)
             )
-            returned = backward(residuals.rebuild(saved), cotangent)
+            with exact_layers(), explaining_escapes(self._name):
+                returned = backward(residuals.rebuild(saved), cotangent)
             found = self._matching(
                 names, shapes, tuple(returned) if type(returned) is list else returned, "cotangents"
             )

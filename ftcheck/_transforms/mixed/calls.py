@@ -208,11 +208,9 @@ def is_in_mixed_mode() -> bool:
     return find_mode(_CallMode) is not None
 
 
-def about_to_wrap(tensors: list[Tensor]) -> list[Tensor]:
-    return tensors
-
-
 def show_before_wrapping(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Show a `SwapsTensors` the tensors that a transform is about to wrap, which would hide them."""
+    """Show each `SwapsTensors` the tensors that a transform is about to wrap, which would hide them."""
     tensors = [functorch.unwrap_dead(tensor) for tensor in tensors]
-    return list(handle_torch_function(about_to_wrap, tensors, tensors)) if find_mode(SwapsTensors) else tensors
+    if not find_mode(SwapsTensors):
+        return tensors
+    return list(handle_torch_function(show_before_wrapping, tensors, tensors))

@@ -15,7 +15,7 @@ from torch.func import functional_call
 import ftcheck as ft
 
 
-def measure(attention: str, length: int, name: str) -> tuple[int, float]:
+def measure(attention: str, length: int, name: str) -> tuple[int, float, Tensor]:
     model, block = language_model.load(name)
     model.set_attn_implementation(attention)
     ft.remat_modules(body := model.base_model, block)
@@ -27,15 +27,21 @@ def measure(attention: str, length: int, name: str) -> tuple[int, float]:
         of_a_token = lambda h, target: torch.nn.functional.cross_entropy(model.lm_head(h), target)
         return ft.vmap(of_a_token, chunk_size=64, reduce="mean")(hidden, tokens[1:])  # the logits are 200 MiB
 
+    products = []
     start = time.perf_counter()
-    return peak_bytes(lambda: ft.hvp(loss, params, params)), time.perf_counter() - start
+    peak = peak_bytes(lambda: products.extend(ft.hvp(loss, params, params).values()))
+    return peak, time.perf_counter() - start, torch.cat([each.flatten() for each in products])
 
 
-def main(length: int = 1024, name: str = language_model.NAME) -> list[int]:
-    results = {attention: measure(attention, length, name) for attention in ("eager", "sdpa")}
-    for attention, (peak, seconds) in results.items():
+def main(length: int = 1024, name: str = language_model.NAME) -> float:
+    products = []
+    for attention in ("eager", "sdpa"):
+        peak, seconds, product = measure(attention, length, name)
+        products.append(product)
         print(f"{attention}: {peak / MIB:.0f} MiB, {seconds:.0f} s")
-    return [peak for peak, _ in results.values()]
+    difference = float((products[0] - products[1]).norm() / products[0].norm())
+    print(f"Relative difference: {difference:.1e}")
+    return difference
 
 
 if __name__ == "__main__":

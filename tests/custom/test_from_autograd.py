@@ -171,3 +171,9 @@ def test_forward_mode_through_a_backward_that_clips_is_refused(nest):
 def test_a_vmap_that_splits_inside_on_a_closure():
     x, branch = torch.tensor([1.0, -1.0, 2.0]), ft.vmap(lambda v: v * 2 if v > 0 else v * 3)
     assert ft.grad(lambda x: ft.from_autograd(lambda: branch(x))().sum())(x).tolist() == [2, 3, 2]
+
+
+def test_jit_around_a_vmap_runs_as_it_is():
+    per_sample = ft.jit(ft.vmap(ft.grad(ft.from_autograd(Sine.apply))))
+    with pytest.warns(UserWarning, match="one by one"):
+        assert_equal(per_sample(x := torch.randn(3)), x.cos())

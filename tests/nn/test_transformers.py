@@ -114,7 +114,9 @@ def test_the_models_own_checkpointing_points_to_remat_modules(problem, reentrant
 def test_the_examples():
     import lm_data_weights
     import lm_gradient_norms
+    import lm_long_hvp
 
+    assert lm_long_hvp.main(length=8) < 1e-3
     weights, peaks = lm_data_weights.main(steps=2, meta_steps=1, length=6, sentences=1)
     assert weights.isfinite().all() and weights[0] != weights[1] and peaks["ftcheck"] < peaks["torch.func"]
     norms = lm_gradient_norms.main(

@@ -103,7 +103,8 @@ class Examples(Generic[T]):
     """`run(example)` for each example. Only the vmaps whose tensors it uses, or that want its draws, count."""
 
     def __init__(self, run: Callable[[Example], T], devices: Sequence[torch.device], *, tracks: bool) -> None:
-        vmaps = functorch.vmap_levels()
+        if (vmaps := functorch.vmap_levels()) and is_tracing():
+            raise CannotTrace("from_autograd takes a vmap's examples one by one", "Put the jit inside it.")
         sizes = {level: size for level, (size, _) in vmaps.items()}
         stack, is_grad_enabled = functorch.suspended_levels(), torch.is_grad_enabled()
 
@@ -123,8 +124,6 @@ class Examples(Generic[T]):
             if "error" in ways or len(ways) > 1:
                 raise RematError('random numbers were drawn under vmap: pass randomness="different" or "same"')
             mapped = set(vmaps) if "different" in ways else first[0].mapped
-            if mapped and is_tracing():
-                raise CannotTrace("vmap runs its examples one by one", "Put the jit inside the vmap.")
             while True:
                 self.levels, self.runs = sorted(mapped), [first]
                 for index in list(itertools.product(*(range(sizes[level]) for level in self.levels)))[1:]:

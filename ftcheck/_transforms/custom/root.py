@@ -91,11 +91,8 @@ def _run(solver: Callable[..., Any], arguments: Flat) -> Flat:
         with torch.enable_grad():
             solution = on(list(map(example.plain, arguments.tensors)))
         with no_torch_function():
-            for (
-                leaf,
-                gradient,
-            ) in example.gradients.values():  # an inner `.backward()` is no part of the outer one
-                leaf.grad = gradient
+            for leaf, gradient in example.gradients.values():
+                leaf.grad = gradient  # an inner `.backward()` is no part of the outer one
         return solution
 
     examples = Examples(run, [each.device for each in arguments.tensors], tracks=False)

@@ -233,6 +233,7 @@ _OPS: dict[Function, Layer] = {
     **_named("select_scatter", Layer(scatters.select_scatter, Trust.NONE)),
     **_named("as_strided_scatter", Layer(scatters.as_strided_scatter, Trust.NONE)),
     **_named("tensor_split", Layer(scatters.tensor_split, Trust.NONE, lambda _: True)),
+    **_named("to_dense", Layer(scatters.to_dense, Trust.NONE, lambda _: True)),
 }
 LAYERS = _LAYERS | _OPS
 

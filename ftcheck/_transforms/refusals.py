@@ -51,12 +51,13 @@ def _for_plain_autograd(error: BaseException) -> str | None:
     frames = list(traceback.walk_tb(error.__traceback__))
     own = [(f, line) for f, line in frames if not is_library(f.f_globals.get("__name__", ""))]
     site = Site(own[-1][0].f_code.co_filename, own[-1][1]) if own else user_site()
-    name = getattr(frames[-1][0].f_locals.get("cls"), "__name__", "") if "setup_context" in what else ""
-    if name == "BackwardHookFunction":
+    last, modules = frames[-1][0], {frame.f_globals.get("__name__") for frame, _ in frames[-2:]}
+    if "torch.utils.hooks" in modules:
         what = "a module with a backward hook"
-    elif name:
+    elif "setup_context" in what and "cls" in last.f_locals and last.f_code.co_name == "apply":
+        name = last.f_locals["cls"].__name__  # torch 2.14 leaves no such frame
         what = f"the custom Function or op {name.removeprefix('GeneratedBackwardFor_')}"
-    is_checkpointing = name == "CheckpointFunction" or any(
+    is_checkpointing = "torch.utils.checkpoint" in modules or any(
         "require_grad" in f.f_code.co_name for f, _ in own[-1:]
     )
     advice = "Wrap the function that uses it in ftcheck.from_autograd, or the solver in ftcheck.custom_root."

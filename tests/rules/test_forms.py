@@ -127,6 +127,7 @@ SMOOTH = {
         square(),
     ),
     "select_scatter": lambda: (lambda x: x.select_scatter(x[0].sin(), 1, -1), square()),
+    "to_dense": lambda: (lambda x: x.to_dense(), square()),
     "tensor_split": lambda: (lambda x: x.tensor_split(torch.tensor([1, 3], device="cpu")), square()),
     "native_layer_norm": lambda: (lambda x: torch.native_layer_norm(x, (4,), ramp(4), None, 1e-5)[0], square()),
     "ctc_loss": lambda: (ctc([(5, 4), (2, 1)]), torch.randn(5, 2, 3)),

@@ -121,3 +121,8 @@ def tensor_split(input: Tensor, tensor_indices_or_sections: Any, dim: int = 0) -
     if not isinstance(cuts, Tensor) or any(map(functorch.is_batched, functorch.layers(cuts))):
         return NotImplemented
     return input.tensor_split([int(each) for each in cuts] if cuts.dim() else int(cuts), dim)
+
+
+def to_dense(input: Tensor, dtype: torch.dtype | None = None, *, masked_grad: bool | None = None) -> Any:
+    """torch 2.14 drops the tangent of a tensor that is dense already."""
+    return input.to(dtype=dtype) if input.layout is torch.strided else NotImplemented

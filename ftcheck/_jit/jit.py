@@ -28,6 +28,7 @@ from ftcheck._torch.compiler import graph_break
 from ftcheck._torch.dispatch import innermost_mode, is_tracing, no_torch_function
 from ftcheck._torch.overrides import function_modes
 from ftcheck._transforms.common import check_callable, wraps
+from ftcheck._transforms.custom.rules import is_linearizing
 from ftcheck._transforms.remat import InRegion, split_region
 from ftcheck._util.modules import caller_of, with_caller
 from ftcheck._util.sizes import parse_size
@@ -118,13 +119,19 @@ def _choose(binding: Binding, tensors: list[Tensor]) -> Callable[[], Any] | None
         )
     if not (functorch.current_level() or captured.is_tracked) and captured.graph.fits(inputs):
         return partial(_run_directly, binding, inputs, tensors)
-    if captured.obstacle is not None:
-        raise RunAsIs.because_of(captured.obstacle)
+    check_derivable(captured)
     # No outer graph can rewind a generator, and a view would lose touch with the tangent of its base.
     cannot_rewind = captured.graph.draws and (is_tracing() or any(map(is_capturing, captured.graph.devices)))
     if cannot_rewind or (captured.aliased and in_dual_level()):
         return None
     return partial(_run_as_a_program, binding, inputs, tensors)
+
+
+def check_derivable(captured: Captured) -> None:
+    if captured.obstacle is not None:
+        raise RunAsIs.because_of(captured.obstacle)
+    if captured.has_custom_backward and is_linearizing.get():
+        raise RunAsIs("linearize must see its custom backward", "Put the jit around the rest of it.")
 
 
 def _run_directly(binding: Binding, inputs: list[Tensor], tensors: list[Tensor]) -> Any:

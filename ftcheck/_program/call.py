@@ -125,7 +125,8 @@ class _Node(SingleLevelFunction):  # type: ignore[misc]
     @never_compile
     def backward(ctx: Any, *cotangents: Tensor | None) -> Any:
         saved, program, reverse = _saved(ctx), ctx.program, ctx.reverse
-        if in_dual_level() and not functorch.jvp_levels():
+        is_bare = in_dual_level() and not functorch.jvp_levels()
+        if is_bare and any(x is not None and functorch.has_bare_tangent(x) for x in (*saved, *cotangents)):
             raise RematError(
                 "a backward pass under forward_ad has reached a function that was called outside it, and would "
                 "lose the tangents there. Call the function inside the dual level, or use ftcheck.jvp."

@@ -1,6 +1,7 @@
 """The torch function mode that routes each suspect layer to a form that is right for its nesting."""
 
 import inspect
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from functools import cache, partial
@@ -57,6 +58,7 @@ class ExactLayers(TorchFunctionMode):
         self.written = branches.Written()
         self.questions = 0  # how often the function has asked for a tensor's value
         self.first_order_nodes: dict[Any, str] = {}  # of custom rules, with their names
+        self.stand_ins = weakref.WeakValueDictionary[int, Tensor]()  # by id: the leaves of `from_autograd`
         self.runs_twice = False  # the second time in forward mode, which must draw the same numbers
         self._began_in_grad_mode = torch.is_grad_enabled()  # if so, `no_grad` marks a constant
         self._left_a_norm_fused = False
@@ -270,10 +272,10 @@ def _with_exact_derivatives(
 
 
 @contextmanager
-def exact_layers(*, is_grad: bool = False) -> Iterator[ExactLayers]:
+def exact_layers(*, is_grad: bool = False, resume: ExactLayers | None = None) -> Iterator[ExactLayers]:
     """Around the user's function, inside the level of a transform."""
     active = find_mode(ExactLayers)
-    mode, level = active or ExactLayers(), functorch.current_level()
+    mode, level = active or resume or ExactLayers(), functorch.current_level()
     if is_grad:
         mode.grad_levels.add(level)
     try:

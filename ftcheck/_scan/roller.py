@@ -12,7 +12,7 @@ from torch import Tensor
 from ftcheck._jit.arguments import Arguments
 from ftcheck._jit.cache import Cache
 from ftcheck._jit.failures import RunAsIs
-from ftcheck._jit.jit import must_see_each_op, split_jit, to_save
+from ftcheck._jit.jit import check_derivable, must_see_each_op, split_jit, to_save
 from ftcheck._jit.signature import Meta, is_plain, meta_of
 from ftcheck._jit.state.watch import Options, current_watch, traced_by
 from ftcheck._program.program import Mask
@@ -156,8 +156,7 @@ class Roller(NamedTuple):
             fn, args = _bound_step, (*args, bound.func, bound.args, bound.keywords)
         if (found := self.cache.find(Arguments(fn, args, {}))) is None:
             return None
-        if found.binding.captured.obstacle is not None:
-            raise RunAsIs.because_of(found.binding.captured.obstacle)
+        check_derivable(found.binding.captured)
         if len(found.binding.captured.returned) < len(carried):
             return None  # the unrolled loop will say what is wrong
         return Body(found.binding, found.tensors, len(carried), len(x)), found.tensors[len(carried) + len(x) :]

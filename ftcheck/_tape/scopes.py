@@ -1,7 +1,7 @@
 """The engine's entry points: what the transforms wrap around the user's code."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -13,7 +13,14 @@ from ftcheck._tape.record.recorder import Recorder
 from ftcheck._tape.regions import Observer, Region
 from ftcheck._tape.stack import RegionStack
 from ftcheck._torch.autograd import Hooks, ban_lifted, hooks_are_banned, hooks_pushed, top_hooks
-from ftcheck._torch.dispatch import Bare, below_user_modes, innermost_mode, is_tracing, no_torch_function
+from ftcheck._torch.dispatch import (
+    Bare,
+    active_modes,
+    below_user_modes,
+    innermost_mode,
+    is_tracing,
+    no_torch_function,
+)
 from ftcheck._torch.functorch import data_of
 from ftcheck._torch.tensors import kind_of
 from ftcheck._util.sites import user_site
@@ -121,6 +128,30 @@ def hooks_under_a_transform(hooks: list[Hooks]) -> Iterator[None]:
     """Put hooks back inside a `grad` level. The user's own cannot take its wrappers, so they stay off."""
     with hooks_pushed(*hooks), _overriding_ban(_stack_in_charge()):
         yield
+
+
+@contextmanager
+def any_hooks_allowed() -> Iterator[None]:
+    """While all transforms are suspended, there are no levels whose graphs a hook could cut."""
+    with ExitStack() as exits:
+        for stack in (recorder.stack for recorder in active_modes(Recorder)):
+            exits.callback(setattr, stack, "sole_pack_hook", stack.sole_pack_hook)
+            stack.sole_pack_hook = None
+        exits.enter_context(ban_lifted())
+        yield
+
+
+@contextmanager
+def replaying_once(loaded: dict[object, Tensor]) -> Iterator[None]:
+    """For a graph that will take many backward passes: what they unpack stays until `loaded` is cleared."""
+    if current_region() is None or (hooks := top_hooks()) is None:
+        yield
+        return
+    pack, unpack = hooks
+    once = lambda load: loaded[load] if load in loaded else loaded.setdefault(load, unpack(load))
+    with hooks_pushed((pack, once)):
+        yield
+    loaded.clear()
 
 
 def give_name(tensor: Tensor, name: str) -> None:

@@ -108,6 +108,13 @@ def custom_function_of(node: Any) -> type | None:
     return getattr(node, "_forward_cls", None)
 
 
+def runs_users_backward(node: Any) -> bool:
+    """Whether it is the node of a custom Function, and runs code that is not ftcheck's."""
+    if (cls := custom_function_of(node)) is None:
+        return False
+    return hasattr(cls, "calls_a_rule") or not cls.__module__.startswith("ftcheck.")
+
+
 def hooks_of(tensor: Tensor) -> Any:
     return tensor._backward_hooks
 

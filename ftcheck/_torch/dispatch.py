@@ -95,6 +95,10 @@ def innermost_mode(cls: type[M]) -> M | None:
     return None
 
 
+def active_modes(cls: type[M]) -> list[M]:
+    return [mode for index in range(mode_count()) if isinstance(mode := _mode_at(index), cls)]
+
+
 def is_tracing() -> bool:
     return mode_count() > 0 and hasattr(_mode_at(0), "_mode_key")
 

@@ -14,3 +14,4 @@ NO_STORAGE = "Cannot access storage of"  # a transform's wrapper, which the engi
 NO_DATA_POINTER = "Cannot access data pointer"  # of a transform's wrapper
 NO_STRIDES = "do not have strides"  # a CSR tensor that a transform wraps
 ESCAPED_VMAP = "escaped"  # a batched tensor that is used after its vmap
+BRANCH_UNDER_VMAP = "data-dependent control flow"

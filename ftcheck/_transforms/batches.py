@@ -52,11 +52,13 @@ class Batch:
         def body(*examples: Tensor) -> list[Tensor]:
             with exact_layers() as routing, explaining_refusals():
                 routing.splittable.add(level := functorch.current_level())
+                questions = routing.questions
                 try:
                     self.output = flat_result(result := run(*examples), "output", "vmap")
                 finally:
                     routing.splittable.discard(level)
-            self.features = feature_counts(result)
+            self.features, self.has_branched = feature_counts(result), routing.questions > questions
+            self.metas = [(each.shape, each.dtype) for each in self.output.tensors]
             is_single = self.output.spec.is_leaf() and isinstance(out_dims, tuple) and len(out_dims) == 1
             self.dims = self.output.match(out_dims[0] if is_single else out_dims, "out_dims", prefix=True)
             for index in self.output.indices:
@@ -79,6 +81,22 @@ class Batch:
             )
         return self
 
+    def check_like(self, first: "Batch") -> None:
+        if not self.has_branched and not first.has_branched:
+            if self.output.spec != first.output.spec:
+                raise ValueError("vmap: fn must return the same structure for every chunk")
+            return
+        if not self.output.is_like(first.output) or self.metas != first.metas:
+            raise RematError(
+                "vmap: fn must return the same structure, shapes, dtypes and constants on every branch"
+            )
+        for index in set(self.output.indices).difference(self.mapped):
+            ours, theirs = self.output.leaves[index], first.output.leaves[index]
+            if ours is not theirs and not torch.equal(ours, theirs):
+                raise ValueError(
+                    f"vmap: out_dims is None for {self.output.path(index)}, but it differs between examples"
+                )
+
     def _check(self, index: int) -> None:
         leaf, dim = self.output.leaves[index], self.dims[index]
         if dim is None and functorch.level_of(leaf) == functorch.current_level():
@@ -97,22 +115,11 @@ def regrouped(groups: list[Batch], places: Tensor | None) -> Batch:
     first, *others = groups
     if places is None:
         return first
-    shapes = lambda group: [
-        (x.shape[i in group.mapped :], x.dtype)
-        for i, x in zip(group.output.indices, group.output.tensors, strict=True)
-    ]
-    if not all(first.output.is_like(each.output) and shapes(each) == shapes(first) for each in others):
-        raise RematError(
-            "vmap: fn must return the same structure, shapes, dtypes and constants on every branch"
-        )
-    for index in first.output.indices:
+    for group in others:
+        group.check_like(first)
+    for index in first.mapped:
         parts = [group.output.leaves[index] for group in groups]
-        if index in first.mapped:
-            first.output.leaves[index] = torch.cat(parts)[places.to(parts[0].device)]
-        elif not all(each is parts[0] or torch.equal(each, parts[0]) for each in parts):
-            raise ValueError(
-                f"vmap: out_dims is None for {first.output.path(index)}, but it differs between examples"
-            )
+        first.output.leaves[index] = torch.cat(parts)[places.to(parts[0].device)]
     return first
 
 
@@ -141,7 +148,7 @@ def add_up(batches: Iterable[Batch], reduce: Reduce, size: int) -> Any:
     first = next(batches := iter(batches))
     leaves = first.output.leaves
     for batch in batches:
-        _check_structure(batch, first)
+        batch.check_like(first)
         for index in first.mapped:
             leaves[index], batch.output.leaves[index] = leaves[index] + batch.output.leaves[index], None
     for index, dtype in zip(first.mapped, first.dtypes, strict=True):
@@ -150,15 +157,10 @@ def add_up(batches: Iterable[Batch], reduce: Reduce, size: int) -> Any:
     return with_batch_sizes(first.output.spec.unflatten(leaves), first.features)
 
 
-def _check_structure(batch: Batch, first: Batch) -> None:
-    if batch.output.spec != first.output.spec:
-        raise ValueError("vmap: fn must return the same structure for every chunk")
-
-
 def join(batches: list[Batch]) -> Any:
     first = batches[0]
-    for batch in batches:
-        _check_structure(batch, first)
+    for batch in batches[1:]:
+        batch.check_like(first)
     leaves = list(first.output.leaves)
     for index in first.mapped:
         if len(batches) > 1:

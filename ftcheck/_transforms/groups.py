@@ -3,10 +3,12 @@
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor, UntypedStorage
+from torch.overrides import TorchFunctionMode
 
 from ftcheck._rules.branches import Split
 from ftcheck._rules.routing import exact_layers
@@ -26,7 +28,7 @@ T = TypeVar("T")
 class _Repeatable(Mode):
     """Refuses, before it happens, whatever a second call would do differently or twice."""
 
-    def __init__(self, branch: Site, may_draw: Callable[[bool], bool]) -> None:
+    def __init__(self, branch: Site, may_draw: Callable[[], bool]) -> None:
         super().__init__()
         self._branch, self._may_draw, self._own = branch, may_draw, weakref.WeakSet[UntypedStorage]()
 
@@ -43,13 +45,8 @@ class _Repeatable(Mode):
                     f"writes to an argument or to a tensor from outside at {user_site()}",
                     "Return the new value instead.",
                 )
-            has_generator = any(isinstance(each, torch.Generator) for each in (*args, *kwargs.values()))
-            if op_class.random and rng.draws(op, args, kwargs) and not self._may_draw(has_generator):
-                _refuse(
-                    self._branch,
-                    f"draws random numbers at {user_site()}",
-                    "Draw them outside the vmap, and pass them in.",
-                )
+            if op_class.random and rng.draws(op, args, kwargs) and not self._may_draw():
+                _refuse_draw(self._branch)
             output = op(*args, **kwargs)
             given = (
                 ()
@@ -62,10 +59,27 @@ class _Repeatable(Mode):
         return output
 
 
+class _NoGenerators(TorchFunctionMode):
+    """Only the default generators can be rewound. A dispatch mode would also see the copies that remat uses."""
+
+    def __init__(self, branch: Site) -> None:
+        super().__init__()
+        self._branch = branch
+
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        if any(isinstance(each, torch.Generator) for each in (*args, *(kwargs or {}).values())):
+            _refuse_draw(self._branch)
+        return func(*args, **(kwargs or {}))
+
+
+def _refuse_draw(branch: Site) -> NoReturn:
+    _refuse(branch, f"draws random numbers at {user_site()}", "Draw them outside the vmap, and pass them in.")
+
+
 def _refuse(branch: Site, what: str, advice: str) -> NoReturn:
     raise RematError(
         f"vmap: the examples take different branches at {branch}, so fn must run again for each group. That "
-        f"is not exact, since it {what}. {advice} Or use torch.where."
+        f"is not exact, since it {what}. {advice} Or use torch.where, or chunk_size=1."
     )
 
 
@@ -94,13 +108,14 @@ def by_groups(
             group = [x.index_select(dim, indices.to(x.device)) for x, dim in zip(tensors, dims, strict=True)]
             asked = routing.questions
             # Before the branch, new numbers could lead to another outcome, and the same ones need a rewind.
-            may_draw = lambda has_generator, end=asked + prefix: (
-                not has_generator if start else routing.questions >= end
-            )
+            may_draw = lambda end=asked + prefix: start is not None or routing.questions >= end
             if start is not None:
                 start.rewind()
             try:
-                with below_user_modes(_Repeatable(site, may_draw)):
+                with (
+                    below_user_modes(_Repeatable(site, may_draw)),
+                    _NoGenerators(site) if start else nullcontext(),
+                ):
                     results.append(run(group))
                 done.append(indices)
             except Split as split:

@@ -17,7 +17,7 @@ from ftcheck._torch.autograd import hooks_removed, in_dual_level
 from ftcheck._torch.dispatch import no_torch_function
 from ftcheck._transforms.common import Differentiated, check_inexact, flat_result, split_aux
 from ftcheck._transforms.mixed.calls import show_before_wrapping
-from ftcheck._transforms.refusals import explaining_refusals, explaining_streams
+from ftcheck._transforms.refusals import check_no_stand_ins, explaining_refusals, explaining_streams
 from ftcheck._util.trees import Flat
 
 
@@ -39,7 +39,9 @@ class Call(NamedTuple):
             kwargs = {key: _adopt(arg, f"kwargs[{key!r}]") for key, arg in self.kwargs.items()}
             result = self.fn(*self.inputs.substitute(args, tensors), **kwargs)
         output, aux = split_aux(result, self.has_aux, self.transform)
-        return flat_result(output, "output", self.transform), flat_result(aux, "aux", self.transform)
+        output = flat_result(output, "output", self.transform)
+        check_no_stand_ins(output.tensors)
+        return output, flat_result(aux, "aux", self.transform)
 
 
 def _adopt(tree: Any, name: str) -> Any:

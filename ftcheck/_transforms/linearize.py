@@ -6,9 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ftcheck._torch.autograd import custom_function_of
 from ftcheck._torch.compiler import graph_break
-from ftcheck._torch.nodes import all_nodes
 from ftcheck._transforms.common import Differentiated, check_callable, derivative_leaves, matching_tensors
 from ftcheck._transforms.custom.graphs import check_linear, opaque_backwards, refuse_opaque
 from ftcheck._transforms.custom.rules import is_linearizing
@@ -60,10 +58,8 @@ def linearize(fn: Callable[..., Any], *primals: Any, has_aux: bool = False) -> t
         return gradients
 
     ones = ([torch.ones_like(each) for each in forward.outputs],)
-    if any(map(custom_function_of, all_nodes(reached))):
-        with torch.no_grad():
-            again = lambda cotangents: forward.pull(list(cotangents), retain_graph=True, create_graph=False)
-            check_linear(again, ones[0], again(ones[0]), "linearize")
+    again = lambda cotangents: forward.pull(list(cotangents), retain_graph=True, create_graph=False)
+    checked = check_linear(again, forward.outputs, "linearize")
     transposed = Reverse(
         Call(pull, ones, {}, Differentiated(ones, 0, "linearize"), False, "linearize"), lambda _: None
     )
@@ -75,7 +71,9 @@ def linearize(fn: Callable[..., Any], *primals: Any, has_aux: bool = False) -> t
     def jvp_fn(*tangents: Any) -> Any:
         directions = matching_tensors(given, shapes, tangents, "tangents", "linearize")
         directions = [each.to(dtype) for each, dtype in zip(directions, dtypes, strict=True)]
-        return output.rebuild(transposed.pull(directions, retain_graph=True), derivative_leaves(output))
+        return output.rebuild(
+            checked(transposed.pull(directions, retain_graph=True)), derivative_leaves(output)
+        )
 
     value = output.rebuild(outputs)
     return (value, jvp_fn, aux) if has_aux else (value, jvp_fn)

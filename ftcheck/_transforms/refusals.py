@@ -1,13 +1,18 @@
-"""Errors from torch.func whose words do not say what to do, in words that do."""
+"""What cannot run under a transform, in words that say what to do."""
 
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import NoReturn
 
 import torch
+from torch import Tensor
 
+from ftcheck._rules.routing import ExactLayers
 from ftcheck._tape.stack import NO_HOOKS_INSIDE
 from ftcheck._torch import functorch, messages
+from ftcheck._torch.nodes import all_nodes, leaf_of
+from ftcheck._torch.overrides import find_mode
 from ftcheck._util.sites import Site, is_library, user_site
 from ftcheck.errors import RematError
 
@@ -100,9 +105,29 @@ def explaining_escapes(name: str) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
+        if messages.BRANCH_UNDER_VMAP in str(error):
+            raise RematError(
+                f"the backward of {name} branches on data under a vmap that cannot split there, such as "
+                "jacrev's or one that has ended. Use torch.where."
+            ) from error
         if not any(words in str(error) for words in (messages.ESCAPED_VMAP, "INTERNAL ASSERT")):
             raise
         raise RematError(
             f"the backward of {name} may close over a tensor of a vmap that has ended. Return that tensor from "
             "forward, as a residual."
         ) from error
+
+
+def refuse_stand_in(_: object = None) -> NoReturn:
+    raise RematError(
+        "a tensor that was computed inside from_autograd has left it through a list or an attribute, and a "
+        "derivative cannot follow it there. Return that tensor from the function, or detach it."
+    )
+
+
+def check_no_stand_ins(outputs: Sequence[Tensor]) -> None:
+    """What `from_autograd` returns hides its graph, so a path into that graph has come some other way."""
+    if (routing := find_mode(ExactLayers)) is not None and routing.stand_ins:
+        nodes = all_nodes(map(functorch.data_of, outputs))
+        if any(id(leaf_of(node)) in routing.stand_ins for node in nodes):
+            refuse_stand_in()

@@ -88,8 +88,11 @@ def with_caller(module: nn.Module, caller: Caller) -> nn.Module:
 
 
 @contextmanager
-def noting_tensors() -> Iterator[Callable[[], AbstractContextManager[None]]]:
-    """Note the parameters and buffers of each module that is called. The result puts them back for a moment."""
+def noting_tensors(swap: Callable[[Any], Any]) -> Iterator[Callable[[], AbstractContextManager[None]]]:
+    """Note the parameters and buffers of each module that is called.
+
+    The result puts them back for a moment, as `swap` gives them, since `functional_call` may have ended.
+    """
     tables: dict[int, tuple[dict[str, Any], dict[str, Any]]] = {}
 
     def note(module: nn.Module, _: object) -> None:
@@ -101,13 +104,12 @@ def noting_tensors() -> Iterator[Callable[[], AbstractContextManager[None]]]:
     def reinstated() -> Iterator[None]:
         with ExitStack() as exits:
             for table, then in tables.values():
-                exits.callback(table.update, dict(table))
-                table.update(then)
+                moved = {name: each for name, each in then.items() if table.get(name, each) is not each}
+                exits.callback(table.update, {name: table[name] for name in moved})
+                table.update(moved)
             yield
 
     with nn.modules.module.register_module_forward_pre_hook(note):
         yield reinstated
-    # Only what `functional_call` has put back by now. Any later change is the user's, and is meant.
-    moved = lambda table, then: any(table.get(name) is not each for name, each in then.items())
-    for key in [key for key, pair in tables.items() if not moved(*pair)]:
-        del tables[key]
+    for _, then in tables.values():
+        then.update({name: swap(each) for name, each in then.items()})

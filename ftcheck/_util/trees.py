@@ -195,8 +195,8 @@ class Flat:
     def is_like(self, other: "Flat") -> bool:
         """Whether they differ in nothing but their tensors, and objects that cannot be compared."""
         pairs = zip(self.leaves, other.leaves, strict=False)
-        differs = any(a != b for a, b in pairs if isinstance(a, str | numbers.Number))
-        return self.spec == other.spec and self.indices == other.indices and not differs
+        constants = (a == b for a, b in pairs if isinstance(a, str | numbers.Number))
+        return self.spec == other.spec and self.indices == other.indices and all(constants)
 
     def drop_tensors(self) -> "Flat":
         """Let go of the tensors, where only the structure is needed later."""

@@ -8,6 +8,7 @@ from support import assert_equal, logged, no_remat
 from torch import nn
 from torch.autograd.function import once_differentiable
 from torch.func import functional_call
+from torch.utils.checkpoint import checkpoint
 
 import ftcheck as ft
 
@@ -178,3 +179,61 @@ def test_jit_around_a_vmap_runs_as_it_is():
     per_sample = ft.jit(ft.vmap(ft.grad(ft.from_autograd(Sine.apply))))
     with pytest.warns(UserWarning, match="one by one"):
         assert_equal(per_sample(x := torch.randn(3)), x.cos())
+
+
+def sine_in_a_script(x):
+    return x.sin().sum()
+
+
+@pytest.mark.parametrize("hide", [torch.jit.script, ft.from_autograd])
+@pytest.mark.parametrize("inner", [ft.grad, torch.func.grad, ft.vmap, torch.vmap])
+def test_a_transform_inside_on_results_that_no_function_mode_sees(hide, inner):
+    x, hidden = torch.randn(2, 2), hide(sine_in_a_script)
+    want = ft.vmap(inner(sine_in_a_script))(x)
+    assert_equal(ft.vmap(ft.from_autograd(inner(lambda x: hidden(x) * 1)))(x), want, 1e-6)
+
+
+@pytest.mark.parametrize("inner", [torch.func.grad, torch.vmap])
+def test_torch_func_inside_on_a_constant(inner):
+    x, fn = torch.randn(3), lambda w: inner(lambda x: (x * w).sin().sum())(x).sum()
+    assert_equal(ft.grad(ft.from_autograd(fn))(x[0]), ft.grad(fn)(x[0]), 1e-6)
+
+
+def test_a_rule_on_a_tensor_that_is_closed_over():
+    w, rule = torch.randn(2), ft.custom_jvp(lambda x: x.detach().sin())
+    rule.defjvp(lambda primals, tangents: (rule(*primals), primals[0].cos() * tangents[0]))
+    assert_equal(ft.hvp(lambda w: ft.from_autograd(lambda: rule(w).sum())(), w, w), -w.sin() * w, 1e-6)
+
+
+def test_inside_functional_call_a_backward_sees_its_parameters(float64):
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.Sequential(nn.Linear(2, 2), nn.Tanh(), nn.Linear(2, 2))
+
+        def forward(self, x, call):
+            return call(self.layers, x).square().sum()
+
+    block, x = Block(), torch.randn(2)
+    params = {name: 2 * each.detach() for name, each in block.named_parameters()}
+    product = lambda call: ft.hvp(lambda p: functional_call(block, p, (x, call)), params, params)
+    checkpointed = ft.from_autograd(lambda f, x: checkpoint(f, x, use_reentrant=False))
+    assert_equal(product(checkpointed), product(lambda f, x: f(x)), 1e-10)
+
+
+def test_a_result_that_leaves_another_way_is_refused():
+    log, x = [], torch.ones(2)
+    fn = ft.from_autograd(lambda x: log.append(x.square().sum()) or x.sum())
+    assert ft.grad(lambda x: (fn(x), log[-1]), has_aux=True)(x)[1] == 2
+    with pytest.raises(ft.RematError, match="has left it"):
+        ft.grad(lambda x: fn(x) + log[-1])(x)
+    ft.vmap(fn)(x.requires_grad_())
+    with pytest.raises(ft.RematError, match="has left it"):
+        log[-1].backward()
+
+
+def test_forward_mode_through_an_opaque_custom_vjp_is_refused():
+    rule, x = ft.custom_vjp(lambda x: x.sin()), torch.ones(2)
+    rule.defvjp(lambda x: (x.sin(), x), lambda x, g: (g.detach() * x.detach().cos(),))
+    with pytest.raises(ft.RematError, match="a custom_vjp cannot be differentiated"):
+        ft.jvp(ft.from_autograd(lambda x: rule(x) + x), (x,), (x,))

@@ -2,8 +2,9 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from lines import NESTS, disagreements, scalar_line, smooth_line, third_order_disagreements
-from measure import peak_bytes
+from measure import held_bytes, matmul_flops, peak_bytes
 from support import assert_equal, leaf, no_remat
 from torch.autograd import gradgradcheck
 
@@ -148,3 +149,64 @@ def test_low_precision(precision):
     with torch.autocast("cpu", enabled=precision == "autocast"):
         got = gradient(w, b) if precision == "autocast" else gradient(w.bfloat16(), b.bfloat16())
     assert_equal(got, gradient(w, b), 0.05)
+
+
+@pytest.mark.parametrize(
+    "slope",
+    [
+        lambda f: ft.grad(ft.from_autograd(f)),
+        lambda f: ft.grad(ft.remat(f)),
+        lambda f: ft.grad(f, mode="mixed"),
+    ],
+)
+def test_a_condition_with_transforms_inside_under_a_sum_of_chunks(slope, float64):
+    def minimum(w, x, implicit):
+        solver = lambda y: iterated(y, lambda y: (y * w + x).cos() * w / 5, 30)
+        condition = slope(lambda y: (y * y / 2 - (y * w + x).sin() / 5).sum())
+        return (ft.custom_root(condition)(solver) if implicit else solver)(x).pow(3).sum()
+
+    w, xs = torch.rand(2), torch.randn(3, 2)
+    total = lambda w, implicit: ft.vmap(minimum, (None, 0, None), chunk_size=2, reduce="sum")(w, xs, implicit)
+    assert_equal(ft.grad(total)(w, True), ft.grad(total)(w, False), 1e-8)
+
+
+def test_a_root_in_the_condition_of_a_root(float64):
+    def outer(w):
+        inner = lambda y: ft.custom_root(lambda z: z**3 - y * w)(lambda _: (y * w) ** (1 / 3))(None)
+        return ft.custom_root(lambda y: inner(y) ** 3 - 1)(lambda _: 1 / w)(None)
+
+    w = torch.tensor([2.0, 3.0])
+    assert_equal(ft.vmap(ft.grad(outer))(w), -1 / w**2, 1e-8)
+    assert_equal(ft.hvp(outer, w[0], w[1]), 2 / w[0] ** 3 * w[1], 1e-8)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda z: z.scatter_reduce(0, torch.tensor([0, 1, 1, 2]), z[[0, 0, 1, 1]], "amax", include_self=False),
+        lambda z: F.scaled_dot_product_attention(*[z.view(1, 1, 3, 1)] * 3).flatten(),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_the_jacobian_has_the_corrected_derivatives(layer, float64):
+    u, solver = torch.tensor([0.1, 0.5, 0.3]), lambda z, u: iterated(z, lambda z: layer(z) / 2 + u)
+    root = ft.custom_root(lambda z, u: layer(z) / 2 + u - z)(solver)
+    for jacobian in (ft.jacrev, ft.jacfwd):
+        assert_equal(jacobian(root, 1)(u, u), ft.jacrev(solver, 1)(u, u), 1e-8)
+
+
+def test_a_region_keeps_only_the_solution_and_replays_once_for_a_solve():
+    w, x = torch.randn(16, 1024) / 99, torch.randn(256, 16)
+
+    def loss(x, solve, wrap):
+        step = lambda z, x: (z @ w).tanh() @ w.T + x
+        root = ft.custom_root(lambda z, x: step(z, x) - z, solve=solve)
+        return wrap(root(lambda z, x: iterated(z, lambda z: step(z, x), 20)))(x, x).square().sum()
+
+    x.requires_grad_()
+    assert held_bytes(lambda: loss(x, ft.LinearSolver(), ft.remat)) < 4 * x.nbytes
+    work = lambda n, wrap: matmul_flops(
+        lambda: loss(x, ft.LinearSolver("neumann", 1e-30, iterations=n, step=-0.1), wrap).backward()
+    )
+    extra = [work(n, ft.remat) - work(n, no_remat) for n in (2, 9)]
+    assert extra[0] == extra[1] < 10 * matmul_flops(lambda: x @ w)  # the solver has 40

@@ -156,3 +156,44 @@ def test_a_backward_may_branch_and_is_told_of_an_escaped_closure():
     assert ft.vmap(ft.grad(fn), (0, None))(torch.ones(2), False).tolist() == [1, 1]
     with pytest.raises(ft.RematError, match="as a residual"):
         ft.grad(lambda x: ft.vmap(fn, (0, None))(x, True).sum())(torch.ones(2))
+
+
+def test_a_backward_that_branches_splits_the_vmap_around_it():
+    clip = ft.custom_vjp(lambda x: x)
+    clip.defvjp(lambda x: (x, None), lambda _, g: (g / g.abs() if g > 1 else g,))
+    square, x = lambda x: clip(x) ** 2, torch.tensor([0.25, 3.0])
+    assert ft.vmap(ft.grad(square))(x).tolist() == [0.5, 1]
+    with pytest.raises(ft.RematError, match=r"torch\.where"):
+        ft.grad(lambda x: ft.vmap(square)(x).sum())(x)
+
+
+@pytest.mark.parametrize(
+    "double",
+    [
+        lambda t: ft.LinearSolver()(lambda x: x / 2, t),
+        lambda t: torch.where(t != 0, 2 * t, 0),
+        lambda t: 2 * t.detach(),
+    ],
+)
+@pytest.mark.parametrize("nest", [ft.jacrev, ft.jacfwd, lambda f: f])
+def test_a_rule_that_looks_at_its_tangents_is_refused(double, nest):
+    fn = ft.custom_jvp(lambda x: 2 * x)
+    fn.defjvp(lambda primals, tangents: (fn(*primals), double(*tangents)))
+    with pytest.raises(ft.RematError, match=r"test_rules\.py.*must be linear"):
+        nest(fn)(leaf(2))
+
+
+@pytest.mark.parametrize("nest", [ft.grad, lambda f: lambda x: torch.autograd.grad(f(x), x)[0]])
+def test_a_rule_may_look_at_the_rest_and_solve_by_custom_root(nest):
+    w, halve = leaf(2), ft.custom_root(lambda y, t: 2 * y - t)(lambda _, t: t / 2 if t.any() else t)
+    fn = ft.custom_jvp(lambda x: x / 2)
+    fn.defjvp(lambda p, t: (fn(*p), halve(None, *t) if (p[0] * w != 0).all() else None))
+    assert_equal(nest(lambda x: fn(x).sum())(w), torch.full((2,), 0.5), 1e-6)
+
+
+def test_a_second_application_has_the_autocast_of_the_first():
+    x, w, product = leaf(4, 4), torch.randn(4, 4), ft.custom_jvp(lambda x: x @ w)
+    product.defjvp(lambda primals, tangents: (product(*primals), tangents[0] @ w))
+    with torch.autocast("cpu"):
+        losses = [each.float().square().sum() for each in (product(x), x @ w)]
+    assert_equal(*(torch.autograd.grad(each, x, create_graph=True) for each in losses), 0.02)

@@ -169,6 +169,7 @@ FAILURES = {
     "NO_DATA_POINTER": torch.func.grad(lambda x: x.detach().numpy()),
     "NO_STRIDES": csr_under_grad,
     "ESCAPED_VMAP": escaped,
+    "BRANCH_UNDER_VMAP": torch.vmap(lambda row: row if row.sum() else -row),
     "NO_NUMPY": fake_numpy,
     "MODIFIED_IN_PLACE": lambda x: x.requires_grad_().exp().add_(1).sum().backward(),
 }

@@ -95,3 +95,19 @@ def test_per_sample_gradients_with_padding_masks(name, float64):
     got = ft.vmap(gradient, (None, 0, 0))(params, xs, masks)
     for i in range(3):
         assert_equal({key: each[i] for key, each in got.items()}, gradient(params, xs[i], masks[i]), 1e-6)
+
+
+@pytest.mark.parametrize("reduce", [None, "sum"])
+@pytest.mark.parametrize("other", [lambda x: 0.0, lambda x: x.expand(3), lambda x: x.double()])
+def test_chunks_must_agree_as_groups_do(other, reduce):
+    with pytest.raises(ft.RematError, match="on every branch"):
+        ft.vmap(lambda x: x if x > 0 else other(x), chunk_size=2, reduce=reduce)(torch.tensor([-1.0, -2, 3, 4]))
+
+
+def test_the_same_numbers_in_a_region_but_not_from_a_generator():
+    x, generator = torch.tensor([[1.0] * 32, [-1.0] * 32]), torch.Generator()
+    fn = lambda x, **options: (x * torch.rand(32, **options) * (1 if x[0] > 0 else 2)).sum()
+    first, second = ft.vmap(ft.grad(ft.remat(fn)), randomness="same")(x)
+    assert_equal(2 * first, second)
+    with pytest.raises(ft.RematError, match="draws random"):
+        ft.vmap(ft.grad(ft.remat(fn)), randomness="same")(x, generator=generator)

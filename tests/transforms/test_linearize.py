@@ -59,3 +59,35 @@ def test_remat_bounds_what_it_holds(transform):
 def test_a_wrong_tangent_is_named():
     with pytest.raises(ValueError, match=r"tangents\[0\] has shape \[3\]"):
         ft.linearize(torch.sin, torch.ones(2))[1](torch.ones(3))
+
+
+class Opaque(torch.autograd.Function):
+    forward = staticmethod(lambda x: x * 2)
+    setup_context = staticmethod(lambda ctx, inputs, output: None)
+    backward = staticmethod(lambda ctx, g: g.detach() * 2)
+
+
+opaque_rule = ft.custom_vjp(lambda x: x * 2)
+opaque_rule.defvjp(lambda x: (x * 2, None), lambda _, g: (g.detach() * 2,))
+
+
+@pytest.mark.parametrize("opaque", [Opaque.apply, opaque_rule])
+@pytest.mark.parametrize("rolled", [False, True])
+@pytest.mark.filterwarnings("ignore:jit", "ignore:scan")
+def test_a_graph_does_not_hide_a_backward_that_cannot_be_transposed(opaque, rolled):
+    step = ft.jit(lambda x, _: (opaque(x) + x, None))
+    fn = lambda x: (ft.scan(step, x, length=1) if rolled else step(x, None))[0]
+    assert ft.grad(fn)(torch.tensor(1.0)) == 3
+    with pytest.raises(ft.RematError, match=r"cannot be differentiated|no forward derivative"):
+        ft.linearize(fn, torch.tensor(1.0))
+
+
+def test_a_hook_that_clips_is_refused_or_gives_nan():
+    def fn(x):
+        (y := x * 1).register_hook(lambda g: g.clamp(-1, 1))
+        return 5 * y
+
+    product = lambda x: ft.linearize(fn, x)[1](x)
+    with pytest.raises(ft.RematError, match="not linear"):
+        product(torch.ones(2))
+    assert ft.jit(product)(torch.ones(2)).isnan().all()

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
-from ftcheck._torch.autograd import custom_function_of, hooks_of, observers_of
+from ftcheck._torch.autograd import hooks_of, observers_of, runs_users_backward
 from ftcheck._torch.nodes import sequence_number
 from ftcheck.errors import RematError
 
@@ -35,7 +35,7 @@ class Edges(NamedTuple):
 
     leaves: set[int]  # the ids of those that get a gradient
     leaves_of: dict[int, set[int]]  # those that get one from each result
-    has_custom_node: bool  # other than ftcheck's own
+    has_custom_node: bool  # with a backward of the user's
     upstream: list[tuple[int, int]]  # pairs of results, where the second is computed from the first
     has_separate_results: bool  # two of them share no node, so each may have a backward pass of its own
 
@@ -48,11 +48,10 @@ class Edges(NamedTuple):
         ]
         everything: set[Any] = set().union(*nodes)
         leaves = {node for node in everything if hasattr(node, "variable")}
-        functions = filter(None, map(custom_function_of, everything))
         return cls(
             {id(node.variable) for node in leaves},
             {i: {id(node.variable) for node in its & leaves} for i, its in zip(tracked, nodes, strict=True)},
-            any(not each.__module__.startswith("ftcheck.") for each in functions),
+            any(map(runs_users_backward, everything)),
             [(i, j) for i, each in tracked.items() for j in tracked if _edge(each) in below[j]],
             any(a & b <= leaves for a, b in combinations(nodes, 2)),
         )

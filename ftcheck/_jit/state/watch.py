@@ -143,6 +143,8 @@ class Watch:
             return self._on_import
         if (module, frame.f_code.co_name) in _STARTS_A_THREAD and frame.f_back and frame.f_back.f_trace:
             self._fail(f"fn hands work to another thread at {user_site()}", "Do that outside the jit.")
+        if module == "weakref" and not (frame.f_back and frame.f_back.f_trace):
+            return None  # a table of ftcheck's or torch's own
         return self._on_line if is_followed(module) else None
 
     def _on_import(self, frame: types.FrameType, event: str, arg: Any) -> Any:

@@ -7,13 +7,18 @@ import torch
 from torch import Tensor
 
 from ftcheck._program.call import call
+from ftcheck._rules.routing import ExactLayers
 from ftcheck._tape.scopes import name_of
 from ftcheck._torch import functorch
 from ftcheck._torch.nodes import all_nodes, leaf_of
+from ftcheck._torch.overrides import find_mode
 from ftcheck._transforms.common import check_callable, wraps
-from ftcheck._transforms.custom.examples import Example, Examples
+from ftcheck._transforms.custom.examples import Examples
 from ftcheck._transforms.custom.graphs import ByAutograd, Graph
 from ftcheck._transforms.custom.levels import refuse_mixed_mode
+from ftcheck._transforms.custom.stand_ins import Example
+from ftcheck._transforms.mixed.calls import shown
+from ftcheck._transforms.refusals import refuse_stand_in
 from ftcheck._util.modules import noting_tensors
 from ftcheck._util.trees import Flat, is_inexact
 from ftcheck.errors import RematError
@@ -47,7 +52,7 @@ def from_autograd(fn: Callable[P, R]) -> Callable[P, R]:
         if not functorch.current_level():
             return fn(*args, **kwargs)
         refuse_mixed_mode(f"from_autograd of {name_of(fn)}")
-        return _call(fn, Flat((args, kwargs), "arguments"))
+        return _call(fn, shown(Flat((args, kwargs), "arguments")))
 
     return wrapped
 
@@ -57,13 +62,14 @@ def _call(fn: Callable[..., Any], arguments: Flat) -> Any:
 
     def run(example: Example) -> Flat:
         args, kwargs = arguments.rebuild(map(example.plain, arguments.tensors))
-        with torch.enable_grad(), noting_tensors() as states[example]:
+        with torch.enable_grad(), noting_tensors(example.used_for) as states[example]:
             output = Flat(fn(*args, **kwargs), "output").opened(is_inexact, "from_autograd")
         output.leaves = list(map(example.swap, output.leaves))
         return output
 
     examples = Examples(run, [each.device for each in arguments.tensors], tracks=True)
     output = examples.output()
+    _guard([x for example, _ in examples.runs for _, x in example.stand_ins.values() if x.requires_grad])
     leaves = [_leaves(example, flat.tensors) for example, flat in examples.runs]
     inputs = {key: tensor for found in leaves for key, (tensor, _) in found.items()}
     floats = [list(filter(is_inexact, flat.tensors)) for _, flat in examples.runs]
@@ -84,6 +90,14 @@ def _call(fn: Callable[..., Any], arguments: Flat) -> Any:
     return output.rebuild(
         [next(results) if is_inexact(each[0]) else examples.gathered(each) for each in columns]
     )
+
+
+def _guard(stand_ins: Sequence[Tensor]) -> None:
+    """Refuse any gradient that reaches them except through the results."""
+    for each in stand_ins:
+        each.register_post_accumulate_grad_hook(refuse_stand_in)
+    if (routing := find_mode(ExactLayers)) is not None:
+        routing.stand_ins.update({id(each): each for each in stand_ins})
 
 
 def _unused(tensor: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Plain autograd as the rules of a program, on a graph that was built once."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
@@ -11,10 +12,12 @@ from torch import Tensor
 
 from ftcheck._program.function import ByReverse, Function
 from ftcheck._program.program import Batch, Mask, Program, merged
+from ftcheck._tape.scopes import any_hooks_allowed
 from ftcheck._torch import functorch
-from ftcheck._torch.autograd import custom_function_of
+from ftcheck._torch.autograd import runs_users_backward
 from ftcheck._torch.dispatch import Bare, is_tracing
 from ftcheck._torch.nodes import all_nodes, is_an_error
+from ftcheck._torch.overrides import no_function_modes
 from ftcheck._util.trees import is_inexact
 from ftcheck.errors import RematError
 
@@ -30,14 +33,12 @@ def gradients_of(
     if any(wanted):
         outputs, given = zip(*pairs, strict=True)
         chosen = list(compress(leaves, wanted))
-        found = torch.autograd.grad(outputs, chosen, given, True, torch.is_grad_enabled(), allow_unused=True)  # type: ignore[assignment]
+        with no_function_modes(), any_hooks_allowed():  # those of the transforms around the call
+            found = torch.autograd.grad(
+                outputs, chosen, given, True, torch.is_grad_enabled(), allow_unused=True
+            )  # type: ignore[assignment]
     gradients = merged([None] * len(leaves), wanted, found)
     return [torch.zeros_like(x) if g is None else g for x, g in zip(leaves, gradients, strict=True)]
-
-
-def is_users(node: Any) -> bool:
-    """Whether it is the node of a custom Function that is not ftcheck's."""
-    return (cls := custom_function_of(node)) is not None and not cls.__module__.startswith("ftcheck.")
 
 
 @contextmanager
@@ -52,8 +53,9 @@ def opaque_backwards(results: Sequence[Tensor]) -> Iterator[list[str]]:
 
     with ExitStack() as exits:
         for node in all_nodes(results):
-            if is_users(node):
-                exits.enter_context(node.register_hook(partial(check, node.name().removesuffix("Backward"))))
+            if runs_users_backward(node):
+                name = "a custom_vjp" if "_Pullback" in node.name() else node.name().removesuffix("Backward")
+                exits.enter_context(node.register_hook(partial(check, name)))
         yield names
 
 
@@ -64,22 +66,26 @@ def refuse_opaque(name: str, transform: str) -> RematError:
     )
 
 
-def check_linear(pull: Function, cotangents: Sequence[Tensor], gradients: Sequence[Tensor], name: str) -> None:
-    """A tangent is the transpose of a pullback only if that is linear. One that clips is not."""
-    if is_tracing():
-        return
+def check_linear(pull: Function, results: Sequence[Tensor], name: str) -> Function:
+    """A tangent is the transpose of a pullback only if that is linear. One that clips is not.
+
+    A graph cannot raise, so there the function that this returns turns wrong tangents into NaN.
+    """
     with torch.no_grad():
-        for got, once in zip(pull([each * _PROBE for each in cotangents]), gradients, strict=True):
+        probes = [torch.arange(x.numel(), device=x.device).cos().view(x.shape).to(x.dtype) for x in results]
+        differs = torch.zeros((), dtype=torch.bool, device="cpu")
+        for got, once in zip(pull([each * _PROBE for each in probes]), pull(probes), strict=True):
             error, size = (got / _PROBE - once).norm(), once.norm()
-            differs = functorch.data_of(
-                got.isfinite().all() & (error > torch.finfo(size.dtype).eps ** 0.5 * size)
+            differs = differs | got.isfinite().all() & (error > torch.finfo(size.dtype).eps ** 0.5 * size)
+    if is_tracing():
+        return lambda tangents: [each.where(~differs, math.nan) for each in tangents]
+    with Bare():
+        if functorch.data_of(differs).any():
+            raise RematError(
+                f"{name}: a custom backward or a hook in fn is not linear in its cotangent, so fn has no "
+                "forward derivative. Use reverse mode alone."
             )
-            with Bare():
-                if differs.any():
-                    raise RematError(
-                        f"{name}: a custom backward or a hook in fn is not linear in its cotangent, so fn "
-                        "has no forward derivative. Use reverse mode alone."
-                    )
+    return list
 
 
 class Graph(NamedTuple):
@@ -137,12 +143,11 @@ class ByAutograd(ByReverse):
     def push(
         self, inputs: Sequence[Tensor], mask: Mask, tangents: list[Tensor]
     ) -> tuple[list[Tensor], list[Tensor]]:
-        pushed = super().push(inputs, mask, tangents)
         with torch.no_grad():
             results, pull = self.vjp(self.fn, inputs, mask, None)
-            ones = [torch.ones_like(each) for each in results if is_inexact(each)]
-            check_linear(pull, ones, pull(ones), "from_autograd")
-        return pushed
+            checked = check_linear(pull, list(filter(is_inexact, results)), "from_autograd")
+        results, pushed = super().push(inputs, mask, tangents)
+        return results, checked(pushed)
 
     def tangent(self, mask: Mask) -> Program:
         program: Any = super().tangent(mask)

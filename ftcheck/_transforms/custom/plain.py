@@ -17,6 +17,7 @@ from ftcheck._torch.autograd import graph_task_id, next_sequence_number
 from ftcheck._torch.dispatch import is_tracing
 from ftcheck._torch.nodes import leaf_of, sequence_number
 from ftcheck._transforms.grad import vjp
+from ftcheck._util.state import Precision
 from ftcheck._util.trees import is_inexact
 from ftcheck.errors import RematError
 
@@ -90,6 +91,7 @@ class _Call:
     def __init__(self, again: Again, count: int, name: str, start: int | None) -> None:
         self.again, self.count, self.name, self.start = again, count, name, start or 0
         self.expected: dict[int, Tensor] = {}
+        self.precision = Precision()
         self.replaced_in = -1  # a backward pass
         # What the rule closes over may go with the levels that are active now.
         self.can_repeat = start is not None and not functorch.current_level()
@@ -101,7 +103,8 @@ class _Call:
         mask = tuple(each.requires_grad for each in inputs)
         fn = lambda *chosen: list(filter(is_inexact, self.again(merged(inputs, mask, chosen))))
         start = next_sequence_number()
-        results, pullback = vjp(fn, *compress(inputs, mask))
+        with self.precision.restored():
+            results, pullback = vjp(fn, *compress(inputs, mask))
         is_same = _sources(before, self.start) <= _sources(results, start) and all(
             map(_is_alike, before, results)
         )

@@ -14,16 +14,18 @@ from torch import Tensor
 from ftcheck._program.call import call
 from ftcheck._program.program import Mask, merged
 from ftcheck._rules.forms.precision import without_autocast
-from ftcheck._tape.scopes import CannotTrace
-from ftcheck._torch.autograd import hooks_removed, set_forward_grad_enabled
-from ftcheck._torch.dispatch import is_tracing, no_torch_function
+from ftcheck._tape.scopes import CannotTrace, replaying_once
+from ftcheck._torch.autograd import set_forward_grad_enabled
+from ftcheck._torch.dispatch import WithoutModes, is_tracing, no_torch_function
 from ftcheck._transforms.common import check_callable, wraps
 from ftcheck._transforms.custom import levels
-from ftcheck._transforms.custom.examples import Example, Examples
+from ftcheck._transforms.custom.examples import Examples
 from ftcheck._transforms.custom.graphs import ByAutograd, gradients_of, opaque_backwards, refuse_opaque
 from ftcheck._transforms.custom.levels import Level
 from ftcheck._transforms.custom.linear import LinearSolver, Matvec
 from ftcheck._transforms.custom.plain import second_if_recorded
+from ftcheck._transforms.custom.stand_ins import Example
+from ftcheck._transforms.mixed.calls import shown
 from ftcheck._util.trees import Flat, is_inexact
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -62,8 +64,8 @@ def custom_root(optimality: Callable[..., Any], *, solve: Solve = _DEFAULT) -> C
             if is_tracing():
                 raise CannotTrace("custom_root iterates until it converges", "Put the jit inside the solver.")
             levels.refuse_mixed_mode("custom_root")
-            arguments = Flat((args, kwargs), "arguments")
-            solution = _run(solver, Flat((init, args, kwargs), "arguments"))
+            arguments = shown(Flat((args, kwargs), "arguments"))
+            solution = _run(solver, shown(Flat((init, args, kwargs), "arguments")))
             return _Root(optimality, solution, arguments).with_derivatives(solve)
 
         return solved
@@ -134,15 +136,17 @@ class _Root:
         return torch.cat([leaves[index].flatten() for index in indices]).to(vector.dtype)
 
     def with_derivatives(self, solve: Solve) -> Any:
-        vector = torch.cat([each.flatten() for each in self._parts])
+        with WithoutModes():  # so that a region keeps it, and does not run the solver again
+            vector = torch.cat([each.flatten() for each in self._parts])
         residual = self._residual(vector)
         if not (found := levels.levels_of(residual)):
             return self._solution.rebuild(self._solution.tensors)
 
         def linearized(example: Example) -> _Jacobian:
-            with torch.enable_grad(), hooks_removed(), without_autocast(vector):
+            loaded: dict[object, Tensor] = {}
+            with torch.enable_grad(), replaying_once(loaded), without_autocast(vector):
                 point = example.plain(vector).detach().requires_grad_()
-                return _Jacobian(point, self._residual(point, example.plain), solve)
+                return _Jacobian(point, self._residual(point, example.plain), solve, loaded)
 
         examples = Examples(linearized, [vector.device], tracks=False)
         jacobians, numbers = [jacobian for _, jacobian in examples.runs], examples.numbers()
@@ -164,8 +168,8 @@ class _Root:
 class _Jacobian:
     """That of the optimality condition at one example's solution, from a graph of plain autograd."""
 
-    def __init__(self, point: Tensor, residual: Tensor, solve: Solve) -> None:
-        self._point, self._residual, self._solve = point, residual, solve
+    def __init__(self, point: Tensor, residual: Tensor, solve: Solve, loaded: dict[object, Tensor]) -> None:
+        self._point, self._residual, self._solve, self._loaded = point, residual, solve, loaded
 
     @functools.cached_property
     def _pullback(self) -> tuple[Tensor, Tensor]:
@@ -182,6 +186,7 @@ class _Jacobian:
         output, leaf = (self._residual, self._point) if is_transposed else self._pullback
         with without_autocast(b):  # its rounding would keep a solve from converging
             x = self._solve(lambda v: gradients_of([output], [leaf], [v.to(b)])[0], b.detach())
+        self._loaded.clear()
         if not isinstance(x, Tensor) or x.shape != b.shape:
             raise TypeError(f"custom_root: solve must return a tensor of shape {list(b.shape)}")
         return x.to(b)

@@ -10,14 +10,17 @@ import torch
 from torch import Tensor
 
 from ftcheck._program.program import merged
-from ftcheck._rules.routing import exact_layers
+from ftcheck._rules.linearity import Linear
+from ftcheck._rules.routing import ExactLayers, exact_layers
 from ftcheck._tape.scopes import name_of
 from ftcheck._torch.autograd import next_sequence_number
 from ftcheck._torch.compiler import graph_break
+from ftcheck._torch.overrides import find_mode
 from ftcheck._transforms.common import check_callable, derivative_leaves
 from ftcheck._transforms.custom import levels
 from ftcheck._transforms.custom.levels import Level
 from ftcheck._transforms.custom.plain import at_every_plain_order
+from ftcheck._transforms.mixed.calls import shown
 from ftcheck._transforms.refusals import explaining_escapes
 from ftcheck._util.trees import Flat, is_inexact
 from ftcheck.errors import RematError
@@ -47,7 +50,7 @@ class _Custom(Generic[R]):
         if self._rule is None:
             raise TypeError(f"{self._name} has no rule yet: call its {self._define} method first")
         levels.refuse_mixed_mode(self._name)
-        return self._call(Flat(_positional(self._fn, args, kwargs, self._name), "args"))  # type: ignore[no-any-return]
+        return self._call(shown(Flat(_positional(self._fn, args, kwargs, self._name), "args")))  # type: ignore[no-any-return]
 
     def _call(self, args: Flat) -> Any:
         if (level := levels.innermost(args.tensors)) is None:
@@ -129,12 +132,13 @@ class custom_jvp(_Custom[R]):
         return rule
 
     def _apply(self, args: Flat, primals: Any, changes: list[Any], level: Level) -> Applied:
-        returned = self._rule(
-            primals, args.rebuild(changes, [0.0 if type(x) is float else x for x in args.leaves])
-        )
+        given = args.rebuild(changes, [0.0 if type(x) is float else x for x in args.leaves])
+        with Linear(changes, lambda x: level in levels.levels_of(x), self._name) as linear:
+            returned = self._rule(primals, given)
         value, tangent = self._pair(returned, "its rule must return a pair (output, tangent)")
         output = Flat(value, "output")
         tangents = self._matching(output, [each.shape for each in output.tensors], tangent, "tangent")
+        linear.check(tangents)
         return (
             output,
             [
@@ -199,12 +203,13 @@ class custom_vjp(_Custom[R]):
             Flat(args.rebuild([_EMPTY] * len(shapes)), "args"),
         )
         residuals.drop_tensors(), output.drop_tensors()
+        routing = find_mode(ExactLayers)  # it knows which vmaps can split at a branch
 
         def pull(saved: Sequence[Tensor], cotangents: Sequence[Tensor]) -> list[Tensor | None]:
             cotangent = output.rebuild(
                 merged([None] * len(inexact), inexact, cotangents), derivative_leaves(output)
             )
-            with exact_layers(), explaining_escapes(self._name):
+            with exact_layers(resume=routing), explaining_escapes(self._name):
                 returned = backward(residuals.rebuild(saved), cotangent)
             found = self._matching(
                 names, shapes, tuple(returned) if type(returned) is list else returned, "cotangents"
@@ -232,6 +237,7 @@ class _Pullback(torch.autograd.Function):
     """The identity on some results. The level that follows the changes gives them the rule's cotangents."""
 
     generate_vmap_rule = True
+    calls_a_rule = True
 
     @staticmethod
     def forward(box: _Box, *tensors: Tensor) -> tuple[Tensor, ...]:

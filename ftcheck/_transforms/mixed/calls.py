@@ -23,6 +23,7 @@ from ftcheck._torch.overrides import custom_function_call, find_mode, set_grad_e
 from ftcheck._transforms.common import flat_result, is_array
 from ftcheck._util.sites import user_site
 from ftcheck._util.state import RandomState, default_generator
+from ftcheck._util.trees import Flat
 from ftcheck.errors import RematError
 
 Function = Callable[..., Any]
@@ -214,3 +215,10 @@ def show_before_wrapping(tensors: Sequence[Tensor]) -> list[Tensor]:
     if not find_mode(SwapsTensors):
         return tensors
     return list(handle_torch_function(show_before_wrapping, tensors, tensors))
+
+
+def shown(arguments: Flat) -> Flat:
+    """The same, for arguments whose levels are about to be read."""
+    for index, tensor in zip(arguments.indices, show_before_wrapping(arguments.tensors), strict=True):
+        arguments.leaves[index] = tensor
+    return arguments

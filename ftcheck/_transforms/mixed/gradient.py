@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ftcheck._torch import functorch, messages
 from ftcheck._torch.autograd import graph_is_retained, in_dual_level
-from ftcheck._torch.overrides import default_device
+from ftcheck._torch.overrides import default_device, find_mode
 from ftcheck._torch.tensors import kind_of, version
 from ftcheck._transforms.common import Differentiated, flat_result, split_aux
 from ftcheck._transforms.levels import Call, Forward, Reverse, gradient_pass, reverse_gradient
@@ -25,8 +25,8 @@ from ftcheck._transforms.mixed.calls import (
     USE_REVERSE,
     FirstCall,
     SecondCall,
+    SwapsTensors,
     TorchCall,
-    is_in_mixed_mode,
 )
 from ftcheck._transforms.mixed.closures import frozen
 from ftcheck._util.sizes import describe
@@ -226,7 +226,8 @@ class _Box:
 def mixed_gradient(call: Call) -> tuple[Tensor, Any, list[Tensor]]:
     """As `reverse_gradient`, but outer levels record one node in place of the forward and backward passes."""
     # Under jvp, or inside another mixed gradient, plain reverse mode already is forward over reverse.
-    if not torch.is_grad_enabled() or in_dual_level() or is_in_mixed_mode():
+    # Under any other mode that swaps tensors, the second call would not find its stand-ins.
+    if not torch.is_grad_enabled() or in_dual_level() or find_mode(SwapsTensors):
         return reverse_gradient(call)
     if any(is_capturing(tensor.device) for tensor in call.inputs.tensors):
         return reverse_gradient(call)  # the second call could not rewind the generators

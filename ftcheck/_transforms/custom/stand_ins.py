@@ -1,0 +1,131 @@
+"""Hand code that runs outside all transforms a plain tensor for each of theirs."""
+
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import optree
+import torch
+from torch import Tensor
+
+from ftcheck._torch import functorch
+from ftcheck._torch.autograd import hooks_of, next_sequence_number
+from ftcheck._torch.dispatch import (
+    Mode,
+    WithoutModes,
+    below_user_modes,
+    no_torch_function,
+    restore_math_bits,
+)
+from ftcheck._torch.nodes import sequence_number
+from ftcheck._transforms.mixed.calls import SwapsTensors, show_before_wrapping
+
+
+class _Made(Mode):
+    """Sees the results that a torch function mode does not, such as TorchScript's."""
+
+    def __init__(self, note: Callable[[Any, Any], None]) -> None:
+        super().__init__()
+        self._note = note
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        restore_math_bits()
+        self._note(result := op(*args, **(kwargs or {})), (args, kwargs))
+        return result
+
+
+def _renamed(tensor: Tensor) -> Tensor:
+    """Another object, since a suspended level may have wrapped this one too."""
+    with functorch.down_to(0):
+        return tensor.view_as(tensor) if tensor.layout == torch.strided else tensor.clone()
+
+
+class Example(SwapsTensors):
+    """Swaps each tensor of a transform for this example's part of it, as a leaf of plain autograd.
+
+    Arguments are swapped beforehand, and what the code closes over is swapped as it is used. A transform
+    that starts inside reuses the numbers of the suspended levels, so its wrappers are known by their data.
+    """
+
+    def __init__(
+        self,
+        index: dict[int, int],
+        moving: Callable[[Tensor], bool],
+        sizes: dict[int, int],
+        outer: "Example | None",
+    ) -> None:
+        super().__init__()
+        self._index, self._moving, self._outer, self._start = index, moving, outer, next_sequence_number()
+        self._sizes = sizes  # of the suspended vmaps
+        self.stand_ins: dict[int, tuple[Tensor, Tensor]] = {}  # by id: the tensor, and its stand-in
+        self.private = weakref.WeakValueDictionary[int, Tensor]()  # by id: what was made in here
+        self.gradients: dict[int, tuple[Tensor, Tensor | None]] = {}  # by id: an outer leaf, and its `.grad`
+        self._own: set[int] = set()  # the ids of the stand-ins
+        self.mapped: set[int] = set()  # the vmap levels that it has met
+
+    @contextmanager
+    def entered(self) -> Iterator["Example"]:
+        with below_user_modes(_Made(self._note)), self:
+            yield self
+
+    def plain(self, tensor: Tensor) -> Tensor:
+        if id(tensor) not in self.stand_ins:
+            with no_torch_function(), functorch.down_to(0), WithoutModes():
+                layers = list(functorch.layers(tensor))
+                data = layers[-1].detach()
+                for layer in reversed([each for each in layers if functorch.is_batched(each)]):
+                    self.mapped.add(level := functorch.level_of(layer))
+                    data = data.select(functorch.batch_dim(layer), self._index.get(level, 0))
+                self.stand_ins[id(tensor)] = tensor, data.detach().requires_grad_(self._moving(tensor))
+            self._own.add(id(self.stand_ins[id(tensor)][1]))
+        return self.stand_ins[id(tensor)][1]
+
+    def used_for(self, leaf: Any) -> Any:
+        """Its stand-in, if it has got one."""
+        return self.stand_ins.get(id(leaf), (leaf, leaf))[1]
+
+    def swap(self, leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor):
+            return leaf
+        with no_torch_function():
+            if functorch.level_of(leaf) != -1 and self._is_made_here(leaf):
+                return leaf
+            if self._outer is not None:
+                leaf = self._outer.swap(leaf)
+            if functorch.level_of(leaf) != -1:
+                is_theirs = self._fits_the_vmaps(leaf)
+            elif leaf.grad_fn is not None:
+                is_theirs = sequence_number(leaf.grad_fn) < self._start
+            else:  # its hooks would run once for the graph in here, and once more outside
+                is_theirs = leaf.requires_grad and bool(hooks_of(leaf)) and id(leaf) not in self.private
+                if leaf.requires_grad and id(leaf) not in self.private and id(leaf) not in self.gradients:
+                    self.gradients[id(leaf)] = leaf, None if leaf.grad is None else leaf.grad.clone()
+        return self.plain(leaf) if is_theirs and id(leaf) not in self._own else leaf
+
+    def _is_made_here(self, wrapper: Tensor) -> bool:
+        return any(id(each) in self.private or id(each) in self._own for each in functorch.layers(wrapper))
+
+    def _fits_the_vmaps(self, wrapper: Tensor) -> bool:
+        """One that does not was made in here, by torch.vmap from a constant."""
+        batched = filter(functorch.is_batched, functorch.layers(wrapper))
+        size = lambda layer: functorch.unwrap(layer).shape[functorch.batch_dim(layer)]
+        return all(self._sizes.get(functorch.level_of(each)) == size(each) for each in batched)
+
+    def _note(self, result: Any, arguments: Any) -> None:
+        given = {id(each) for each in optree.tree_leaves(arguments)}
+        for each in optree.tree_leaves(result):
+            if isinstance(each, Tensor) and id(each) not in given:
+                data = functorch.data_of(each)
+                self.private[id(data)] = data
+
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        if func is Tensor.requires_grad_ and functorch.current_level():  # torch.func's, on a new wrapper
+            self.private[id(args[0])] = args[0]
+        arguments: Any = tuple(args), kwargs or {}
+        swapped: Any = optree.tree_map(self.swap, arguments)
+        result = func(*swapped[0], **swapped[1])
+        if func is show_before_wrapping:
+            result = [each if functorch.level_of(each) != -1 else _renamed(each) for each in result]
+        self._note(result, swapped)
+        return result

@@ -252,6 +252,8 @@ class Walk:
             self.fingerprint.append(value.__name__)
             if value.__self__ is None or issubclass(type(value.__self__), type | types.ModuleType):
                 self._by_identity(value)
+                if issubclass(type(value.__self__), type):  # from torch 2.14, `Function.apply` is such a method
+                    self._visit(value.__self__, label, None)
             else:  # a list that can only be reached through its `append` is a log
                 label = (False, f"{label[1]}()") if value.__name__ in ("append", "extend") else label
                 self.labels[id(value.__self__)].add(label)

@@ -13,7 +13,7 @@ os.environ["TORCHINDUCTOR_CACHE_DIR"] = _cache.name
 
 import torch  # noqa: E402
 
-from benchmarks import budgets, fresh, loops, scale, tables  # noqa: E402
+from benchmarks import attention, budgets, fresh, loops, scale, tables  # noqa: E402
 
 PAGE = Path(__file__).parents[2] / "docs/performance.md"
 MARK = "<!-- Everything below is written by `make bench`. -->"
@@ -43,6 +43,7 @@ def main() -> None:
         tables.per_sample,
         tables.hvp,
         tables.meta_gradient,
+        attention.long_attention,
         loops.adam_steps,
         loops.burgers_steps,
         loops.schedule,

@@ -58,7 +58,6 @@ class Batch:
                 finally:
                     routing.splittable.discard(level)
             self.features, self.has_branched = feature_counts(result), routing.questions > questions
-            self.metas = [(each.shape, each.dtype) for each in self.output.tensors]
             is_single = self.output.spec.is_leaf() and isinstance(out_dims, tuple) and len(out_dims) == 1
             self.dims = self.output.match(out_dims[0] if is_single else out_dims, "out_dims", prefix=True)
             for index in self.output.indices:
@@ -70,6 +69,9 @@ class Batch:
         stacked = torch.vmap(body, tuple(dims), 0, randomness)(*show_before_wrapping(tensors))
         for index, tensor in zip(self.mapped, stacked, strict=True):
             self.output.leaves[index] = tensor
+        # Read out here, since an example of a nested tensor neither has a shape nor says that it is nested.
+        outputs = (self.output.leaves[index] for index in self.output.indices)
+        self.metas = [(None if each.is_nested else each.shape[1:], each.dtype) for each in outputs]
 
     def summed(self) -> "Batch":
         """Half precision adds up in float32."""

@@ -5,7 +5,7 @@ import types
 
 import pytest
 import torch
-from support import assert_equal
+from support import assert_equal, logged
 
 import ftcheck as ft
 
@@ -93,6 +93,20 @@ def test_out_dims_may_be_a_tuple_for_one_output():
 def test_vmap_over_a_nested_tensor():
     parts = [torch.randn(2), torch.randn(3)]
     assert_equal(list(ft.vmap(torch.sin)(torch.nested.nested_tensor(parts)).unbind()), [x.sin() for x in parts])
+
+
+@pytest.mark.parametrize("vmap", [ft.vmap, torch.vmap])
+@pytest.mark.parametrize("jit_is_outside", [False, True])
+def test_importing_tensordict_does_not_stop_the_capture_of_a_vmap(vmap, jit_is_outside, monkeypatch):
+    tensordict = pytest.importorskip("tensordict")
+    for module in tensordict.base, tensordict.utils:
+        for name in [name for name in vars(module) if name.endswith("_MEMO")]:
+            monkeypatch.setattr(module, name, {})  # as they are in a new process
+    fn, x = logged(lambda x: (x.sin(), x.cos())), torch.randn(3)
+    mapped = ft.jit(vmap(fn)) if jit_is_outside else vmap(ft.jit(fn))
+    mapped(x)
+    fn.log.clear()
+    assert_equal((mapped(x), fn.log), ((x.sin(), x.cos()), []))
 
 
 @pytest.mark.filterwarnings("ignore")

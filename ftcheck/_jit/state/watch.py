@@ -25,6 +25,12 @@ from ftcheck._torch.tensors import FakeTensor
 from ftcheck._util.sites import Site, user_site
 
 _IMPORTERS = ("importlib._bootstrap", "_frozen_importlib")
+# tensordict makes every torch.vmap ask these about a class. They are pure, but keep their answers in globals.
+_MEMOISED = {
+    ("tensordict.base", "_is_tensor_collection"),
+    ("tensordict.utils", "_is_tensorclass"),
+    ("tensordict.utils", "_is_unbatched"),
+}
 _STARTS_A_THREAD = {("threading", "start"), ("concurrent.futures.thread", "submit")}
 _DIFFER_IN_A_CAPTURE = frozenset(("initial_seed", "is_inference", "is_inference_mode_enabled"))
 _CACHE = type(functools.cache(id))
@@ -84,7 +90,7 @@ class Watch:
         self._lines: set[tuple[int, int]] = set()
         self._inspected: set[Label] = set()
         self._sites: dict[str, Site] = {}  # of each name: the last new line that stores to it, or the first
-        self._is_importing = self._has_swapped_a_cell = False
+        self._is_skipping = self._has_swapped_a_cell = False
 
     @contextmanager
     def following(self, roots: Sequence[Any]) -> Iterator[None]:
@@ -136,20 +142,21 @@ class Watch:
 
     def _on_call(self, frame: types.FrameType, event: str, arg: Any) -> Any:
         module = frame.f_globals.get("__name__") or ""
-        if self._is_importing:
+        if self._is_skipping:
             return None
-        if module in _IMPORTERS:  # what a module does as it is imported is no part of the function
-            self._is_importing, frame.f_trace_lines = True, False
-            return self._on_import
+        # What a module does as it is imported is no part of the function.
+        if module in _IMPORTERS or (module, frame.f_code.co_name) in _MEMOISED:
+            self._is_skipping, frame.f_trace_lines = True, False
+            return self._on_skipped
         if (module, frame.f_code.co_name) in _STARTS_A_THREAD and frame.f_back and frame.f_back.f_trace:
             self._fail(f"fn hands work to another thread at {user_site()}", "Do that outside the jit.")
         if module == "weakref" and not (frame.f_back and frame.f_back.f_trace):
             return None  # a table of ftcheck's or torch's own
         return self._on_line if is_followed(module) else None
 
-    def _on_import(self, frame: types.FrameType, event: str, arg: Any) -> Any:
-        self._is_importing = event != "return"
-        return self._on_import
+    def _on_skipped(self, frame: types.FrameType, event: str, arg: Any) -> Any:
+        self._is_skipping = event != "return"
+        return self._on_skipped
 
     def _on_line(self, frame: types.FrameType, event: str, arg: Any) -> Any:
         code = frame.f_code

@@ -56,6 +56,10 @@ ACCELERATOR_SWITCHES = (
 )
 
 
+def onednn_has_bfloat16() -> bool:
+    return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
 def unfolds_its_input(given: dict[str, Any]) -> bool:
     """Whether a convolution on the CPU, with these arguments, is a matmul over a copy of each window."""
     options = [

@@ -552,3 +552,10 @@ def test_cudnn_attention_is_known_by_its_node():
         aten._scaled_dot_product_cudnn_attention(query, query, query, None, True)[0].grad_fn
     )
     assert not nodes.needs_a_cotangent(query.sin().grad_fn)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_onednn_runs_a_bfloat16_lstm_where_it_says_that_it_can():
+    with torch.autocast("cpu", torch.bfloat16):
+        output, _ = nn.LSTM(2, 2)(torch.ones(3, 1, 2, dtype=torch.bfloat16), [torch.ones(1, 1, 2)] * 2)
+    assert (output.dtype is torch.bfloat16) == backends.onednn_has_bfloat16()

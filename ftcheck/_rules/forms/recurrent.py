@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ftcheck._torch.backends import onednn_has_bfloat16
 from ftcheck._util.state import is_under_autocast
 
 State = Sequence[Tensor]
@@ -36,6 +37,16 @@ def _sweep(cell: Cell, xs: Tensor, state: State, weights: State, has_biases: boo
     return torch.stack(outputs), state
 
 
+def _is_autocast_whole(cell: Cell, input: Tensor, has_projections: bool) -> bool:
+    """Whether torch would run one kernel, cuDNN's or oneDNN's, with all results in autocast's dtype."""
+    if not is_under_autocast(input) or input.dtype is torch.float64:
+        return False
+    has_onednn = input.is_cpu and torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+    if has_onednn and cell is _lstm_cell and not has_projections:
+        return input.dtype is torch.float32 or (input.dtype is torch.bfloat16 and onednn_has_bfloat16())
+    return input.is_cuda
+
+
 def _network(cell: Cell) -> Callable[..., Any]:
     def run(
         input: Tensor,
@@ -63,8 +74,9 @@ def _network(cell: Cell) -> Callable[..., Any]:
                 ends.append(end)
             xs = torch.cat(outputs, -1)
         results = xs.transpose(0, 1) if batch_first else xs, *map(torch.stack, zip(*ends, strict=True))
-        is_cast = input.is_cuda and is_under_autocast(input) and input.dtype is not torch.float64
-        return tuple(each.to(torch.get_autocast_dtype("cuda")) if is_cast else each for each in results)
+        if not _is_autocast_whole(cell, input, has_projections=size % 2 == 1):
+            return results
+        return tuple(each.to(torch.get_autocast_dtype(input.device.type)) for each in results)
 
     return run
 

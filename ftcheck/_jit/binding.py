@@ -15,12 +15,12 @@ from ftcheck._jit.capture.first import Captured
 from ftcheck._jit.capture.trace import Trace
 from ftcheck._jit.failures import Warnings
 from ftcheck._jit.graph import LOCK, Graph, graph_of
-from ftcheck._jit.nests import Function, Notes, Transform, Transposed, derived, is_plain_nest
+from ftcheck._jit.nests import Forward, Function, Notes, Transform, Transposed, derived, is_plain_nest
 from ftcheck._jit.randomness import Draws, draws_differ
 from ftcheck._jit.signature import Meta
 from ftcheck._jit.state.guard import Guard
 from ftcheck._jit.state.watch import Watch, current_watch
-from ftcheck._program.program import Mask, Results
+from ftcheck._program.program import Results
 from ftcheck._torch import tracing
 from ftcheck._transforms.remat import InRegion
 from ftcheck.policies import save_nothing
@@ -35,7 +35,7 @@ class Derivative:
     nest: tuple[Transform, ...] = ()
     children: dict[tuple[type, Transform], "Derivative"] = field(default_factory=dict)
     traced: dict[Hashable, "Traced | None"] = field(default_factory=dict)  # by the layout of the inputs
-    last_backward: dict[Mask, Transposed] = field(default_factory=dict)  # the best guess at the next one
+    last_backward: dict[Forward, Transposed] = field(default_factory=dict)  # the best guess at the next one
 
     def then(self, *nest: Transform) -> "Derivative":
         return reduce(Derivative._child, nest, self)

@@ -80,7 +80,7 @@ class Staged(Program):
 
     def transposed(self, reverse: Reverse, used: Mask, residuals: list[Tensor]) -> Program:
         transform = Transposed.of(reverse, used)
-        self.derivative.last_backward[reverse.mask] = transform
+        self.derivative.last_backward[Forward(reverse.mask, transform.is_plain)] = transform
         return Staged(self.call, self.derivative.then(transform), residuals, reverse.level)
 
     def constant_results(self) -> Sequence[int]:
@@ -161,7 +161,7 @@ class Staged(Program):
             return None
         at, first = next((i, transform) for i, transform in enumerate(nest) if type(transform) is Forward)
         before = binding.root.then(*nest[:at])
-        if (backward := before.last_backward.get(first.mask)) is None:
+        if (backward := before.last_backward.get(first)) is None:
             mask = [
                 i not in self.constant and each is not None and each.is_inexact
                 for i, each in enumerate(results)

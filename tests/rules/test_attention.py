@@ -89,3 +89,30 @@ def test_memory_is_linear(options):
 
 def test_causal_attention_skips_the_hidden_half(small_chunks):
     assert matmul_flops(hvp(32, is_causal=True)) < 0.6 * matmul_flops(hvp(32))
+
+
+def test_a_query_that_the_heads_share_goes_by_chunks_too():
+    query, keys = torch.randn(1, 1, 1024, 16), torch.randn(1, 16, 1024, 16)
+    loss = lambda keys: F.scaled_dot_product_attention(query, keys, keys).sin().sum()
+    assert peak_bytes(lambda: ft.hvp(loss, keys, keys)) < 80 * MIB
+
+
+def test_examples_that_share_a_query_have_dropout_masks_of_their_own(small_chunks):
+    query, keys, values = torch.zeros(1, 4, 8, 8), torch.zeros(2, 2, 8, 8), torch.eye(8).expand(2, 2, 8, 8)
+    fn = lambda query: F.scaled_dot_product_attention(query, keys, values, dropout_p=0.5, enable_gqa=True)
+    assert not torch.equal(*ft.vjp(fn, query)[0])
+
+
+def test_half_precision_gradients_add_up_over_many_chunks(small_chunks):
+    query, key = (torch.zeros(1, 1, length, 2, dtype=torch.bfloat16) for length in (1024, 1))
+    total = lambda value: F.scaled_dot_product_attention(query, key, value).sum()
+    gradient, _ = ft.jvp(ft.grad(total), (key,), (key,))
+    assert gradient.flatten().tolist() == [1024, 1024]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_jitted_dropout_does_not_depend_on_earlier_calls(order, small_chunks):
+    loss, x = lambda x: attend(dropout_p=0.3)(x).sin().sum(), torch.randn(1, 2, 7, 3)
+    backward = lambda fn: torch.autograd.grad(fn(leaf := x.clone().requires_grad_()), leaf)[0]
+    calls = [backward, lambda fn: ft.grad(fn)(x)][::order]
+    assert_exact(lambda wrap: [call(fn) for fn in [wrap(loss)] for call in calls], ft.jit, 1e-5)

@@ -1,6 +1,7 @@
 """Attention in elementary ops. Long sequences go by chunks of queries, so memory is linear at every order."""
 
 import math
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -22,12 +23,18 @@ _SHORT = 256  # queries. The scores are then about as large as the other activat
 _FEWEST_CHUNKS = 3  # with fewer, a second run of each costs more time than it saves memory
 
 
+def _batch_of_scores(query: Tensor, key: Tensor) -> list[int]:
+    """As broadcasting gives it, except that grouped keys have fewer heads."""
+    pairs = zip_longest(reversed(query.shape[:-2]), reversed(key.shape[:-2]), fillvalue=1)
+    return [keys if queries == 1 else queries for queries, keys in pairs][::-1]
+
+
 def queries_per_chunk(query: Tensor, key: Tensor, dropout_p: float) -> int | None:
     """None to take them all at once. A dropout's numbers must not depend on a vmap around the call."""
     if query.is_nested or query.shape[-2] <= _SHORT or (in_dual_level() and not functorch.jvp_levels()):
         return None
     examples = 1 if dropout_p else functorch.batch_size() or 1
-    per_query = examples * math.prod(query.shape[:-2]) * key.shape[-2]
+    per_query = examples * math.prod(_batch_of_scores(query, key)) * key.shape[-2]
     count = max((CHUNK_ON_A_CPU if query.is_cpu else CHUNK_ELSEWHERE) // max(per_query, 1), _FEWEST_QUERIES)
     return count if query.shape[-2] >= _FEWEST_CHUNKS * count else None
 
@@ -50,6 +57,10 @@ def attention(
         query, key, value = (
             each.to(torch.get_autocast_dtype(query.device.type)) for each in (query, key, value)
         )
+    if not query.dtype == key.dtype == value.dtype:
+        raise RuntimeError(
+            f"attention needs one dtype, but query has {query.dtype}, key {key.dtype} and value {value.dtype}"
+        )
     scale = max(query.shape[-1], 1) ** -0.5 if scale is None else scale
     options: Any = {"dropout_p": dropout_p, "scale": scale, "enable_gqa": enable_gqa}
     if (count := queries_per_chunk(query, key, dropout_p)) is None:
@@ -58,10 +69,13 @@ def attention(
         torch.broadcast_shapes(attn_mask.shape[-2:], (query.shape[-2], key.shape[-2]))  # in the user's sizes
     queries, chunks = query.split(count, -2), []
     has_rows = attn_mask is not None and attn_mask.dim() > 1 and attn_mask.shape[-2] > 1
+    # The chunks' gradients for these add up, which half precision would soon stop doing.
+    key, value = wide(key), wide(value)
+    attn_mask = attn_mask if attn_mask is None or has_rows else wide(attn_mask)
     masks = attn_mask.split(count, -2) if has_rows else [attn_mask] * len(queries)  # type: ignore[union-attr]
     draw = lambda *shape: torch.randint(-(2**31), 2**31, shape, dtype=torch.int32, device=query.device)
     if dropout_p:
-        batch = query.shape[:-2] if enable_gqa else torch.broadcast_shapes(query.shape[:-2], key.shape[:-2])
+        batch = _batch_of_scores(query, key)
         of_queries, of_keys = draw(*batch, query.shape[-2], 1), draw(*batch, 1, key.shape[-2])
     for i, (part, mask) in enumerate(zip(queries, masks, strict=True)):
         seeds = (of_queries[..., i * count : (i + 1) * count, :], of_keys) if dropout_p else None
@@ -99,7 +113,7 @@ def _attend(
     empty = None if mask is None or bias is None else (bias == -math.inf).all(-1, keepdim=True)
     if bias is not None:
         scores = scores + (bias if empty is None else bias.masked_fill(empty, 0)).to(scores.dtype)
-    weights = softmax(scores, -1)
+    weights, value = softmax(scores, -1), value.to(query.dtype)
     if seeds is None:
         result = F.dropout(weights, dropout_p).to(value.dtype) @ value
     else:

@@ -12,6 +12,7 @@ from ftcheck._transforms.common import flat_result
 from ftcheck._transforms.mixed.calls import show_before_wrapping
 from ftcheck._transforms.refusals import explaining_refusals
 from ftcheck._transforms.remat import rematerialize
+from ftcheck._transforms.rounding import without_autocast_cache
 from ftcheck._util.state import CollectGenerators, RandomState
 from ftcheck._util.trees import Flat, torch_nodes
 from ftcheck.errors import RematError
@@ -141,7 +142,10 @@ def sums(batch_of: Callable[[Any], Batch], chunks: Iterable[Any]) -> Iterator[Ba
     is_tracked = True
     for chunk in chunks:
         sum_of_a_chunk = lambda chunk=chunk: batch_of(chunk).summed()
-        batch = rematerialize(sum_of_a_chunk, save_nothing, False, (), {}) if is_tracked else sum_of_a_chunk()
+        with without_autocast_cache():
+            batch = (
+                rematerialize(sum_of_a_chunk, save_nothing, False, (), {}) if is_tracked else sum_of_a_chunk()
+            )
         is_tracked = any(map(functorch.is_tracked, batch.output.tensors))
         yield batch
 

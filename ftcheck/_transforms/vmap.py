@@ -20,6 +20,7 @@ from ftcheck._transforms.batches import (
 )
 from ftcheck._transforms.common import check_callable, check_chunk_size, is_array, is_int, wraps
 from ftcheck._transforms.groups import by_groups
+from ftcheck._transforms.rounding import warning_of_rounding
 from ftcheck._util.state import RandomState, is_capturing
 from ftcheck._util.trees import Flat
 
@@ -135,6 +136,7 @@ def vmap(
                 else add_up([batch_of(tensors).summed()], reduce, size)
             )
         chunks = zip(*(t.split(chunk_size, dim) for t, dim in zip(tensors, dims, strict=True)), strict=True)
+        batch_of = warning_of_rounding(batch_of, -(-size // chunk_size))  # type: ignore[assignment]
         if randomness == "same":
             batch_of = repeating_draws(batch_of, tensors)  # type: ignore[assignment]
         return (

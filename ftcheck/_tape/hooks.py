@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ftcheck._tape import names
 from ftcheck._tape.memory.kept import Kept, raise_modified
 from ftcheck._tape.memory.layout import checksum, copy_view, layout_of
+from ftcheck._tape.planning.budget import warn_beyond_first_order
 from ftcheck._tape.record.recorder import Recorder
 from ftcheck._tape.regions import Region, SavedClaim
 from ftcheck._tape.replay import verify
@@ -33,6 +34,7 @@ from ftcheck._torch.functorch import current_level
 from ftcheck._torch.tensors import FakeTensor, Kind, kind_of, version, with_counter
 from ftcheck._util.sites import Site, user_site
 from ftcheck._util.sizes import describe
+from ftcheck.policies import Budget
 
 
 class Packer:
@@ -132,6 +134,7 @@ def _load_claim(claim: SavedClaim) -> Tensor:
     stack, task = _enter_backward_of(claim.claim_list.region), current_task()
     if stack is None and torch.is_grad_enabled() and claim.claim_list.level == 0 and not is_tracing():
         _warn_of_no_saving(task)
+    _check_the_plan(claim, is_recorded=stack is not None)
     try:
         tensor = _tensor_for(claim, task, stack)
         if claim.value is not None and claim.value.kept is not None and in_custom_backward():
@@ -140,6 +143,15 @@ def _load_claim(claim: SavedClaim) -> Tensor:
         return tensor
     finally:
         task.release(claim)
+
+
+def _check_the_plan(claim: SavedClaim, is_recorded: bool) -> None:
+    """A plan for second order needs a recorded backward pass. One for first order needs one without a graph."""
+    region = claim.claim_list.region
+    if region.planned_order != (1 if is_recorded else 2) or region.forward is not None:
+        return
+    if isinstance(region.policy, Budget) and torch.is_grad_enabled() and claim.claim_list.level == region.level:
+        warn_beyond_first_order(region, region.policy.limit)
 
 
 def _warn_of_no_saving(task: Task) -> None:

@@ -52,6 +52,7 @@ class Region:
         self.claim_lists: dict[int, ClaimList] = {}  # by level, while the region is open
         self.chosen: list[Value] = []  # by the policy, while the region is open
         self.names_checked = False
+        self.planned_order: int | None = None  # of the derivative for which `memory_budget` has made a promise
         self._held: set[object] = set()
 
     @property

@@ -341,3 +341,25 @@ def test_a_plain_double_backward_warns_once_and_its_advice_saves():
         warnings.simplefilter("error")
         assert held_bytes(ft.remat(slope)) < held / 4
         ft.grad(blocks)(x).sum().backward()
+
+
+def penalty_in_a_region(fn, x):
+    x = x.clone().requires_grad_()
+    ft.remat(lambda: torch.autograd.grad(fn(x), x, create_graph=True)[0])().square().sum().backward()
+
+
+def penalty_by_torch_func(fn, x):
+    torch.func.grad(lambda x: torch.func.grad(fn)(x).square().sum())(x)
+
+
+@pytest.mark.parametrize("penalty, mib", [(penalty_in_a_region, 3), (penalty_by_torch_func, 10)])
+def test_a_budget_warns_of_a_backward_pass_that_it_did_not_plan_for(penalty, mib):
+    def loss(x):
+        for _ in range(16):
+            x = x.sin()
+        return x.sum()
+
+    fn, x = ft.remat(loss, policy=ft.memory_budget(mib * MIB)), torch.randn(MIB // 16)
+    torch.func.grad(fn)(x)  # no warning at first order
+    with pytest.warns(UserWarning, match="cannot promise"):
+        assert peak_bytes(lambda: penalty(fn, x)) > mib * MIB

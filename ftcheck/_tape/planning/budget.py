@@ -53,6 +53,15 @@ def _bytes_to_come(op: ops.Op, arguments: Arguments, tensors: Sequence[Tensor]) 
     return size
 
 
+def warn_beyond_first_order(region: Region, limit: int) -> None:
+    region.planned_order = None
+    warnings.warn(
+        f"memory_budget cannot promise {format_size(limit)} for {region.name} beyond first order, where it "
+        "has no say over the cotangents. Use ftcheck.jit(step, budget=...) instead.",
+        stacklevel=1,
+    )
+
+
 class BudgetPlanner:
     """Follows a region under `memory_budget`, and holds a guess that never breaks the limit.
 
@@ -138,11 +147,9 @@ class BudgetPlanner:
                 "use a smaller batch, vmap's chunk_size or scan."
             )
         if schedule.peak > limit and region.forward is None:
-            warnings.warn(
-                f"memory_budget cannot promise {format_size(self._limit)} for {region.name} beyond first "
-                "order, where it has no say over the cotangents. Use ftcheck.jit(step, budget=...) instead.",
-                stacklevel=1,
-            )
+            warn_beyond_first_order(region, self._limit)
+        else:
+            region.planned_order = 2 if higher_order else 1
         region.boundaries = [tape.orders[start] for start in schedule.starts[1:]]
         chosen = [i for i in schedule.keep if tape.is_own(i)]
         keep = frozenset((tape.items[i].step, tape.values[i].index) for i in chosen)

@@ -28,8 +28,11 @@ class Callee(Protocol):
     def as_an_op(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         """Each result has memory of its own, laid out as promised. The inputs may be overwritten afterwards."""
 
-    def memory(self) -> tuple[int, int]:
-        """The bytes that it needs while it runs, and those that its last result keeps alive."""
+    def memory(self, growth: float) -> tuple[int, int]:
+        """The bytes that it needs while it runs, and those that its last result keeps alive.
+
+        A loop takes a share of the budget, so they are given for a budget that is `growth` times as large.
+        """
 
     def fake_results(self) -> list[Tensor]: ...
 

@@ -3,7 +3,7 @@
 import hashlib
 import threading
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -110,10 +110,10 @@ class Graph:
         is_eager = self.options.backend == "eager" or is_empty or self._has_workspace
         if (budget := self.options.budget) is not None and not is_empty:
             with LOCK, tracing.outside_everything():
-                values = Values(self.module.graph, _extra)
+                values = self._values(1)
                 # A compiler's own order of ops may need more, so it gets the whole only with room to spare.
                 if evict.unplanned(values.problem)[1] * (1 if is_eager else 2) > budget.limit:
-                    fitted = pin_layouts(fit(values, self.module.graph, budget))
+                    fitted = pin_layouts(fit(values, self.module.graph, budget, self._values))
                     return self._as_python(fitted if is_eager else fuse(fitted, self._kernel))
         if is_eager:
             return self.op_by_op
@@ -144,8 +144,11 @@ class Graph:
         _ = kernel.compiled  # now, while no memory is held
         return kernel.as_an_op
 
-    def memory(self) -> tuple[int, int]:
-        peak = evict.unplanned(Values(self.module.graph, _extra).problem)[1]
+    def _values(self, growth: float) -> Values:
+        return Values(self.module.graph, partial(_extra, growth))
+
+    def memory(self, growth: float) -> tuple[int, int]:
+        peak = evict.unplanned(self._values(1).problem)[1]  # its own budget, if any, does not grow
         return peak if self.options.budget is None else min(peak, self.options.budget.limit), 0
 
     def _joins_a_plan(self) -> bool:
@@ -172,8 +175,8 @@ class Graph:
         return [meta._replace(stride=stride, offset=0).empty() for meta, stride in pairs]
 
 
-def _extra(node: fx.Node) -> tuple[int, int] | None:
-    return by_digest[node.args[0]].memory() if node.target in (CALL, DRAW) else None  # type: ignore[index]
+def _extra(growth: float, node: fx.Node) -> tuple[int, int] | None:
+    return by_digest[node.args[0]].memory(growth) if node.target in (CALL, DRAW) else None  # type: ignore[index]
 
 
 def _describe_draw(node: Any) -> tuple[object, ...]:

@@ -33,7 +33,15 @@ def carries_held(length: int, checkpoints: int, order: int) -> int:
     return int((2.5 * checkpoints + 6 * depth + 34) * 3 ** (order - 2))
 
 
-def memory_of(body: Body, span: Span, nest: Sequence[Transform], gives_token: bool) -> tuple[int, int]:
+def _shared_gradient_bytes(body: Body, nest: Sequence[Transform]) -> int:
+    masks = [each.mask for each in nest if isinstance(each, Transposed)]
+    shared = range(body.carried + body.scanned, body.count)
+    return sum(body.operand_metas[at].nbytes for at in shared if any(mask[at] for mask in masks))
+
+
+def memory_of(
+    body: Body, span: Span, nest: Sequence[Transform], gives_token: bool, growth: float
+) -> tuple[int, int]:
     """As `Callee.memory`. The graphs of a step's derivatives are not traced yet, but will fit its budget."""
     order = sum(isinstance(each, Tangent | Transposed) for each in nest)
     batch = math.prod(each.size for each in nest if isinstance(each, Batched))
@@ -41,11 +49,18 @@ def memory_of(body: Body, span: Span, nest: Sequence[Transform], gives_token: bo
     made = sum(
         each.nbytes for node in graph.module.graph.nodes if not is_view(node) for each in tensors_of(node)
     )
-    step = min(made * batch * 4**order, graph.options.budget.limit if graph.options.budget else math.inf)
-    carry, count = body.carry_bytes * batch, span.checkpoints if order or gives_token else 0
+    step = min(
+        made * batch * 4**order, graph.options.budget.limit * growth if graph.options.budget else math.inf
+    )
+    checkpoints = span.grown(growth) if span.grown else span.checkpoints
+    carry, count = body.carry_bytes * batch, checkpoints if order or gives_token else 0
     has_token = len(nest) == 1 and isinstance(nest[0], Forward | Transposed)  # the checkpoints count with that
     working = carries_held(span.length, 0 if has_token else count, order)
-    return int(step) + working * carry, count * carry if gives_token else 0
+    # A direct sweep holds one step's gradients for the shared tensors. Each level of a row holds a sum of them.
+    copies = 1 if has_token else (min(repeats(span.length, checkpoints), 8) + 2) * 2 ** max(order - 1, 0)
+    return int(step) + working * carry + copies * batch * _shared_gradient_bytes(
+        body, nest
+    ), count * carry if gives_token else 0
 
 
 def is_recorded() -> bool:
@@ -86,7 +101,7 @@ class LoopOp:
         results: list[Meta | None],
         graph: Graph,
         draws: tuple[object, ...],
-        memory: Callable[[], tuple[int, int]],
+        memory: Callable[[float], tuple[int, int]],
     ) -> None:
         self._run, self._results, self.graph, self.draws, self.memory = run, results, graph, draws, memory
         # Inductor's cache must find the same digest in the next process, but each op has a step of its own.

@@ -24,17 +24,19 @@ _CHECKPOINTS_SHARE = 0.35  # of a budget
 _SMALL = 52 * 2**20  # bytes of checkpoints that are not worth a repeated step
 
 
-def _room_for(carry: Flat, length: int, usual: int) -> int:
-    """Those that cost little. With sqrt(2 length) no step is repeated twice, and the rest is for residuals."""
+def _with_room_for(carry: Flat, span: Span) -> Span:
+    """More cost little. With sqrt(2 length) no step is repeated twice, and the rest is for residuals."""
     size = sum(each.numel() * each.element_size() for each in carry.tensors) * (functorch.batch_size() or 1)
-    useful = math.isqrt(2 * length) + 16
+    useful = math.isqrt(2 * span.length) + 16
     if (watch := current_watch()) is None or watch.options.budget is None:
-        return max(usual, min(_SMALL // max(size, 1), useful))
+        return span._replace(checkpoints=max(span.checkpoints, min(_SMALL // max(size, 1), useful)))
     order = sum(kind != "Vmap" for kind, _ in functorch.active_levels())
     room = watch.options.budget.limit * _CHECKPOINTS_SHARE / max(size, 1)
-    counts = range(fewest_checkpoints(length, _MOST_SWEEPS // 4), useful + 1)
-    held = {count: carries_held(length, count, order) for count in counts}
-    return max(count for count in counts if held[count] <= max(room, min(held.values())))
+    counts = range(fewest_checkpoints(span.length, _MOST_SWEEPS // 4), useful + 1)
+    held = {count: carries_held(span.length, count, order) for count in counts}
+    least = min(held.values())
+    grown = lambda growth: max(count for count in counts if held[count] <= max(room * growth, least))
+    return span._replace(checkpoints=grown(1), grown=grown)
 
 
 def _check_count(value: Any, name: str, least: int) -> None:
@@ -94,5 +96,4 @@ def scan(
     span = Span(0, length, count, reverse, Progress(length, progress))
     if (roller := Roller.of(step)) is None:
         return unrolled(step, init, flat, span)
-    count = checkpoints or _room_for(Flat(init, "carry"), length, count)
-    return roller.scan(init, flat, span._replace(checkpoints=count))
+    return roller.scan(init, flat, span if checkpoints else _with_room_for(Flat(init, "carry"), span))

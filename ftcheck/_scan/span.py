@@ -1,6 +1,6 @@
 """A run of consecutive steps, and how it divides into shorter ones."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -18,6 +18,7 @@ class Span(NamedTuple):
     reverse: bool
     progress: Progress
     is_replay: bool = False
+    grown: Callable[[float], int] | None = None  # the checkpoints under a budget so many times as large
 
     def index_of(self, step: int) -> int:
         """Where the x and the y of one of its steps are."""

@@ -31,7 +31,11 @@ def workspace(
         common = functools.reduce(torch.promote_types, dtypes)  # to which the CPU casts each operand first
         return sum(each.numel() * common.itemsize for each in tensors if each.dtype is not common)
     if ops.is_plain_matmul(op):
-        return sum(each.nbytes for each in tensors[-2:] if 1 not in each.stride()[-2:])
+        is_widened = (
+            is_cpu and results[0].dtype.itemsize < 4
+        )  # some CPUs add up in a float32 copy of the result
+        copies = sum(each.nbytes for each in tensors[-2:] if 1 not in each.stride()[-2:])
+        return copies + (2 * results[0].nbytes if is_widened else 0)
     if op.overloadpacket in (aten.sum, aten.mean) and is_cpu:  # it casts first too, half precision to float32
         size = max(results[0].dtype.itemsize, 4)
         return tensors[0].numel() * size if tensors[0].dtype.itemsize != size else 0

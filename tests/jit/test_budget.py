@@ -15,6 +15,7 @@ from torch import nn
 
 import ftcheck as ft
 from ftcheck._plan import evict
+from ftcheck._util.sizes import parse_size
 
 ROWS = 1024  # so that an activation of width 64 is a quarter of a MiB
 
@@ -274,3 +275,24 @@ def test_a_tighter_budget_inside_holds():
     inner, args = ft.jit(ft.grad(loss(dense)), budget=2 * MIB), problem()
     (outer := ft.jit(lambda *args: inner(*args), budget="1GiB"))(*args)
     assert peak_bytes(lambda: outer(*args)) <= 1.05 * 2 * MIB
+
+
+def recurrence(w, x):
+    return ft.scan(lambda x, _: ((x @ w).tanh(), None), x, length=20)[0].square().mean()
+
+
+LOOPS = {
+    "grad": lambda: (ft.grad(recurrence), 64, (512,)),
+    "two loops": lambda: (ft.grad(lambda w, x: recurrence(w, x * recurrence(w, x))), 64, (512,)),
+    "hvp": lambda: (NESTS["hvp"](recurrence), 64, (512,)),
+    "a large weight, per example": lambda: (ft.vmap(ft.grad(recurrence), (None, 0)), 128, (16, 2)),
+}
+
+
+@pytest.mark.parametrize("name", LOOPS)
+def test_a_refusal_names_a_budget_that_holds_a_scan(name):
+    step, width, batch = LOOPS[name]()
+    args = torch.randn(width, width) / width**0.5, torch.randn(*batch, width)
+    with pytest.raises(ft.RematError) as caught:
+        ft.jit(step, budget="10 KiB")(*args)
+    assert_holds(step, args, parse_size(re.search(r"meet is (\S+ \w+)", str(caught.value))[1]), tolerance=1e-3)

@@ -19,6 +19,7 @@ from ftcheck._torch.tensors import kind_of
 from ftcheck._util.sizes import format_size, parse_size
 from ftcheck.errors import RematError
 
+_CLOSE = 1.04  # how near the search for the smallest budget comes, as a ratio
 ROOM = "ftcheck_room"  # in `node.meta`: the bytes that are free just before it
 
 
@@ -32,21 +33,30 @@ class Budget(NamedTuple):
         return Budget(int(self.limit * share), self.whole)
 
 
-def fit(values: Values, graph: fx.Graph, budget: Budget) -> fx.Graph:
-    runs = evict.schedule(values.problem, budget.limit) or _schedule_of_the_least(values.problem, budget)
+def fit(values: Values, graph: fx.Graph, budget: Budget, grown: Callable[[float], Values]) -> fx.Graph:
+    """`grown` gives the values under a budget that is so many times as large."""
+    problem = values.problem
+    runs = evict.schedule(problem, budget.limit) or _schedule_of_the_least(problem, budget, grown)
     return _Writer(values, graph, runs).write(budget.limit)
 
 
-def _schedule_of_the_least(problem: evict.Problem, budget: Budget) -> list[evict.Run]:
+def _schedule_of_the_least(
+    problem: evict.Problem, budget: Budget, grown: Callable[[float], Values]
+) -> list[evict.Run]:
     """Raises, unless a smaller budget happens to work. It tries only sizes that the message can spell."""
     spell = lambda limit: format_size(math.ceil(limit * budget.whole / max(budget.limit, 1)), round_up=True)
+    spelled = lambda limit: parse_size(spell(limit)) * budget.limit // budget.whole
     low, high = max(evict.floor(problem), 1), evict.unplanned(problem)[1]
-    while high > 1.04 * low:
-        middle = math.sqrt(low * high)
-        limit = parse_size(spell(middle)) * budget.limit // budget.whole
+    while high > _CLOSE * low:
+        limit = spelled(middle := math.sqrt(low * high))
         if (runs := evict.schedule(problem, limit)) is not None and limit <= budget.limit:
             return runs
         low, high = (middle, high) if runs is None else (low, middle)  # type: ignore[assignment]
+    # A loop takes its share of the larger budget too.
+    while (larger := grown(spelled(high) / max(budget.limit, 1)).problem) != problem:
+        if evict.schedule(larger, spelled(high)) is not None:
+            break
+        high = max(math.ceil(_CLOSE * high), evict.floor(larger))
     raise RematError(
         f"jit: fn cannot run in {format_size(budget.whole)}. The smallest budget that it can meet is "
         f"{spell(high)}. Pass that, or use a smaller batch, or vmap's chunk_size."

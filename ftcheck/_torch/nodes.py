@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
@@ -54,6 +55,20 @@ def all_nodes(tensors: Iterable[Tensor]) -> list[Any]:
             found[node] = None
             stack += [after for after, _ in node.next_functions]
     return list(found)
+
+
+def leading_to(leaves: Iterable[Tensor], results: Iterable[Tensor]) -> set[Any]:
+    """The nodes that `torch.autograd.grad(results, leaves)` has a reason to run."""
+    ids, nodes, before = set(map(id, leaves)), all_nodes(results), defaultdict(list)
+    for node in nodes:
+        for after, _ in node.next_functions:
+            before[after].append(node)
+    found, stack = set(), [node for node in nodes if id(leaf_of(node)) in ids]
+    while stack:
+        if (node := stack.pop()) not in found:
+            found.add(node)
+            stack += before[node]
+    return found
 
 
 def leaf_of(node: Any) -> Tensor | None:

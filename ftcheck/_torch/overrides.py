@@ -24,6 +24,7 @@ _DeviceContext = private("torch.utils._device:DeviceContext")
 _GATES = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
 
 set_grad_enabled: Callable[..., Any] = private("torch._C:_set_grad_enabled")
+set_hooks: Callable[..., Any] = private("torch:Tensor._backward_hooks.__set__")
 weight_norm: Callable[..., Any] = private("torch:_weight_norm")
 segment_reduce: Callable[..., Any] = private("torch:_segment_reduce")
 safe_softmax: Callable[..., Any] = private("torch:_safe_softmax")

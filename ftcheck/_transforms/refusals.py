@@ -121,7 +121,9 @@ def explaining_escapes(name: str) -> Iterator[None]:
 def refuse_stand_in(_: object = None) -> NoReturn:
     raise RematError(
         "a tensor that was computed inside from_autograd has left it through a list or an attribute, and a "
-        "derivative cannot follow it there. Return that tensor from the function, or detach it."
+        "derivative cannot follow it there. Return that tensor from the function, or detach it. Or else a "
+        "custom Function calls .backward() in its own backward, as a reentrant checkpoint does: use "
+        "ftcheck.remat in its place."
     )
 
 

@@ -8,7 +8,7 @@ from support import assert_equal, logged, no_remat
 from torch import nn
 from torch.autograd.function import once_differentiable
 from torch.func import functional_call
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import CheckpointError, checkpoint
 
 import ftcheck as ft
 
@@ -219,6 +219,88 @@ def test_inside_functional_call_a_backward_sees_its_parameters(float64):
     product = lambda call: ft.hvp(lambda p: functional_call(block, p, (x, call)), params, params)
     checkpointed = ft.from_autograd(lambda f, x: checkpoint(f, x, use_reentrant=False))
     assert_equal(product(checkpointed), product(lambda f, x: f(x)), 1e-10)
+
+
+class Reversible(torch.autograd.Function):
+    """Reaches what `fn` closes over by a backward pass of its own."""
+
+    @staticmethod
+    def forward(ctx, fn, x):
+        ctx.fn, ctx.x = fn, x.detach().requires_grad_()
+        return fn(x)
+
+    @staticmethod
+    def backward(ctx, g):
+        with torch.enable_grad():
+            ctx.fn(ctx.x).backward(g)
+        return None, ctx.x.grad
+
+
+def closing_over(w, x, wrap=Reversible.apply, made=lambda w: w):
+    """The graph has no path from the Function to `w`."""
+    weight = made(w)
+    return wrap(lambda x: x.sin() * weight, x.clone().requires_grad_()).sum()
+
+
+@pytest.mark.parametrize("wrap", [Reversible.apply, lambda f, x: checkpoint(f, x, use_reentrant=True)])
+@pytest.mark.parametrize("made", [lambda w: w, torch.exp])
+@pytest.mark.parametrize("passed", [True, False])
+def test_a_reentrant_backward_to_a_differentiated_tensor_is_refused(wrap, made, passed):
+    def loss(w):
+        fn = ft.from_autograd(lambda given: closing_over(given if passed else w, torch.ones(2), wrap, made))
+        return fn(w if passed else None)
+
+    for transform in (ft.grad, ft.jacfwd, lambda f: ft.vmap(ft.grad(f))):
+        with pytest.raises(RuntimeError, match="reentrant"):
+            transform(loss)(torch.ones(2))
+    assert not torch.overrides.has_torch_function((torch.ones(()),))  # no mode is left behind
+
+
+def test_a_reentrant_backward_reaches_a_parameter_under_plain_autograd():
+    w, xs = nn.Parameter(torch.ones(2)), torch.randn(3, 2)
+    ft.vmap(ft.from_autograd(lambda x: closing_over(w, x)))(xs).sum().backward()
+    assert_equal(w.grad, xs.sin().sum(0), 1e-6)
+
+
+def test_a_function_of_constants_needs_no_second_derivative():
+    class Opaque(Sine):
+        backward = staticmethod(once_differentiable(Sine.backward))
+
+    def loss(w, sine):
+        return (sine(torch.ones(2).requires_grad_()) * w.exp()).sum()
+
+    w = torch.tensor([1.0, 2.0])
+    assert_equal(ft.hessian(ft.from_autograd(loss))(w, Opaque.apply), (torch.ones(2).sin() * w.exp()).diag())
+
+
+def test_a_custom_backward_may_close_over_a_mapped_tensor():
+    def loss(x, w):
+        class Scale(torch.autograd.Function):
+            forward = staticmethod(lambda ctx, x: x * w)
+            backward = staticmethod(lambda ctx, g: g * w)
+
+        return ft.from_autograd(Scale.apply)(x).sum()
+
+    xs, ws = torch.randn(2, 3, 2)
+    assert_equal(ft.vmap(ft.grad(loss))(xs, ws), ws)
+
+
+def test_a_function_takes_a_view_whose_base_has_been_written():
+    def loss(w):
+        view = (base := w.sin())[:1]
+        base.mul_(2)
+        return Sine.apply(view).sum()
+
+    loss(w := torch.ones(2, requires_grad=True)).backward()
+    assert_equal(ft.grad(ft.from_autograd(loss))(w.detach()), w.grad)
+
+
+def test_remat_serves_where_torchs_checkpoint_meets_a_corrected_layer():
+    norm, x = nn.LayerNorm(3), torch.randn(3)
+    gradient = lambda fn: ft.grad(ft.from_autograd(lambda x: fn(x).exp().sum()))(x)
+    with pytest.raises(CheckpointError):
+        gradient(lambda x: checkpoint(norm, x, use_reentrant=False))
+    assert_equal(gradient(ft.remat(norm)), gradient(norm))
 
 
 def test_a_result_that_leaves_another_way_is_refused():

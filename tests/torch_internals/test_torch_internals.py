@@ -230,6 +230,18 @@ def test_a_running_backward_can_be_inspected():
     assert (autograd.running_sequence_number(), autograd.graph_task_id()) == (-1, -1)
 
 
+def test_a_mode_is_shown_the_setting_of_a_tensors_hooks():
+    seen = []
+
+    class Watch(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            return seen.append(func) or func(*args, **(kwargs or {}))
+
+    with Watch():
+        torch.ones(())._backward_hooks = None
+    assert overrides.set_hooks in seen
+
+
 def test_forward_grad_is_off_inside_a_custom_function():
     class Probe(torch.autograd.Function):
         forward = staticmethod(lambda ctx: torch.tensor(autograd.forward_grad_enabled()))

@@ -10,13 +10,14 @@ from ftcheck._program.call import call
 from ftcheck._rules.routing import ExactLayers
 from ftcheck._tape.scopes import name_of
 from ftcheck._torch import functorch
-from ftcheck._torch.nodes import all_nodes, leaf_of
+from ftcheck._torch.autograd import runs_users_backward
+from ftcheck._torch.nodes import all_nodes, leading_to, leaf_of
 from ftcheck._torch.overrides import find_mode
 from ftcheck._transforms.common import check_callable, wraps
 from ftcheck._transforms.custom.examples import Examples
 from ftcheck._transforms.custom.graphs import ByAutograd, Graph
 from ftcheck._transforms.custom.levels import refuse_mixed_mode
-from ftcheck._transforms.custom.stand_ins import Example
+from ftcheck._transforms.custom.stand_ins import Example, SameStandIns
 from ftcheck._transforms.mixed.calls import shown
 from ftcheck._transforms.refusals import refuse_stand_in
 from ftcheck._util.modules import noting_tensors
@@ -25,6 +26,7 @@ from ftcheck.errors import RematError
 
 P = ParamSpec("P")
 R = TypeVar("R")
+_Leaves = dict[int, tuple[Tensor, Tensor]]  # by id: a tensor, and what stands for it in a graph
 
 
 def from_autograd(fn: Callable[P, R]) -> Callable[P, R]:
@@ -65,12 +67,14 @@ def _call(fn: Callable[..., Any], arguments: Flat) -> Any:
         with torch.enable_grad(), noting_tensors(example.used_for) as states[example]:
             output = Flat(fn(*args, **kwargs), "output").opened(is_inexact, "from_autograd")
         output.leaves = list(map(example.swap, output.leaves))
+        for node in _custom_nodes(output.tensors):
+            SameStandIns(example).around(node)
         return output
 
     examples = Examples(run, [each.device for each in arguments.tensors], tracks=True)
     output = examples.output()
     _guard([x for example, _ in examples.runs for _, x in example.stand_ins.values() if x.requires_grad])
-    leaves = [_leaves(example, flat.tensors) for example, flat in examples.runs]
+    leaves, pruned = zip(*(_ends(example, flat.tensors) for example, flat in examples.runs), strict=True)
     inputs = {key: tensor for found in leaves for key, (tensor, _) in found.items()}
     floats = [list(filter(is_inexact, flat.tensors)) for _, flat in examples.runs]
     graphs = [
@@ -78,8 +82,9 @@ def _call(fn: Callable[..., Any], arguments: Flat) -> Any:
             [found[key][1] if key in found else _unused(tensor) for key, tensor in inputs.items()],
             results,
             states[example],
+            pruned=nodes,
         )
-        for found, results, (example, _) in zip(leaves, floats, examples.runs, strict=True)
+        for found, nodes, results, (example, _) in zip(leaves, pruned, floats, examples.runs, strict=True)
     ]
 
     def reuse(given: Sequence[Tensor]) -> list[Tensor]:
@@ -105,8 +110,27 @@ def _unused(tensor: Tensor) -> Tensor:
         return torch.zeros((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
 
 
-def _leaves(example: Example, results: Sequence[Tensor]) -> dict[int, tuple[Tensor, Tensor]]:
-    """Each tensor that the results depend on, by its id, with what stands for it in their graph."""
+def _custom_nodes(results: Sequence[Tensor]) -> list[Any]:
+    return list(filter(runs_users_backward, all_nodes(results)))
+
+
+def _ends(example: Example, results: Sequence[Tensor]) -> tuple[_Leaves, list[Any]]:
+    """Where a backward pass must get to: the leaves, and the custom nodes that lead to none of them.
+
+    A custom backward may reach a tensor that the graph does not, as a reentrant checkpoint does by a
+    `.backward()` of its own. So each one must run, and meet the guard, even if the graph shows no reason to.
+    """
+    leaves = _leaves(example, results)
+    if not (custom := _custom_nodes(results)):
+        return leaves, []
+    needed = leading_to([leaf for _, leaf in leaves.values()], results)
+    pruned = [node for node in custom if node not in needed]
+    seen = [*example.stand_ins.values(), *((leaf, leaf) for leaf, _ in example.gradients.values() if pruned)]
+    return {id(tensor): (tensor, leaf) for tensor, leaf in seen if leaf.requires_grad} | leaves, pruned
+
+
+def _leaves(example: Example, results: Sequence[Tensor]) -> _Leaves:
+    """Each tensor that the graph of the results leads to."""
     pairs = {id(stand_in): (tensor, stand_in) for tensor, stand_in in example.stand_ins.values()}
     found = {}
     reached = (leaf_of(node) for node in all_nodes(results))

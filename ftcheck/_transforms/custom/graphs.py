@@ -1,7 +1,7 @@
 """Plain autograd as the rules of a program, on a graph that was built once."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from itertools import compress
@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import GradientEdge
 
 from ftcheck._program.function import ByReverse, Function
 from ftcheck._program.program import Batch, Mask, Program, merged
@@ -25,24 +26,25 @@ _PROBE = -256.0  # a power of two, so that a linear pullback rounds alike
 
 
 def gradients_of(
-    results: Sequence[Tensor], leaves: Sequence[Tensor], cotangents: Sequence[Tensor]
+    results: Sequence[Tensor], leaves: Sequence[Tensor], cotangents: Sequence[Tensor], also: Sequence[Any] = ()
 ) -> list[Tensor]:
-    """Zeros where there is no path. They have a graph if grad mode is on."""
+    """Zeros where there is no path. They have a graph if grad mode is on. The nodes in `also` run too."""
     pairs = [(y, g) for y, g in zip(results, cotangents, strict=True) if y.requires_grad]
     wanted, found = tuple(each.requires_grad and bool(pairs) for each in leaves), ()
     if any(wanted):
         outputs, given = zip(*pairs, strict=True)
-        chosen = list(compress(leaves, wanted))
+        edges = [GradientEdge(*edge) for node in also for edge in node.next_functions if edge[0] is not None]
+        chosen: Any = [*compress(leaves, wanted), *edges]
         with no_function_modes(), any_hooks_allowed():  # those of the transforms around the call
             found = torch.autograd.grad(
                 outputs, chosen, given, True, torch.is_grad_enabled(), allow_unused=True
-            )  # type: ignore[assignment]
-    gradients = merged([None] * len(leaves), wanted, found)
+            )
+    gradients = merged([None] * len(leaves), wanted, found[: sum(wanted)])
     return [torch.zeros_like(x) if g is None else g for x, g in zip(leaves, gradients, strict=True)]
 
 
 @contextmanager
-def opaque_backwards(results: Sequence[Tensor]) -> Iterator[list[str]]:
+def opaque_backwards(results: Sequence[Tensor], but: Container[Any] = ()) -> Iterator[list[str]]:
     """Lists each custom backward that is given a cotangent with a graph, and returns a gradient with none."""
     names: list[str] = []
 
@@ -53,7 +55,7 @@ def opaque_backwards(results: Sequence[Tensor]) -> Iterator[list[str]]:
 
     with ExitStack() as exits:
         for node in all_nodes(results):
-            if runs_users_backward(node):
+            if runs_users_backward(node) and node not in but:
                 name = "a custom_vjp" if "_Pullback" in node.name() else node.name().removesuffix("Backward")
                 exits.enter_context(node.register_hook(partial(check, name)))
         yield names
@@ -95,6 +97,7 @@ class Graph(NamedTuple):
     results: Sequence[Tensor]
     state: Callable[[], AbstractContextManager[None]]  # that of the forward pass
     opaque: Sequence[str] = ()  # the backwards that made them, and left no graph
+    pruned: Sequence[Any] = ()  # custom nodes that lead to no leaf, and must run as under `.backward()`
 
     def at(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         """The results, as a function of tensors that equal the leaves. No Python of the user's runs again."""
@@ -118,8 +121,8 @@ class _Reuse(torch.autograd.Function):
         results = [y for y, g in zip(graph.results, cotangents, strict=True) if g is not None]
         given = [each for each in cotangents if each is not None]
         leaves = [each.detach().requires_grad_(torch.is_grad_enabled()) for each in given]
-        with graph.state(), opaque_backwards(results) as opaque:
-            gradients = gradients_of(results, graph.leaves, leaves)
+        with graph.state(), opaque_backwards(results, but=graph.pruned) as opaque:
+            gradients = gradients_of(results, graph.leaves, leaves, also=graph.pruned)
         return None, *Graph([*graph.leaves, *leaves], gradients, graph.state, opaque).at([*ctx.inputs, *given])
 
 

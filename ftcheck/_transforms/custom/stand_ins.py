@@ -8,6 +8,7 @@ from typing import Any
 import optree
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from ftcheck._torch import functorch
 from ftcheck._torch.autograd import hooks_of, next_sequence_number
@@ -19,6 +20,7 @@ from ftcheck._torch.dispatch import (
     restore_math_bits,
 )
 from ftcheck._torch.nodes import sequence_number
+from ftcheck._torch.overrides import set_hooks
 from ftcheck._transforms.mixed.calls import SwapsTensors, show_before_wrapping
 
 
@@ -33,6 +35,25 @@ class _Made(Mode):
         restore_math_bits()
         self._note(result := op(*args, **(kwargs or {})), (args, kwargs))
         return result
+
+
+class SameStandIns(TorchFunctionMode):
+    """Gives a custom backward that closes over a tensor the stand-in that the forward pass had for it."""
+
+    def __init__(self, example: "Example") -> None:
+        super().__init__()
+        self._swap = example.used_for
+
+    def around(self, node: Any) -> None:
+        def enter(*_: object) -> None:
+            self.__enter__()
+
+        node.register_prehook(enter)
+        node.register_hook(lambda *_: self.__exit__(None, None, None))
+
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        swapped: Any = optree.tree_map(self._swap, (tuple(args), kwargs or {}))  # type: ignore[arg-type]
+        return func(*swapped[0], **swapped[1])
 
 
 def _renamed(tensor: Tensor) -> Tensor:
@@ -98,8 +119,9 @@ class Example(SwapsTensors):
             elif leaf.grad_fn is not None:
                 is_theirs = sequence_number(leaf.grad_fn) < self._start
             else:  # its hooks would run once for the graph in here, and once more outside
-                is_theirs = leaf.requires_grad and bool(hooks_of(leaf)) and id(leaf) not in self.private
-                if leaf.requires_grad and id(leaf) not in self.private and id(leaf) not in self.gradients:
+                is_outer = leaf.requires_grad and id(leaf) not in self.private and id(leaf) not in self._own
+                is_theirs = is_outer and bool(hooks_of(leaf))
+                if is_outer and id(leaf) not in self.gradients:
                     self.gradients[id(leaf)] = leaf, None if leaf.grad is None else leaf.grad.clone()
         return self.plain(leaf) if is_theirs and id(leaf) not in self._own else leaf
 
@@ -120,6 +142,8 @@ class Example(SwapsTensors):
                 self.private[id(data)] = data
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        if func == set_hooks:  # a view is rebuilding its grad_fn, and asking for that now would deadlock
+            return func(*args)
         if func is Tensor.requires_grad_ and functorch.current_level():  # torch.func's, on a new wrapper
             self.private[id(args[0])] = args[0]
         arguments: Any = tuple(args), kwargs or {}

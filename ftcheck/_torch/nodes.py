@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -57,9 +57,9 @@ def all_nodes(tensors: Iterable[Tensor]) -> list[Any]:
     return list(found)
 
 
-def leading_to(leaves: Iterable[Tensor], results: Iterable[Tensor]) -> set[Any]:
-    """The nodes that `torch.autograd.grad(results, leaves)` has a reason to run."""
-    ids, nodes, before = set(map(id, leaves)), all_nodes(results), defaultdict(list)
+def leading_to(leaves: Iterable[Tensor], nodes: Sequence[Any]) -> set[Any]:
+    """Those of a graph's nodes that `torch.autograd.grad` runs when it is asked for `leaves`."""
+    ids, before = set(map(id, leaves)), defaultdict(list)
     for node in nodes:
         for after, _ in node.next_functions:
             before[after].append(node)

@@ -67,14 +67,12 @@ def _call(fn: Callable[..., Any], arguments: Flat) -> Any:
         with torch.enable_grad(), noting_tensors(example.used_for) as states[example]:
             output = Flat(fn(*args, **kwargs), "output").opened(is_inexact, "from_autograd")
         output.leaves = list(map(example.swap, output.leaves))
-        for node in _custom_nodes(output.tensors):
-            SameStandIns(example).around(node)
         return output
 
     examples = Examples(run, [each.device for each in arguments.tensors], tracks=True)
     output = examples.output()
     _guard([x for example, _ in examples.runs for _, x in example.stand_ins.values() if x.requires_grad])
-    leaves, pruned = zip(*(_ends(example, flat.tensors) for example, flat in examples.runs), strict=True)
+    leaves, pruned = zip(*(_prepare(example, flat.tensors) for example, flat in examples.runs), strict=True)
     inputs = {key: tensor for found in leaves for key, (tensor, _) in found.items()}
     floats = [list(filter(is_inexact, flat.tensors)) for _, flat in examples.runs]
     graphs = [
@@ -110,30 +108,29 @@ def _unused(tensor: Tensor) -> Tensor:
         return torch.zeros((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
 
 
-def _custom_nodes(results: Sequence[Tensor]) -> list[Any]:
-    return list(filter(runs_users_backward, all_nodes(results)))
-
-
-def _ends(example: Example, results: Sequence[Tensor]) -> tuple[_Leaves, list[Any]]:
-    """Where a backward pass must get to: the leaves, and the custom nodes that lead to none of them.
+def _prepare(example: Example, results: Sequence[Tensor]) -> tuple[_Leaves, list[Any]]:
+    """Ready a run for its backward pass. Returns its leaves, and the custom nodes that lead to none of them.
 
     A custom backward may reach a tensor that the graph does not, as a reentrant checkpoint does by a
     `.backward()` of its own. So each one must run, and meet the guard, even if the graph shows no reason to.
     """
-    leaves = _leaves(example, results)
-    if not (custom := _custom_nodes(results)):
+    nodes = all_nodes(results)
+    leaves = _leaves(example, results, nodes)
+    if not (custom := list(filter(runs_users_backward, nodes))):
         return leaves, []
-    needed = leading_to([leaf for _, leaf in leaves.values()], results)
+    for node in custom:
+        SameStandIns(example).around(node)
+    needed = leading_to([leaf for _, leaf in leaves.values()], nodes)
     pruned = [node for node in custom if node not in needed]
     seen = [*example.stand_ins.values(), *((leaf, leaf) for leaf, _ in example.gradients.values() if pruned)]
     return {id(tensor): (tensor, leaf) for tensor, leaf in seen if leaf.requires_grad} | leaves, pruned
 
 
-def _leaves(example: Example, results: Sequence[Tensor]) -> _Leaves:
+def _leaves(example: Example, results: Sequence[Tensor], nodes: Sequence[Any]) -> _Leaves:
     """Each tensor that the graph of the results leads to."""
     pairs = {id(stand_in): (tensor, stand_in) for tensor, stand_in in example.stand_ins.values()}
     found = {}
-    reached = (leaf_of(node) for node in all_nodes(results))
+    reached = map(leaf_of, nodes)
     for leaf in (*reached, *(each for each in results if each.requires_grad and each.grad_fn is None)):
         if leaf is not None and functorch.level_of(leaf) != -1:
             raise RematError(

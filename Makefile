@@ -6,13 +6,16 @@ VENV ?= $(if $(filter $(PINNED),$(TORCH)),.venv,.venv-$(TORCH))
 BIN := $(abspath $(VENV))/bin
 PYTEST := $(BIN)/python -m pytest -n 2
 
-.PHONY: demo test test-opinfo test-derivatives test-fuzz lint bench gpu
+.PHONY: demo test test-slow test-opinfo test-derivatives test-fuzz lint bench gpu
 
 demo: $(VENV)/.has-examples
 	$(BIN)/python examples/clean_labels.py
 
 test: $(VENV)/.has-examples $(VENV)/.has-models $(VENV)/.has-test
-	$(PYTEST)
+	$(PYTEST) -m "not slow"
+
+test-slow: $(VENV)/.has-examples $(VENV)/.has-models $(VENV)/.has-test
+	$(PYTEST) -m "slow or hypothesis" --hypothesis-profile whole
 
 test-opinfo: $(VENV)/.has-test
 	$(PYTEST) tests/tape/test_opinfo.py tests/jit/test_databases.py --all-opinfos

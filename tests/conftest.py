@@ -12,6 +12,7 @@ settings.register_profile(
     max_examples=100,
     suppress_health_check=list(HealthCheck),
 )
+settings.register_profile("whole", settings.get_profile("quick"))
 settings.register_profile("long", settings.get_profile("quick"), derandomize=False, max_examples=5000)
 settings.load_profile("quick")
 

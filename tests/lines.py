@@ -1,6 +1,7 @@
 """A function of one number, differentiated in every nest and compared with finite differences."""
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 import optree
@@ -105,25 +106,60 @@ def _noise(like, seed):
 def scalar_line(fn, points, seeds=(0,)):
     """`fn(*points)` along a random line, with its results summed so that every cotangent moves too.
 
-    A third of the cotangents start at zero, as at the minimum of a loss.
+    A third of the cotangents start at zero, as at the minimum of a loss. With a second number `u`, the points
+    after the first move by that.
     """
     directions = [sum(_noise(each, 10 * seed + i) for seed in seeds) for i, each in enumerate(points)]
 
-    def results(t):
-        output = fn(*(point + t * direction for point, direction in zip(points, directions)))
+    def results(t, u):
+        steps = [t, *[u] * (len(points) - 1)]
+        output = fn(*(point + step * direction for point, step, direction in zip(points, steps, directions)))
         tensors = [each.to_dense() for each in optree.tree_leaves(output) if isinstance(each, torch.Tensor)]
         parts = [part for x in tensors for part in ((x.real, (x * -1j).real) if x.is_complex() else (x,))]
         return [each for each in parts if each.is_floating_point()]
 
-    start = results(torch.zeros((), dtype=torch.float64))
+    start = results(*torch.zeros(2, dtype=torch.float64))
     weights = [_noise(x, 100 + i) / (1 + x.abs()) / max(x.numel(), 1) ** 0.5 for i, x in enumerate(start)]
     slopes = [_noise(x, 200 + i) > -0.43 for i, x in enumerate(start)]
 
-    def line(t):
-        moves = [(x - x0) * weight for x, x0, weight in zip(results(t), start, weights)]
+    def line(t, u=None):
+        moves = [(x - x0) * weight for x, x0, weight in zip(results(t, t if u is None else u), start, weights)]
         return sum(((each * (slope + each)).sum() for each, slope in zip(moves, slopes)), 0 * t)
 
     return line
+
+
+def nested_vmap_disagreements(line, size):
+    """Against loops. A batch of `size` points lies around Jacobians' own vmaps, which map only the tangents."""
+    vmap, jacfwd = partial(ft.vmap, randomness="same"), partial(ft.jacfwd, randomness="same")
+    by_rows, fn = partial(ft.jacrev, chunk_size=1), lambda v: line(v[0], v[1] - v[2])
+    vs = 1e-3 * _noise(torch.empty(size, 3, dtype=torch.float64), 3)
+    ts, us = vs[:, 0], vs[:2, 1]
+    slopes = lambda t, u: torch.stack(ft.grad(line, (0, 1))(t, u))
+    first, second = (torch.stack([each(v) for v in vs]) for each in (by_rows(fn), by_rows(by_rows(fn))))
+    table = torch.stack([torch.stack([slopes(t, u) for u in us]) for t in ts])
+    total = lambda ts, us: vmap(vmap(line, (None, 0)), (0, None))(ts, us).sum()
+    nests = {
+        "vmap jacfwd": (lambda: vmap(jacfwd(fn))(vs), first),
+        "vmap jacrev": (lambda: vmap(ft.jacrev(fn))(vs), first),
+        "vmap jacfwd jacrev": (lambda: vmap(jacfwd(ft.jacrev(fn)))(vs), second),
+        "vmap jacrev jacrev": (lambda: vmap(ft.jacrev(ft.jacrev(fn)))(vs), second),
+        "vmap jacfwd jacfwd": (lambda: vmap(jacfwd(jacfwd(fn)))(vs), second),
+        "vmap jacrev jacfwd": (lambda: vmap(ft.jacrev(jacfwd(fn)))(vs), second),
+        "vmap vmap grad": (lambda: vmap(vmap(slopes, (None, 0)), (0, None))(ts, us), table),
+        "vmap vmap grad, swapped": (lambda: vmap(vmap(slopes, (0, None)), (None, 0), 1)(ts, us), table),
+        "grad vmap vmap": (lambda: ft.grad(total)(ts, us), table[..., 0].sum(1)),
+    }
+    found = {}
+    for nest, (run, want) in nests.items() if second.isfinite().all() else ():
+        try:
+            error = float((run() - want).abs().max())
+        except Exception as error:
+            found[nest] = error
+            continue
+        if not error <= 1e-7 * (1 + float(want.abs().max())):
+            found[nest] = f"off by {error:.3g}"
+    return found
 
 
 def smooth_line(fn, points):

@@ -1,17 +1,34 @@
 """What the test files share."""
 
+import itertools
 import shutil
 
 import optree
 import pytest
 import torch
+from hypothesis import settings
 
 import ftcheck as ft
 
 MIB = 2**20
 
-_needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a C++ compiler")
-BACKENDS = ["eager", pytest.param("inductor", marks=[_needs_compiler, pytest.mark.filterwarnings("ignore")])]
+# For a property whose examples take a second each. The profiles other than "quick" leave it all of them.
+FEWER_EXAMPLES = settings(max_examples=25) if settings.get_current_profile_name() == "quick" else settings()
+
+needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a C++ compiler")
+INDUCTOR = pytest.param("inductor", marks=needs_compiler)
+BACKENDS = ["eager", pytest.param("inductor", marks=[needs_compiler, pytest.mark.slow])]
+
+
+def rotated(**axes):
+    """Parametrize over all combinations. Those on a diagonal meet every value, and the others are slow."""
+    longest = max(map(len, axes.values()))
+    diagonal = {tuple(step % len(values) for values in axes.values()) for step in range(longest)}
+    cases = []
+    for combination in itertools.product(*map(enumerate, axes.values())):
+        places, values = zip(*combination)
+        cases.append(pytest.param(*values, marks=() if places in diagonal else pytest.mark.slow))
+    return pytest.mark.parametrize(list(axes), cases)
 
 
 def no_remat(fn, **options):

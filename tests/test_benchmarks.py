@@ -6,7 +6,7 @@ import pytest
 from benchmarks import attention, budgets, fresh, loops, scale, tables
 from benchmarks.transformer import Size
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
 SMALL = Size(1, 8, 2, 16)
 

@@ -30,6 +30,14 @@ def test_what_release_0_1_stored_still_opens():
             assert held_bytes(lambda: each(x).sum()) < 0.1 * MIB
 
 
+def test_jitted_modules_that_release_0_2_stored_still_open():
+    stored = torch.load(STORED.with_name("stored_by_0_2.pt"), weights_only=False)
+    for model, output in zip(stored["models"], stored["outputs"], strict=True):
+        report = ft.explain(model, stored["x"])
+        torch.testing.assert_close(report.result, output)
+        assert report.graphs
+
+
 def test_an_old_path_opens_before_ftcheck_is_imported():
     code = "import pickle; print(pickle.loads(b'cftcheck._planning.policies\\nBudget\\n.')(8))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "memory_budget(8)\n"

@@ -148,6 +148,7 @@ def test_two_processes(tmp_path):
     torch.multiprocessing.spawn(worker, args=(tmp_path,), nprocs=2)
 
 
+@pytest.mark.slow
 def test_the_example_equals_one_process():
     example = Path(__file__).parent.parent / "examples/distributed_maml.py"
     launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]

@@ -8,9 +8,12 @@ import maml
 import numpy as np
 import poisson
 import private_training
+import pytest
 import torch
 
 import ftcheck as ft
+
+pytestmark = pytest.mark.slow
 
 
 def test_clean_labels(tmp_path, capsys):

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from measure import matmul_flops, op_count, peak_bytes
-from support import BACKENDS, MIB, assert_equal
+from support import BACKENDS, MIB, assert_equal, rotated
 from torch import nn
 
 import ftcheck as ft
@@ -79,8 +79,7 @@ def assert_holds(step, args, limit, device="cpu", tolerance=1e-5, **options):
     return fitted
 
 
-@pytest.mark.parametrize("layer", LAYERS)
-@pytest.mark.parametrize("nest", NESTS)
+@rotated(layer=LAYERS, nest=NESTS)
 def test_a_budget_holds(layer, nest, device):
     step, args = NESTS[nest](loss(LAYERS[layer])), problem(12)
     assert_holds(step, args, 0.6 * peak_bytes(lambda: NESTS[nest](loss(dense))(*args), device) + MIB, device)
@@ -151,7 +150,7 @@ def test_an_input_that_is_overwritten_before_its_readers_run_again():
     assert state.mean() == 2
 
 
-@pytest.mark.parametrize("nest", ["grad", "hvp"])
+@pytest.mark.parametrize("nest", ["grad", pytest.param("hvp", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("jits_the_step", [False, True])
 def test_a_rolled_scan_takes_its_checkpoints_from_the_budget(nest, jits_the_step):
     wrap = ft.jit if jits_the_step else lambda fn: fn

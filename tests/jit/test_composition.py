@@ -7,7 +7,19 @@ import pytest
 import torch
 import torch.nn.functional as F
 from measure import held_bytes, op_count, peak_bytes
-from support import BACKENDS, MIB, assert_equal, assert_is_gradient, big_leaf, leaf, logged, no_remat, sines
+from support import (
+    BACKENDS,
+    INDUCTOR,
+    MIB,
+    assert_equal,
+    assert_is_gradient,
+    big_leaf,
+    leaf,
+    logged,
+    no_remat,
+    rotated,
+    sines,
+)
 from torch import nn
 from torch.autograd import forward_ad
 
@@ -57,8 +69,7 @@ WRAPPERS = {
 }
 
 
-@pytest.mark.parametrize("wrapper", WRAPPERS)
-@pytest.mark.parametrize("nest", NESTS)
+@rotated(nest=NESTS, wrapper=WRAPPERS)
 def test_every_nest_equals_the_function(nest, wrapper, device, float64):
     weight = torch.randn(3, 3)
 
@@ -74,8 +85,7 @@ def test_every_nest_equals_the_function(nest, wrapper, device, float64):
         assert_equal(NESTS[nest](chain(jitted), x), NESTS[nest](chain(layer), x), 1e-8)
 
 
-@pytest.mark.parametrize("nest", ["grad", "hvp", "grad(grad)", "vmap(grad)", "double backward"])
-@pytest.mark.parametrize("outer", [no_remat, ft.jit])
+@rotated(nest=["grad", "hvp", "grad(grad)", "vmap(grad)", "double backward"], outer=[no_remat, ft.jit])
 def test_captures_grow_neither_with_depth_nor_with_calls(nest, outer):
     def captures(depth):
         layer = logged(lambda x: x.sin() * x)
@@ -101,7 +111,7 @@ def test_each_derivative_compiles_once_for_all_layers(monkeypatch):
     assert len(compiled) == 2
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", ["eager", INDUCTOR])
 def test_remat_saves_only_the_inputs_and_an_outer_region_drops_those(backend):
     jitted, x = ft.jit(ft.remat(sines), backend=backend), big_leaf()
     three = lambda x: jitted(jitted(jitted(x))).sum()

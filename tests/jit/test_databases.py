@@ -1,4 +1,7 @@
-"""torch's ops and modules inside and around jit: right, or a `RematError`. `--all-opinfos` runs all of them."""
+"""torch's ops and modules inside and around jit: right, and captured unless torch itself needs their data.
+
+`--all-opinfos` runs all of them.
+"""
 
 import contextlib
 
@@ -6,12 +9,13 @@ import optree
 import pytest
 import torch
 from databases import MODULES, OPS, chosen, is_inexact, real, some
-from support import no_remat
+from support import logged, no_remat
 from torch.func import functional_call
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import ftcheck as ft
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
 NESTS = {
     "jit(grad(remat))": lambda jit, remat, f: jit(ft.value_and_grad(remat(f))),
@@ -46,25 +50,42 @@ def compare(fn, tree):
             fn(*spec.unflatten(tensors.get(i, each) for i, each in enumerate(static))), inputs["scale"]
         )
 
-    def outcome(nest, *wrappers):
+    arguments = {"tensors": chosen, "scale": torch.ones(())}, others
+
+    def outcome(transformed):
         torch.manual_seed(0)
-        value, gradients = nest(*wrappers, loss)({"tensors": chosen, "scale": torch.ones(())}, others)
-        return [each.to_dense() for each in optree.tree_leaves((value, gradients))]
+        return [each.to_dense() for each in optree.tree_leaves(transformed(*arguments))]
 
     compared = 0
     for name, nest in NESTS.items():
         try:
-            want = outcome(nest, no_remat, no_remat)
+            want = outcome(nest(no_remat, no_remat, loss))
         except Exception:  # torch itself has no such derivative
             continue
         compared += 1
+        jitted = nest(ft.jit, ft.remat, counted := logged(loss))
         try:
-            got = outcome(nest, ft.jit, ft.remat)
+            got = outcome(jitted)
         except ft.RematError:
             assert name != "grad(jit)", "under a transform, what cannot be captured runs as it is"
+            assert not is_traceable(nest(no_remat, no_remat, loss), arguments)
             continue
         torch.testing.assert_close(got, want, rtol=2e-3, atol=2e-3, equal_nan=True)
+        calls = len(counted.log)
+        outcome(jitted)
+        assert len(counted.log) == calls or not is_traceable(nest(no_remat, no_remat, loss), arguments)
     return compared
+
+
+def is_traceable(fn, arguments):
+    """Whether torch's own tracer takes it on fake tensors, and finds only dense ones of known shapes."""
+    try:
+        graph = make_fx(fn, tracing_mode="fake", _allow_non_fake_inputs=True)(*arguments).graph
+    except Exception:
+        return False
+    values = optree.tree_leaves([node.meta.get("val") for node in graph.nodes])
+    is_known = lambda x: x.layout is torch.strided and all(type(size) is int for size in x.shape)
+    return all(isinstance(each, torch.Tensor) and is_known(each) for each in values)
 
 
 def test_op(op, dtype, device):

@@ -189,6 +189,7 @@ def test_bad_input():
         ft.jit(curve)(X, {"a": ARRAY})
 
 
+@pytest.mark.slow
 def test_a_missing_compiler_is_named(tmp_path):
     code = "import torch, ftcheck; ftcheck.jit(torch.sin, backend='inductor')(torch.ones(2))"
     environment = os.environ | {"CXX": str(tmp_path / "none"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}

@@ -111,6 +111,7 @@ def test_the_models_own_checkpointing_points_to_remat_modules(problem, reentrant
         ft.grad(remat(problem.loss))(problem.params, problem.tokens)
 
 
+@pytest.mark.slow
 def test_the_examples():
     import lm_data_weights
     import lm_gradient_norms

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from lines import NESTS, disagreements, scalar_line, smooth_line
 from measure import matmul_flops, peak_bytes
-from support import MIB, assert_equal, assert_exact, no_remat
+from support import MIB, assert_equal, assert_exact, no_remat, rotated
 
 import ftcheck as ft
 
@@ -42,15 +42,13 @@ def test_every_nest_matches_finite_differences(name, small_chunks, device, float
     assert disagreements(*smooth_line(fn, [x]), NESTS) == {}
 
 
-@pytest.mark.parametrize("wrap", [ft.remat, ft.jit])
-@pytest.mark.parametrize("nest", ["jvp grad", "grad grad", "grad mixed", "backward grad"])
+@rotated(wrap=[ft.jit, ft.remat], nest=["jvp grad", "grad grad", "backward grad", "grad mixed"])
 def test_inside_remat_and_jit(wrap, nest, small_chunks, device, float64):
     fn, x = attend(is_causal=True), torch.randn(1, 2, 7, 3)
     assert disagreements(scalar_line(wrap(fn), [x]), smooth_line(fn, [x])[1], [nest]) == {}
 
 
-@pytest.mark.parametrize("wrap", [no_remat, ft.remat])
-@pytest.mark.parametrize("outside", [no_remat, ft.jit])
+@rotated(wrap=[ft.remat, no_remat], outside=[no_remat, ft.jit])
 def test_dropout_is_the_same_in_every_derivative(wrap, outside, small_chunks, float64):
     x, v = torch.randn(2, 1, 2, 7, 3)
     loss = lambda x: wrap(attend(is_causal=True, dropout_p=0.4))(x).sin().sum()

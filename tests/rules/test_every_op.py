@@ -4,9 +4,17 @@ import optree
 import pytest
 import torch
 from databases import BEYOND_THE_VIEW, UNINITIALIZED, chosen, op_db, some
-from lines import NESTS, disagreements, smooth_line, special_points, third_order_disagreements
+from lines import (
+    NESTS,
+    disagreements,
+    nested_vmap_disagreements,
+    scalar_line,
+    smooth_line,
+    special_points,
+    third_order_disagreements,
+)
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
 # Where finite differences are not the judge. docs/derivatives.md lists these.
 CONVENTIONS = {
@@ -97,16 +105,36 @@ def faults(op, fn, points, with_third_order):
     found = disagreements(*smooth, nests_for(smooth[0]))
     if with_third_order and "grad grad" not in found:
         found |= third_order_disagreements(smooth[0])
+    return without_refusals(op, found)
+
+
+def without_refusals(op, found):
     is_refusal = lambda each: isinstance(each, Exception) and REFUSALS.get(op.name, "\0") in str(each)
     return {nest: each for nest, each in found.items() if not is_refusal(each)}
 
 
-def test_op(op, device, request, record_property):
-    is_long = request.config.getoption("--all-opinfos")
+def small_cases(op, device, count):
     cases = [as_function(op, each) for each in op.sample_inputs(device, torch.float64, requires_grad=True)]
     size = lambda case: sum(each.numel() for each in case[1])
     cases = sorted(filter(size, cases), key=size)
-    cases = some([case for case in cases if size(case) < 5000] or cases[:1], 4 if is_long else 1)
+    return some([case for case in cases if size(case) < 5000] or cases[:1], count)
+
+
+def test_nested_vmaps_equal_loops(op, device):
+    """A batch as large as a matrix is wide can be taken for one of its dimensions."""
+    results = {}
+    for i, (fn, points) in enumerate(small_cases(op, device, 3)):
+        line = scalar_line(fn, points)
+        for size in {2, min(max((2, *points[0].shape[-1:])), 5)} if nests_for(line) is NESTS else ():
+            results[i, size] = without_refusals(op, nested_vmap_disagreements(line, size))
+    if not results:
+        pytest.skip("torch cannot map it")
+    assert not (found := {key: each for key, each in results.items() if each}), found
+
+
+def test_op(op, device, request, record_property):
+    is_long = request.config.getoption("--all-opinfos")
+    cases = small_cases(op, device, 4 if is_long else 1)
     results = {}
     for i, (fn, points) in enumerate(cases):
         for name, at in [("sample", points), *(special_points(points) if i < 2 else ())]:

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from layer_cases import CASES, ramp
 from lines import NESTS, disagreements, forward, scalar_line, smooth_line, third_order_disagreements
 from measure import op_count
-from support import assert_equal, no_remat
+from support import assert_equal, no_remat, rotated
 
 import ftcheck as ft
 
@@ -153,9 +153,11 @@ def test_the_value_is_the_kernels(name, wrap, device, float64):
     assert_equal(ft.jvp(twice, points, points)[0], fn(*points), 1e-13)
 
 
-@pytest.mark.parametrize("name", ["solve", "det of rank 3 in 4", "cumprod", "index_reduce prod", "sinc"])
-@pytest.mark.parametrize("nest", ["grad", "grad jvp", "grad mixed", "backward jvp", "vmap jvp vmap grad"])
-@pytest.mark.parametrize("wrap", [ft.remat, ft.jit])
+@rotated(
+    name=["solve", "det of rank 3 in 4", "cumprod", "index_reduce prod", "sinc"],
+    nest=["vmap jvp vmap grad", "grad jvp", "grad mixed", "backward jvp", "grad"],
+    wrap=[ft.jit, ft.remat],
+)
 def test_inside_remat_and_jit(name, nest, wrap, device, float64):
     fn, *points = SMOOTH[name]()
     assert disagreements(scalar_line(wrap(fn), points), smooth_line(fn, points)[1], [nest]) == {}

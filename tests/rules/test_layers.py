@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from layer_cases import CASES, nestings, ramp
 from measure import op_count, peak_bytes
-from support import assert_equal, assert_is_gradient, no_remat
+from support import assert_equal, assert_is_gradient, no_remat, rotated
 from torch import nn
 from torch.func import functional_call
 
@@ -27,14 +27,13 @@ def problem(name, remat=no_remat):
     return loss, torch.randn(2, 4, 6), torch.randn(5, 6), torch.randn(5, 6)
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_every_nesting_matches_finite_differences_with_and_without_remat(name, device, float64):
+@rotated(name=CASES, nesting=NESTINGS)
+def test_every_nesting_matches_finite_differences_with_and_without_remat(name, nesting, device, float64):
     loss, tasks, p, v = problem(name)
-    with_remat = nestings(ft, ft.remat(loss), tasks, v)
-    for nesting, fn in nestings(ft, loss, tasks, v).items():
-        gradient = ft.grad(fn)(p)
-        assert_is_gradient(gradient, fn, p)
-        assert_equal(ft.grad(with_remat[nesting])(p), gradient, 1e-9)
+    fn, with_remat = (nestings(ft, each, tasks, v)[nesting] for each in (loss, ft.remat(loss)))
+    gradient = ft.grad(fn)(p)
+    assert_is_gradient(gradient, fn, p)
+    assert_equal(ft.grad(with_remat)(p), gradient, 1e-9)
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from support import BACKENDS, assert_equal, assert_is_gradient, leaf, logged, no_remat
+from support import BACKENDS, assert_equal, assert_is_gradient, leaf, logged, no_remat, rotated
 from torch import nn
 
 import ftcheck as ft
@@ -70,14 +70,12 @@ def assert_rolls_exactly(f, form, nest, jit=ft.jit):
     assert_equal(results[1], results[0], 1e-9)
 
 
-@pytest.mark.parametrize("nest", NESTS)
-@pytest.mark.parametrize("form", FORMS)
+@rotated(form=FORMS, nest=NESTS)
 def test_every_nest_with_dropout(form, nest, device, float64):
     assert_rolls_exactly(partial(recurrence, dropout=0.3, reverse=True), form, nest)
 
 
-@pytest.mark.parametrize("nest", ["grad", "grad(grad)", "hvp", "grad(vmap)"])
-@pytest.mark.parametrize("form", ["jitted step", "jit around the scan"])
+@rotated(form=["jitted step", "jit around the scan"], nest=["grad", "grad(grad)", "hvp", "grad(vmap)"])
 def test_without_dropout(form, nest, device, float64):
     assert_rolls_exactly(recurrence, form, nest)
 
@@ -88,6 +86,7 @@ def test_compiled(form, backend, device, float64):
     assert_rolls_exactly(partial(recurrence, dropout=0.3), form, "grad", partial(ft.jit, backend=backend))
 
 
+@pytest.mark.slow
 def test_third_derivatives_against_finite_differences(float64):
     f, x = partial(recurrence, ft.jit), torch.randn(3) / 10
     second = lambda x: ft.grad(lambda x: ft.grad(f)(x).sum())(x).sum()

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from measure import held_bytes, matmul_flops, op_count, peak_bytes
-from support import MIB, assert_equal, assert_exact, big_leaf, leaf, no_remat, sines
+from support import FEWER_EXAMPLES, MIB, assert_equal, assert_exact, big_leaf, leaf, no_remat, sines
 from torch import nn
 
 import ftcheck as ft
@@ -50,6 +50,7 @@ def fewest_columns(steps):
     )
 
 
+@FEWER_EXAMPLES
 @given(graphs())
 def test_min_cut_equals_brute_force(steps):
     x, weights = leaf(ROWS, 4), torch.randn(600, 9)

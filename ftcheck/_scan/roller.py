@@ -94,7 +94,7 @@ class Roller(NamedTuple):
         carry, y = structure.checked_step(self.step, init, xs.rebuild(each[0] for each in its_xs))
         copy, rest = structure.copied(y), rest._replace(checkpoints=span.checkpoints)
         span.progress.skip_the_first()
-        carry, ys = self.scan(carry, Flat(xs.rebuild(later_xs), "xs"), rest, is_first=False)
+        carry, ys = self.scan(carry, structure.flat_xs(xs.rebuild(later_xs)), rest, is_first=False)
         return carry, structure.join(copy, ys, span.reverse)
 
     def _capture(self, before: Flat, xs: Flat) -> _Captured | None:

@@ -83,7 +83,7 @@ def scan(
     _check_count(checkpoints, "checkpoints", 1)
     if not isinstance(progress, bool):
         raise TypeError(f"scan: progress must be a bool, got {progress!r}")
-    flat = Flat(xs, "xs")
+    flat = structure.flat_xs(xs)
     length = structure.length_of(flat, length)
     if length == 0:
         return init, structure.no_ys(step, init, flat)

@@ -5,10 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ftcheck._torch.tracing import NEEDS_DATA, fake_tensors
-from ftcheck._transforms.common import is_array
+from ftcheck._transforms.common import is_array, is_collection
+from ftcheck._util.objects import is_record
 from ftcheck._util.trees import Flat
 
 Step = Callable[[Any, Any], Any]
@@ -20,19 +21,18 @@ def _summary(leaf: Any) -> str:
     return "None" if leaf is None else type(leaf).__name__
 
 
-def _check_alike(before: Flat, after: Any, name: str, rule: str) -> None:
+def _check_alike(before: Flat, after: Flat, rule: str) -> None:
+    """`after` is left with its leaves in the order of `before`."""
     try:
-        leaves = before.match(after, name)
-        Flat(after, name).match(before.rebuild(before.tensors), before.name)
+        after.arrange_like(before)
     except ValueError as error:
         raise TypeError(f"scan: {rule}, but {error}") from None
-    for index, (old, new) in enumerate(zip(before.leaves, leaves, strict=True)):
+    for index, (old, new) in enumerate(zip(before.leaves, after.leaves, strict=True)):
         is_scalar = isinstance(new, numbers.Number) or (isinstance(new, Tensor) and new.dim() == 0)
         if _summary(old) != _summary(new) and not (isinstance(old, numbers.Number) and is_scalar):
-            path = before.path(index)
             raise TypeError(
-                f"scan: {rule}, but {path} is {_summary(old)} and {name}{path.removeprefix(before.name)} "
-                f"is {_summary(new)}"
+                f"scan: {rule}, but {before.path(index)} is {_summary(old)} and {after.path(index)} is "
+                f"{_summary(new)}"
             )
 
 
@@ -44,15 +44,17 @@ def checked_step(step: Step, carry: Any, x: Any) -> tuple[Any, Any]:
 def checked_result(before: Flat, result: Any) -> tuple[Any, Any]:
     if not isinstance(result, tuple | list) or len(result) != 2:
         raise TypeError(f"scan: step must return a pair (carry, y), got {_summary(result)}")
-    after = Flat(result[0], "new_carry")
-    if after.spec != before.spec or list(map(_summary, after.leaves)) != list(map(_summary, before.leaves)):
-        _check_alike(before, result[0], "new_carry", "the carry must keep its structure, shapes and dtypes")
+    _check_alike(before, Flat(result[0], "new_carry"), "the carry must keep its structure, shapes and dtypes")
     return result[0], result[1]
+
+
+def _with_objects_opened(y: Any) -> Flat:
+    return Flat(y, "y").opened(lambda _: True, "scan", only=lambda leaf: not isinstance(leaf, nn.Module))
 
 
 def copied(y: Any) -> Flat:
     """A view of the carry would hold all of it, and see later writes to it."""
-    flat = Flat(y, "y")
+    flat = _with_objects_opened(y)
     for index in flat.indices:
         flat.leaves[index] = flat.leaves[index].clone()
     return flat
@@ -61,12 +63,11 @@ def copied(y: Any) -> Flat:
 def stack(ys: list[Flat], reverse: bool = False) -> Any:
     """`ys` are in the order of the steps."""
     first = ys[0]
-    summaries = list(map(_summary, first.leaves))
-    for y in ys:
-        if y.spec != first.spec or list(map(_summary, y.leaves)) != summaries:
-            _check_alike(first, y.rebuild(y.tensors), "later_y", "every step must give the same kind of y")
-    ys = ys[::-1] if reverse else ys
-    return first.spec.unflatten(_stack_leaf([y.leaves[i] for y in ys], first, i) for i in range(len(summaries)))
+    for y in ys[1:]:
+        y.name = "later_y"
+        _check_alike(first, y, "every step must give the same kind of y")
+    columns = zip(*(y.leaves for y in (ys[::-1] if reverse else ys)), strict=True)
+    return first.spec.unflatten(_stack_leaf(list(column), first, i) for i, column in enumerate(columns))
 
 
 def _stack_leaf(values: list[Any], first: Flat, index: int) -> Any:
@@ -89,14 +90,11 @@ def _as_tensor(value: Any, like: Tensor | None) -> Tensor:
 
 def join(first: Flat, later: Any, reverse: bool) -> Any:
     """The y of one step, with the stacked ys of the steps after it."""
-    rest = Flat(later, "ys")
-    second = Flat(rest.rebuild(each[0] for each in rest.tensors), "y")
-    for index, leaf in enumerate(first.leaves if first.spec == rest.spec else ()):
-        if isinstance(leaf, numbers.Number) and index in rest.indices:
-            first.leaves[index] = _as_tensor(leaf, rest.leaves[index])
-    heads = Flat(stack([Flat(first.spec.unflatten(first.leaves), "y"), second]), "ys").tensors
-    pairs = zip(heads, rest.tensors, strict=True)
-    return rest.rebuild(torch.cat([tail, head[:1]] if reverse else [head[:1], tail]) for head, tail in pairs)
+    rest = _with_objects_opened(later)
+    second = _with_objects_opened(rest.rebuild(each[0] for each in rest.tensors))
+    heads = _with_objects_opened(stack([first, second]))
+    pairs = zip(heads.tensors, rest.arrange_like(heads).tensors, strict=True)
+    return heads.rebuild(torch.cat([tail, head[:1]] if reverse else [head[:1], tail]) for head, tail in pairs)
 
 
 def no_ys(step: Step, init: Any, xs: Flat) -> Any:
@@ -108,16 +106,29 @@ def no_ys(step: Step, init: Any, xs: Flat) -> Any:
             _, y = checked_step(step, carry.rebuild(tensor.clone() for tensor in carry.tensors), x)
         except NEEDS_DATA:
             return None
-        ys = Flat(stack([Flat(y, "y")]), "ys")
+        ys = _with_objects_opened(stack([copied(y)]))
         kinds = [(tensor.shape[1:], tensor.dtype, tensor.device) for tensor in ys.tensors]
     return ys.rebuild(torch.empty(0, *shape, dtype=dtype, device=device) for shape, dtype, device in kinds)
+
+
+def flat_xs(xs: Any) -> Flat:
+    """Whatever is no tensor goes whole to every step, so it must not look like something to scan over."""
+    flat = Flat(xs, "xs").opened(lambda _: True, "scan", only=is_record)
+    for index, leaf in enumerate(flat.leaves):
+        if is_array(leaf) or is_collection(leaf) or isinstance(leaf, numbers.Number):
+            advice = "Use torch.arange." if isinstance(leaf, range) else "Stack its elements into tensors."
+            advice = "Close over a constant." if isinstance(leaf, numbers.Number) else advice
+            raise TypeError(
+                f"scan: {flat.path(index)} must be a tensor to scan over, got {_summary(leaf)}. {advice}"
+            )
+    for index in flat.holders(lambda _: True):
+        flat.refuse(index, "scan", "If all steps share it, let the step close over it.")
+    return flat
 
 
 def length_of(xs: Flat, length: int | None) -> int:
     lengths = {} if length is None else {"length": length}
     for index, leaf in enumerate(xs.leaves):
-        if is_array(leaf) or isinstance(leaf, numbers.Number):
-            raise TypeError(f"scan: {xs.path(index)} must be a tensor to scan over, got {_summary(leaf)}")
         if isinstance(leaf, Tensor):
             if leaf.dim() == 0:
                 raise ValueError(f"scan: {xs.path(index)} is a scalar, which has no dimension to scan over")

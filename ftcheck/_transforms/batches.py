@@ -71,8 +71,10 @@ class Batch:
         for index, tensor in zip(self.mapped, stacked, strict=True):
             self.output.leaves[index] = tensor
         # Read out here, since an example of a nested tensor neither has a shape nor says that it is nested.
-        outputs = (self.output.leaves[index] for index in self.output.indices)
-        self.metas = [(None if each.is_nested else each.shape[1:], each.dtype) for each in outputs]
+        pairs = zip(self.output.spec.paths(), self.output.leaves, strict=True)
+        self.metas = {
+            path: (None if x.is_nested else x.shape[1:], x.dtype) for path, x in pairs if isinstance(x, Tensor)
+        }
 
     def summed(self) -> "Batch":
         """Half precision adds up in float32."""
@@ -84,16 +86,21 @@ class Batch:
             )
         return self
 
-    def check_like(self, first: "Batch") -> None:
-        if not self.has_branched and not first.has_branched:
-            if self.output.spec != first.output.spec:
-                raise ValueError("vmap: fn must return the same structure for every chunk")
+    def arrange_like(self, first: "Batch") -> None:
+        """Put each output where `first` has the one of the same key path, and check that they can be joined."""
+        if not (self.has_branched or first.has_branched):
+            try:
+                self.output.arrange_like(first.output)
+            except ValueError as error:
+                raise ValueError(
+                    f"vmap: fn must return the same structure for every chunk, but {error}"
+                ) from None
             return
         if not self.output.is_like(first.output) or self.metas != first.metas:
             raise RematError(
                 "vmap: fn must return the same structure, shapes, dtypes and constants on every branch"
             )
-        for index in set(self.output.indices).difference(self.mapped):
+        for index in set(first.output.indices).difference(first.mapped):
             ours, theirs = self.output.leaves[index], first.output.leaves[index]
             if ours is not theirs and not torch.equal(ours, theirs):
                 raise ValueError(
@@ -119,7 +126,7 @@ def regrouped(groups: list[Batch], places: Tensor | None) -> Batch:
     if places is None:
         return first
     for group in others:
-        group.check_like(first)
+        group.arrange_like(first)
     for index in first.mapped:
         parts = [group.output.leaves[index] for group in groups]
         first.output.leaves[index] = torch.cat(parts)[places.to(parts[0].device)]
@@ -154,7 +161,7 @@ def add_up(batches: Iterable[Batch], reduce: Reduce, size: int) -> Any:
     first = next(batches := iter(batches))
     leaves = first.output.leaves
     for batch in batches:
-        batch.check_like(first)
+        batch.arrange_like(first)
         for index in first.mapped:
             leaves[index], batch.output.leaves[index] = leaves[index] + batch.output.leaves[index], None
     for index, dtype in zip(first.mapped, first.dtypes, strict=True):
@@ -166,7 +173,7 @@ def add_up(batches: Iterable[Batch], reduce: Reduce, size: int) -> Any:
 def join(batches: list[Batch]) -> Any:
     first = batches[0]
     for batch in batches[1:]:
-        batch.check_like(first)
+        batch.arrange_like(first)
     leaves = list(first.output.leaves)
     for index in first.mapped:
         if len(batches) > 1:

@@ -1,8 +1,9 @@
 """What all transforms share: wrapping the user's function, and checking its arguments and results."""
 
+import enum
 import functools
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -50,6 +51,12 @@ def check_argnums(argnums: object, transform: str) -> None:
 def is_array(leaf: object) -> bool:
     """A numpy array or the like, which a transform can neither differentiate nor map over."""
     return not isinstance(leaf, Tensor | type) and hasattr(leaf, "__array__") and getattr(leaf, "ndim", 0) > 0
+
+
+def is_collection(leaf: object) -> bool:
+    """A range, a data set, a loader or the like, whose elements a transform cannot take."""
+    has_elements = isinstance(leaf, Iterable) or hasattr(type(leaf), "__getitem__")
+    return has_elements and not isinstance(leaf, Tensor | str | bytes | type | torch.Size | enum.Enum)
 
 
 def flat_result(tree: Any, name: str, transform: str) -> Flat:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, ParamSpec, TypeVar, get_args
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ftcheck._torch import functorch
 from ftcheck._torch.dispatch import is_tracing
@@ -18,9 +18,10 @@ from ftcheck._transforms.batches import (
     sums,
     with_batch_sizes,
 )
-from ftcheck._transforms.common import check_callable, check_chunk_size, is_array, is_int, wraps
+from ftcheck._transforms.common import check_callable, check_chunk_size, is_array, is_collection, is_int, wraps
 from ftcheck._transforms.groups import by_groups
 from ftcheck._transforms.rounding import warning_of_rounding
+from ftcheck._util.objects import is_only_attributes, is_record
 from ftcheck._util.state import RandomState, is_capturing
 from ftcheck._util.trees import Flat
 
@@ -41,12 +42,35 @@ def _check_dims(dims: Any, name: str) -> None:
             raise TypeError(f"vmap: {flat.path(index)} must be an int or None, got {dim!r}")
 
 
+def _dims_of_leaves(args: Flat, in_dims: Any) -> list[int | None]:
+    """One for each leaf, once the dataclasses that are to be mapped have been taken apart.
+
+    One int for all arguments leaves modules alone, and other objects if no tensor in them has the batch's size.
+    """
+    dims = args.match(tuple(in_dims) if isinstance(in_dims, list) else in_dims, "in_dims", prefix=True)
+    size_of = lambda tensor: tensor.size(in_dims) if -tensor.dim() <= in_dims < tensor.dim() else None
+    wanted: Callable[[Tensor], bool] = lambda tensor: True
+    if is_int(in_dims) and args.indices:
+        first = args.leaves[args.indices[0]]
+        wanted = lambda tensor: size_of(tensor) == size_of(first)
+    may_be_mapped = lambda leaf: not (is_int(in_dims) and isinstance(leaf, nn.Module))
+    ancestors: list[tuple[int, ...]] = [()] * len(dims)
+    while chosen := [i for i in args.holders(wanted, may_be_mapped) if dims[i] is not None]:
+        for i, leaf in ((i, args.leaves[i]) for i in chosen):
+            if not (is_record(leaf) and is_only_attributes(leaf)) or id(leaf) in ancestors[i]:
+                args.refuse(i, "vmap", "If all examples share it, give it None in in_dims.")
+            ancestors[i] += (id(leaf),)
+        origins = args.open(chosen)
+        dims, ancestors = [dims[i] for i in origins], [ancestors[i] for i in origins]
+    return dims
+
+
 def _mapped_dims(args: Flat, in_dims: Any) -> dict[int, int]:
     """The dimension to map over, by the index of each leaf that has one."""
     mapped: dict[int, int] = {}
-    dims = args.match(tuple(in_dims) if isinstance(in_dims, list) else in_dims, "in_dims", prefix=True)
+    dims = _dims_of_leaves(args, in_dims)
     for index, (leaf, dim) in enumerate(zip(args.leaves, dims, strict=True)):
-        if dim is not None and is_array(leaf):
+        if dim is not None and (is_array(leaf) or (is_collection(leaf) and not is_int(in_dims))):
             raise TypeError(
                 f"vmap: {args.path(index)} must be a tensor to be mapped, got {type(leaf).__name__}"
             )

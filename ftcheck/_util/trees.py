@@ -1,7 +1,7 @@
-"""Pytrees, as optree defines them plus torch's registered classes, with key paths for errors."""
+"""Pytrees, which are optree's, torch's registered classes and all mappings. Leaves match by key path."""
 
 import numbers
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -10,9 +10,11 @@ from optree import PyTreeSpec
 from torch import Size, Tensor
 
 from ftcheck._torch import pytree
+from ftcheck._util.mappings import Shell, taken_apart
 from ftcheck._util.objects import attributes_of, is_only_attributes, tensors_in, with_attributes
 
 NAMESPACE = "ftcheck"
+_NOT_DIFFERENTIATED = "A constant belongs in an argument that is not differentiated."
 
 Flattened = tuple[list[Any], PyTreeSpec]
 
@@ -33,6 +35,23 @@ optree.register_pytree_node(
     _TorchNode,  # type: ignore[arg-type]
     _flatten_torch_node,  # type: ignore[arg-type]
     lambda metadata, children: pytree.unflatten_one(metadata[0], metadata[1], children),  # type: ignore[index]
+    path_entry_type=optree.GetItemEntry,
+    namespace=NAMESPACE,
+)
+
+
+@dataclass
+class _MappingNode:
+    """Presents a mapping that neither library knows."""
+
+    values: list[Any]
+    shell: Shell
+
+
+optree.register_pytree_node(
+    _MappingNode,  # type: ignore[arg-type]
+    lambda node: (node.values, node.shell, node.shell.keys),  # type: ignore[attr-defined]
+    lambda shell, values: shell.filled(values),  # type: ignore[union-attr]
     path_entry_type=optree.GetItemEntry,
     namespace=NAMESPACE,
 )
@@ -67,14 +86,22 @@ def _is_none(node: object) -> bool:
     return node is None
 
 
+def _as_a_node(leaf: object) -> object | None:
+    """What presents it to optree, if it is a node to ftcheck alone."""
+    if type(leaf) is Tensor:
+        return None
+    if type(leaf) in pytree.REGISTERED:
+        return _TorchNode(leaf)
+    parts = taken_apart(leaf) if isinstance(leaf, Mapping) else None
+    return parts and _MappingNode(*parts)
+
+
 def _flatten(tree: Any, keep_none: bool) -> Flattened:
     leaves, spec = optree.tree_flatten(tree, _is_none if keep_none else None, namespace=NAMESPACE)
-    is_node = lambda leaf: type(leaf) in pytree.REGISTERED
-    if not any(map(is_node, leaves)):
+    if not any(nodes := list(map(_as_a_node, leaves))):
         return leaves, spec
-    return _graft(
-        spec, [_flatten(_TorchNode(leaf), keep_none) if is_node(leaf) else _leaf(leaf) for leaf in leaves]
-    )
+    pairs = zip(leaves, nodes, strict=True)
+    return _graft(spec, [_flatten(node, keep_none) if node else _leaf(leaf) for leaf, node in pairs])
 
 
 def _leaf(leaf: object) -> Flattened:
@@ -96,12 +123,10 @@ def _find_cycle(tree: Any, name: str) -> str | None:
             return path
         if len(ancestors) > 200:
             break
-        if not optree.tree_is_leaf(node, namespace=NAMESPACE):
-            children, _, keys, _ = optree.tree_flatten_one_level(node, namespace=NAMESPACE)
-        elif type(node) in pytree.REGISTERED:
-            children, _, keys = pytree.flatten_one(node)  # type: ignore[assignment]
-        else:
+        presented: Any = (_as_a_node(node) or node) if optree.tree_is_leaf(node, namespace=NAMESPACE) else node
+        if optree.tree_is_leaf(presented, namespace=NAMESPACE):
             continue
+        children, _, keys, _ = optree.tree_flatten_one_level(presented, namespace=NAMESPACE)
         stack += [(c, f"{path}[{key!r}]", (*ancestors, node)) for c, key in zip(children, keys, strict=True)]
     return None
 
@@ -109,21 +134,22 @@ def _find_cycle(tree: Any, name: str) -> str | None:
 def torch_nodes(tree: Any) -> Iterator[Any]:
     """The instances of torch's registered classes in a tree, each after those inside it."""
     for leaf in optree.tree_leaves(tree, namespace=NAMESPACE):
-        if type(leaf) in pytree.REGISTERED:
-            yield from torch_nodes(pytree.flatten_one(leaf)[0])
-            yield leaf
+        if node := _as_a_node(leaf):
+            yield from torch_nodes(node)
+            yield from [leaf] if type(node) is _TorchNode else ()
 
 
 def key_orders(tree: Any) -> tuple[tuple[Any, ...], ...]:
     """The order of each dict's keys, which the equality of tree structures ignores."""
-    orders = []
+    orders: list[tuple[Any, ...]] = []
 
     def note(node: object) -> bool:
         if isinstance(node, dict):
             orders.append(tuple(node))
         return False
 
-    optree.tree_leaves(tree, note, namespace=NAMESPACE)
+    for node in filter(None, map(_as_a_node, optree.tree_leaves(tree, note, namespace=NAMESPACE))):
+        orders += key_orders(node)
     return tuple(orders)
 
 
@@ -133,12 +159,15 @@ class Flat:
     def __init__(self, tree: Any, name: str, *, keep_none: bool = False) -> None:
         self.name = name
         try:
-            self.leaves, self.spec = _flatten(tree, keep_none)
+            self._hold(*_flatten(tree, keep_none))
         except RecursionError:
             path = _find_cycle(tree, name)
             problem = f"{path} contains itself" if path else f"{name} is nested too deeply"
             raise ValueError(f"{problem}; a pytree must be finite and have no cycle") from None
-        self.indices = [i for i, leaf in enumerate(self.leaves) if isinstance(leaf, Tensor)]
+
+    def _hold(self, leaves: list[Any], spec: PyTreeSpec) -> None:
+        self.leaves, self.spec = leaves, spec
+        self.indices = [i for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -155,48 +184,66 @@ class Flat:
             leaves[index] = tensor
         return self.spec.unflatten(leaves)
 
-    def holders(self, wanted: Callable[[Tensor], bool]) -> list[int]:
+    def holders(
+        self, wanted: Callable[[Tensor], bool], only: Callable[[Any], bool] = lambda leaf: True
+    ) -> list[int]:
         """The leaves that are no tensors, but have a wanted one inside."""
         others = ((i, leaf) for i, leaf in enumerate(self.leaves) if not isinstance(leaf, Tensor))
-        return [i for i, leaf in others if any(map(wanted, tensors_in(leaf)))]
+        return [i for i, leaf in others if only(leaf) and any(map(wanted, tensors_in(leaf)))]
 
     def refuse_holders(self, wanted: Callable[[Tensor], bool], transform: str) -> None:
         for index in self.holders(wanted):
-            self._refuse(index, transform)
+            self.refuse(index, transform)
 
-    def _refuse(self, index: int, transform: str) -> NoReturn:
+    def refuse(self, index: int, transform: str, constant: str = _NOT_DIFFERENTIATED) -> NoReturn:
+        """That leaf holds tensors, and cannot be taken apart."""
         name = type(self.leaves[index]).__name__
         raise TypeError(
             f"{transform}: {self.path(index)} is a {name} with tensors inside, and is not registered as a "
             f"pytree node. Call torch.export.register_dataclass({name}) for a dataclass, or "
-            f'optree.register_pytree_node({name}, flatten, unflatten, namespace="{NAMESPACE}"). '
-            "A constant belongs in an argument that is not differentiated."
+            f'optree.register_pytree_node({name}, flatten, unflatten, namespace="{NAMESPACE}"). {constant}'
         )
 
-    def opened(self, wanted: Callable[[Tensor], bool], transform: str) -> "Flat":
+    def open(self, chosen: Collection[int]) -> list[int]:
+        """Take these leaves apart into their attributes. Returns which old leaf each new one has come from."""
+        parts = [_flatten(_Object(x), False) if i in chosen else _leaf(x) for i, x in enumerate(self.leaves)]
+        self._hold(*_graft(self.spec, parts))
+        return [i for i, (leaves, _) in enumerate(parts) for _ in leaves]
+
+    def opened(
+        self, wanted: Callable[[Tensor], bool], transform: str, only: Callable[[Any], bool] = lambda leaf: True
+    ) -> "Flat":
         """Take apart the objects that have a wanted tensor inside, as if they were nodes.
 
-        Refuses one that leads back to itself, or under vmap has a shape of its own, as a distribution does.
+        Refuses one that leads back to itself, or is to be stacked and has a shape, as a distribution does.
         """
         ancestors: list[tuple[object, ...]] = [()] * len(self.leaves)
-        while chosen := self.holders(wanted):
-            parts = list(map(_leaf, self.leaves))
-            for i in chosen:
-                leaf = self.leaves[i]
-                is_stale = transform == "vmap" and Size in map(type, attributes_of(leaf).values())
+        while chosen := self.holders(wanted, only):
+            for i, leaf in ((i, self.leaves[i]) for i in chosen):
+                is_stale = transform in ("vmap", "scan") and Size in map(type, attributes_of(leaf).values())
                 if is_stale or not is_only_attributes(leaf) or any(leaf is each for each in ancestors[i]):
-                    self._refuse(i, transform)
-                parts[i] = _flatten(_Object(leaf), False)
-            ancestors = [(*ancestors[i], self.leaves[i]) for i, (leaves, _) in enumerate(parts) for _ in leaves]
-            self.leaves, self.spec = _graft(self.spec, parts)
-            self.indices = [i for i, leaf in enumerate(self.leaves) if isinstance(leaf, Tensor)]
+                    self.refuse(i, transform)
+                ancestors[i] += (leaf,)
+            ancestors = [ancestors[i] for i in self.open(chosen)]
+        return self
+
+    def arrange_like(self, other: "Flat") -> "Flat":
+        """Take on its structure, with each leaf at its own key path. Raises ValueError if they do not fit."""
+        if self.spec != other.spec:
+            places = _match(
+                other.spec, self.spec, list(range(len(self.leaves))), (other.name, self.name), False
+            )
+            self._hold([self.leaves[i] for i in places], other.spec)
         return self
 
     def is_like(self, other: "Flat") -> bool:
-        """Whether they differ in nothing but their tensors, and objects that cannot be compared."""
-        pairs = zip(self.leaves, other.leaves, strict=False)
+        """Whether, once arranged alike, they differ only in tensors and in objects that cannot be compared."""
+        try:
+            pairs = zip(self.arrange_like(other).leaves, other.leaves, strict=True)
+        except ValueError:
+            return False
         constants = (a == b for a, b in pairs if isinstance(a, str | numbers.Number))
-        return self.spec == other.spec and self.indices == other.indices and all(constants)
+        return self.indices == other.indices and all(constants)
 
     def drop_tensors(self) -> "Flat":
         """Let go of the tensors, where only the structure is needed later."""
@@ -209,28 +256,28 @@ class Flat:
         other = Flat(tree, name, keep_none=True)
         if other.spec == self.spec and other.spec.paths() == self.spec.paths():
             return other.leaves
-        return list(self._match(self.spec, other.spec, other.leaves, name, "", prefix))
+        return list(_match(self.spec, other.spec, other.leaves, (self.name, name), prefix))
 
-    def _match(
-        self, ours: PyTreeSpec, theirs: PyTreeSpec, leaves: list[Any], name: str, path: str, prefix: bool
-    ) -> Iterator[Any]:
-        if theirs.is_leaf() and (prefix or ours.is_leaf() or leaves[0] is None):
-            yield from leaves * ours.num_leaves
-            return
-        if _family(ours) is not _family(theirs) or set(ours.entries()) != set(theirs.entries()):
-            raise ValueError(
-                f"{name}{path} is {_describe(theirs)}, which does not fit {self.name}{path}, {_describe(ours)}"
-            )
-        children, start = {}, 0
-        for key, child in zip(theirs.entries(), theirs.children(), strict=True):
-            children[key] = child, leaves[start : start + child.num_leaves]
-            start += child.num_leaves
-        for key, child in zip(ours.entries(), ours.children(), strict=True):
-            yield from self._match(child, *children[key], name, f"{path}[{key!r}]", prefix)
+
+def _match(
+    ours: PyTreeSpec, theirs: PyTreeSpec, leaves: list[Any], paths: tuple[str, str], prefix: bool
+) -> Iterator[Any]:
+    """The one place where two trees are paired up: their `leaves`, in the order of our key paths."""
+    if theirs.is_leaf() and (prefix or ours.is_leaf() or leaves[0] is None):
+        yield from leaves * ours.num_leaves
+        return
+    if _family(ours) is not _family(theirs) or set(ours.entries()) != set(theirs.entries()):
+        raise ValueError(f"{paths[1]} is {_describe(theirs)}, which does not fit {paths[0]}, {_describe(ours)}")
+    children, start = {}, 0
+    for key, child in zip(theirs.entries(), theirs.children(), strict=True):
+        children[key] = child, leaves[start : start + child.num_leaves]
+        start += child.num_leaves
+    for key, child in zip(ours.entries(), ours.children(), strict=True):
+        yield from _match(child, *children[key], (f"{paths[0]}[{key!r}]", f"{paths[1]}[{key!r}]"), prefix)
 
 
 def _family(spec: PyTreeSpec) -> type | None:
-    return dict if spec.type and issubclass(spec.type, dict) else spec.type
+    return dict if spec.type and issubclass(spec.type, dict | _MappingNode) else spec.type
 
 
 def _describe(spec: PyTreeSpec) -> str:
@@ -240,6 +287,5 @@ def _describe(spec: PyTreeSpec) -> str:
         return "None"
     if spec.type in (list, tuple):
         return f"a {spec.type.__name__} of {spec.num_children}"
-    return (
-        f"a {'node' if spec.type in (_TorchNode, _Object) else spec.type.__name__} with keys {spec.entries()}"
-    )
+    names: dict[type, str] = {_TorchNode: "node", _Object: "node", _MappingNode: "mapping"}
+    return f"a {names.get(spec.type, spec.type.__name__)} with keys {spec.entries()}"

@@ -37,7 +37,7 @@ def total(output, scale):
     return sum(((real(each) * scale).sin().sum() for each in results), scale.sin())
 
 
-def compare(fn, tree):
+def compare(fn, tree, overwrites_state=False):
     """`fn` of the tree, differentiated by its inexact tensors. Returns how many nests torch itself runs."""
     leaves, spec = optree.tree_flatten(tree)
     chosen = {i: each.detach() for i, each in enumerate(leaves) if is_inexact(each) and each.requires_grad}
@@ -73,7 +73,8 @@ def compare(fn, tree):
         torch.testing.assert_close(got, want, rtol=2e-3, atol=2e-3, equal_nan=True)
         calls = len(counted.log)
         outcome(jitted)
-        assert len(counted.log) == calls or not is_traceable(nest(no_remat, no_remat, loss), arguments)
+        is_captured = len(counted.log) == calls
+        assert is_captured or overwrites_state or not is_traceable(nest(no_remat, no_remat, loss), arguments)
     return compared
 
 
@@ -109,7 +110,10 @@ def test_module(info, training, device):
         with torch.no_grad(), contextlib.suppress(RuntimeError):  # `compare` skips what torch cannot run
             module.to(device).train(training)(*optree.tree_map(copied, args), **kwargs)  # fills a lazy one
         state = dict(module.named_parameters()) | dict(module.named_buffers())
-        compared += compare(lambda *given: functional_call(module, *given), (state, args, kwargs))
+        lists_its_weights = isinstance(module, torch.nn.RNNBase)  # anew, whenever they are swapped
+        compared += compare(
+            lambda *given: functional_call(module, *given), (state, args, kwargs), lists_its_weights
+        )
     if not compared:
         pytest.skip("torch runs none of its samples")
 

@@ -20,14 +20,14 @@ class Plain:
         self.weight, self.label = weight, "plain"
 
 
-class Table(dict):
+class Row(list):
     pass
 
 
 HOLDERS = [Frozen, Plain, lambda weight: types.SimpleNamespace(weight=weight)]
 
 
-@pytest.mark.parametrize("holder", [*HOLDERS, lambda weight: Table(weight=weight)])
+@pytest.mark.parametrize("holder", [*HOLDERS, Row])
 @pytest.mark.parametrize("differentiate", [ft.grad, ft.jacfwd, lambda f: lambda p: ft.hvp(f, p, p)])
 def test_an_object_is_never_its_own_derivative(holder, differentiate):
     x = torch.ones(2)
@@ -73,8 +73,8 @@ def test_aux_inside_an_object_has_its_derivative(mode):
 
 
 def test_a_result_that_cannot_be_rebuilt_is_refused():
-    with pytest.raises(TypeError, match=r"output is a Table.*register"):
-        ft.vmap(lambda x: Table(weight=x))(torch.ones(2))
+    with pytest.raises(TypeError, match=r"output is a Row.*register"):
+        ft.vmap(lambda x: Row([x]))(torch.ones(2))
     with pytest.raises(TypeError, match="output is a Normal"):
         ft.vmap(lambda x: torch.distributions.Normal(x, 1, validate_args=False))(torch.ones(2))
     with pytest.raises(TypeError, match=r"output.label is a Plain"):

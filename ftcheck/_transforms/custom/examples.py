@@ -74,7 +74,7 @@ class Examples(Generic[T]):
     def output(self: "Examples[Flat]") -> Flat:
         """The structure that all examples have returned."""
         first, *others = (flat for _, flat in self.runs)
-        if not all(map(first.is_like, others)):
+        if not all(each.is_like(first) for each in others):
             raise RematError(
                 "under vmap, a function must return the same structure and constants for every example"
             )

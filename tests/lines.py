@@ -140,8 +140,10 @@ def nested_vmap_disagreements(line, size):
     table = torch.stack([torch.stack([slopes(t, u) for u in us]) for t in ts])
     total = lambda ts, us: vmap(vmap(line, (None, 0)), (0, None))(ts, us).sum()
     nests = {
+        "jacrev jacrev": (lambda: ft.jacrev(ft.jacrev(fn))(vs[0]), second[0]),
         "vmap jacfwd": (lambda: vmap(jacfwd(fn))(vs), first),
         "vmap jacrev": (lambda: vmap(ft.jacrev(fn))(vs), first),
+        "vmap jacrev, no_grad": (torch.no_grad()(lambda: vmap(ft.jacrev(fn))(vs)), first),
         "vmap jacfwd jacrev": (lambda: vmap(jacfwd(ft.jacrev(fn)))(vs), second),
         "vmap jacrev jacrev": (lambda: vmap(ft.jacrev(ft.jacrev(fn)))(vs), second),
         "vmap jacfwd jacfwd": (lambda: vmap(jacfwd(jacfwd(fn)))(vs), second),

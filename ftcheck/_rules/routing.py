@@ -14,9 +14,10 @@ from torch.overrides import TorchFunctionMode
 from ftcheck._program.function import ByReverse
 from ftcheck._rules import branches, tangents
 from ftcheck._rules.fused import FusedResult, LayerCall
+from ftcheck._rules.mapped import WithLuSolves
 from ftcheck._rules.programs import as_a_program
 from ftcheck._rules.softmax import SOFTMAXES, softmax_call
-from ftcheck._rules.table import CALLERS, CHOICES, IN_PLACE, LAYERS, Layer, Trust
+from ftcheck._rules.table import CALLERS, CHOICES, IN_PLACE, LAYERS, MAPPED, Layer, Trust
 from ftcheck._torch import functorch
 from ftcheck._torch.autograd import forward_grad_enabled, in_dual_level
 from ftcheck._torch.nodes import needs_a_cotangent, norm_order, sequence_number
@@ -34,6 +35,7 @@ _SUSPECTS = {
     *CHOICES,
     *IN_PLACE,
     *CALLERS,
+    *MAPPED,
     *branches.QUESTIONS,
     *branches.WRITES,
     torch.autograd.grad,
@@ -99,14 +101,14 @@ class ExactLayers(TorchFunctionMode):
         if func in CALLERS:
             with self:
                 return body_of(func)(*args, **kwargs)
-        if (pure := IN_PLACE.get(func, func)) not in CHOICES and pure not in LAYERS:
-            return func(*args, **kwargs)
-        layer = CHOICES[pure](*args, **kwargs) if pure in CHOICES else LAYERS[pure]
+        pure = IN_PLACE.get(func, func)
+        layer = CHOICES[pure](*args, **kwargs) if pure in CHOICES else LAYERS.get(pure)
+        fused = partial(MAPPED[func], func) if func in MAPPED and functorch.batch_size() is not None else func
         if layer is not None and pure is func:
-            return self._route(func, layer, args, kwargs)
+            return self._route(fused, layer, args, kwargs)
         if layer is not None and args and _is_differentiated(_tensors(args, kwargs)):
             return args[0].copy_(self._route(pure, layer, (args[0].clone(), *args[1:]), kwargs))
-        return func(*args, **kwargs)
+        return fused(*args, **kwargs)
 
     def _in_forward_mode(self, func: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """The result of a call that needs care only for its tangent, or NotImplemented."""
@@ -129,7 +131,7 @@ class ExactLayers(TorchFunctionMode):
     def _route(self, fused: Function, layer: Layer, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Run a layer in the form that the first matching rule gives.
 
-        1. A layer that reverse mode gets right, where no tangent can go wrong: fused.
+        1. A layer that reverse mode gets right, where no tangent and no `lu_solve` can go wrong: fused.
         2. Such a layer with no elementary form: as a program that takes its tangents by reverse mode.
         3. Arguments that fit no elementary form: fused, so that torch names any mistake.
         4. Arguments on which the kernel fails even at first order: elementary.
@@ -142,17 +144,25 @@ class ExactLayers(TorchFunctionMode):
         tensors, forward, depth = _tensors(args, kwargs), in_dual_level(), _depth()
         plain = torch.is_grad_enabled() and any(functorch.data_of(each).requires_grad for each in tensors)
         by_tangent = layer.trust in (Trust.REVERSE, Trust.REVERSE_ONLY)
-        if by_tangent and not (self._meets_a_wrong_tangent(layer.trust, plain) and _is_differentiated(tensors)):
+        is_at_risk = by_tangent and (
+            self._meets_a_wrong_tangent(layer.trust, plain) or (layer.calls_lu_solve and self._may_nest_vmaps())
+        )
+        if by_tangent and not (is_at_risk and _is_differentiated(tensors)):
             return fused(*args, **kwargs)  # rule 1
         if (form := layer.elementary) is None:  # rule 2
             is_bare = forward and not functorch.jvp_levels()  # a program cannot run under forward_ad alone
-            return fused(*args, **kwargs) if is_bare else as_a_program(ByReverse, fused, *args, **kwargs)
+            kind = WithLuSolves if layer.calls_lu_solve and functorch.batch_size() is not None else ByReverse
+            return fused(*args, **kwargs) if is_bare else as_a_program(kind, fused, *args, **kwargs)
         if (bound := _bind(form, args, kwargs)) is None:  # rule 3
             return fused(*args, **kwargs)
 
         def run(*, elementary: bool) -> Any:
             result = form(*bound.args, **bound.kwargs) if elementary else NotImplemented
-            return fused(*args, **kwargs) if result is NotImplemented else result
+            if result is not NotImplemented:
+                return result
+            return (
+                layer.first_order(*bound.args, **bound.kwargs) if layer.first_order else fused(*args, **kwargs)
+            )
 
         if layer.always_fails(bound.arguments):  # rule 4
             return run(elementary=True)
@@ -160,9 +170,7 @@ class ExactLayers(TorchFunctionMode):
             self._left_a_norm_fused = True
             return run(elementary=False)
         if not _is_differentiated(tensors):  # rule 6
-            return (
-                layer.first_order(*bound.args, **bound.kwargs) if layer.first_order else run(elementary=False)
-            )
+            return run(elementary=False)
         if forward or depth > 1 or by_tangent or layer.trust is Trust.NONE:  # rule 7
             return run(elementary=True)
         if (repeatable := layer.repeatable(bound.arguments)) is None:  # rule 8
@@ -180,14 +188,19 @@ class ExactLayers(TorchFunctionMode):
         inner = levels if plain or trust is Trust.REVERSE_ONLY else levels[1:]
         return not self.grad_levels.issuperset(inner)
 
+    def _may_nest_vmaps(self) -> bool:
+        """Whether a derivative of the op may run under two. A pullback may be called under one more."""
+        levels = functorch.active_levels()
+        later = any(kind == "Grad" and level not in self.grad_levels for kind, level in levels)
+        return sum(kind == "Vmap" for kind, _ in levels) + later > 1
+
     def _check_order(self, outputs: Any, inputs: Any, options: dict[str, Any]) -> None:
         """`torch.autograd.grad` adds an order that norms and custom rules could not foresee when they ran."""
         if not (self._left_a_norm_fused or self.first_order_nodes) or not options.get("create_graph"):
             return
         if any(not isinstance(each, Tensor) or functorch.level_of(each) < 0 for each in (*outputs, *inputs)):
             return  # the pullback of a level that has exited, which was counted
-        levels = functorch.active_levels()
-        nested = sum(kind != "Vmap" for kind, _ in levels) > 1
+        nested = functorch.derivative_count() > 1
         oldest = min(sequence_number(each.grad_fn) if each.grad_fn else -1 for each in inputs)
         stack, seen = [output.grad_fn for output in outputs], set()
         while stack:

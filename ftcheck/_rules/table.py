@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ftcheck._rules import mapped
 from ftcheck._rules.forms import (
     activations,
     attention,
@@ -58,6 +59,7 @@ class Layer(NamedTuple):
     # Whether the kernel's own autograd node would fail, so that the backward pass must run the kernel again.
     needs_a_rerun: Callable[[Arguments], bool] = lambda _: False
     first_order: Function | None = None  # stands in for the kernel, up to one reverse derivative
+    calls_lu_solve: bool = False  # in its derivatives, which nested vmaps then get wrong
 
 
 def _without_statistics(arguments: Arguments) -> Arguments:
@@ -196,16 +198,21 @@ if chunked := getattr(F, "linear_cross_entropy", None):  # from torch 2.13
 
 _OPS: dict[Function, Layer] = {
     # Their forward formulas take a factorization for a constant, or divide by zero along the way.
-    **_named("solve solve_ex tensorsolve slogdet logdet eig eigvals eigh eigvalsh prod vander", _BY_REVERSE),
+    **_named(
+        "solve solve_ex tensorsolve slogdet logdet eig eigvals", _BY_REVERSE._replace(calls_lu_solve=True)
+    ),
+    **_named("eigh eigvalsh prod vander", _BY_REVERSE),
     **_named(overrides.safe_softmax.__name__, _BY_REVERSE),
     # Theirs write in place, and raise when they are differentiated.
     **dict.fromkeys([*spellings("std"), *spellings("std_mean"), F.hinge_embedding_loss], _BY_REVERSE),
     **_named("aminmax copysign dist", _BY_REVERSE),
+    F.binary_cross_entropy_with_logits: _BY_REVERSE,
     # Their forward formulas are wrong or missing.
     **_named(
-        "cholesky_inverse cholesky_solve triangular_solve lu_solve native_dropout_backward",
+        "cholesky_inverse cholesky_solve triangular_solve native_dropout_backward",
         Layer(None, Trust.REVERSE_ONLY),
     ),
+    **_named("lu_solve", Layer(None, Trust.REVERSE_ONLY, calls_lu_solve=True)),
     **dict.fromkeys([torch.cholesky, Tensor.cholesky], Layer(None, Trust.REVERSE_ONLY)),
     # Their second derivatives are NaN or wrong at some points.
     **_named("nuclear_norm", _anchored(linalg.nuclear_norm, torch.nuclear_norm)),
@@ -216,7 +223,9 @@ _OPS: dict[Function, Layer] = {
     **_named("sinc", _anchored(pointwise.sinc, torch.sinc)),
     **_named("renorm", _anchored(norms.renorm, torch.renorm)),
     **_named("i1", _anchored(pointwise.i1, torch.special.i1)),
-    # So are their first.
+    # The batching rules of their backward kernels mix up the examples.
+    **_named("prelu", Layer(activations.prelu, Trust.FIRST_ORDER, _under_vmap)),
+    # Even their first derivatives are NaN or wrong at some points.
     **_named("det", _anchored(linalg.det, torch.linalg.det, Trust.NONE)),
     **_named("householder_product", _anchored(linalg.householder_product, torch.orgqr, Trust.NONE)),
     **_named("orgqr", _anchored(linalg.householder_product, torch.orgqr, Trust.NONE)),
@@ -247,25 +256,34 @@ def _logit_row(row: Layer) -> Callable[..., Layer | None]:
     return lambda _=None, eps=None, **kwargs: None if eps is None else row
 
 
+def _fill_row(row: Layer) -> Callable[..., Layer | None]:
+    """Under vmap, a tensor as the value is taken from the wrong example."""
+    return lambda _=None, dim=0, index=None, value=None, **kwargs: row if isinstance(value, Tensor) else None
+
+
+def _roll_row(row: Layer) -> Callable[..., Layer | None]:
+    """vmap would roll a batch of scalars from one example to the next."""
+    return lambda input=None, *args, **kwargs: row if isinstance(input, Tensor) and not input.dim() else None
+
+
 def _gelu_row(row: Layer) -> Callable[..., Layer | None]:
     """The third derivative of the tanh form overflows."""
 
     def choose(input: Any = None, approximate: str = "none", **kwargs: Any) -> Layer | None:
         if approximate != "tanh" or input is None:
             return None
-        order = (
-            sum(kind != "Vmap" for kind, _ in functorch.active_levels())
-            + functorch.data_of(input).requires_grad
-        )
+        order = functorch.derivative_count() + functorch.data_of(input).requires_grad
         return row._replace(trust=Trust.NONE) if order > 2 else row
 
     return choose
 
 
 def _power_row(row: Layer) -> Callable[..., Layer | None]:
+    """With a number as the exponent, or a base that is not 0, torch is right."""
+
     def choose(input: Any = None, exponent: Any = None, **kwargs: Any) -> Layer | None:
-        moves = lambda x: isinstance(x, Tensor) and (functorch.is_tracked(x) or functorch.has_tangent(x))
-        return row if moves(exponent) and moves(input) else None
+        base = kwargs.get("self", input)
+        return row if isinstance(exponent, Tensor) and (isinstance(base, Tensor) or base == 0) else None
 
     return choose
 
@@ -274,6 +292,8 @@ def _power_row(row: Layer) -> Callable[..., Layer | None]:
 CHOICES: dict[Function, Callable[..., Layer | None]] = {
     **{func: _norm_row(func) for func in (torch.linalg.matrix_norm, torch.linalg.norm)},
     F.gelu: _gelu_row(_anchored(activations.tanh_gelu, F.gelu, Trust.REVERSE)),
+    **dict.fromkeys(spellings("index_fill"), _fill_row(Layer(scatters.index_fill, Trust.NONE, _under_vmap))),
+    **dict.fromkeys(spellings("roll"), _roll_row(Layer(scatters.roll_a_scalar, Trust.NONE, lambda _: True))),
     **dict.fromkeys(spellings("logit"), _logit_row(_anchored(pointwise.logit, torch.logit))),
     **dict.fromkeys(spellings("pow") + spellings("__pow__"), _power_row(_anchored(pointwise.power, torch.pow))),
     **dict.fromkeys(spellings("float_power"), _power_row(_anchored(pointwise.power, torch.float_power))),
@@ -282,8 +302,14 @@ CHOICES: dict[Function, Callable[..., Layer | None]] = {
 # Each writes to its first argument what the op of its name would return.
 IN_PLACE = {
     func: getattr(torch, name)
-    for name in ("cumprod", "logit", "pow", "sinc", "renorm", "scatter_reduce", "index_reduce")
+    for name in ("cumprod", "logit", "pow", "sinc", "renorm", "scatter_reduce", "index_reduce", "index_fill")
     for func in spellings(f"{name}_")
+}
+
+# Under vmap, each of these is called through a function of mapped.py, whatever else its row does.
+MAPPED = {
+    **dict.fromkeys(spellings("lu_solve"), mapped.lu_solve),
+    **dict.fromkeys([F.mse_loss, F.huber_loss, F.smooth_l1_loss], mapped.alike),
 }
 
 # Python functions of torch's that call one of the above.

@@ -30,7 +30,7 @@ def _with_room_for(carry: Flat, span: Span) -> Span:
     useful = math.isqrt(2 * span.length) + 16
     if (watch := current_watch()) is None or watch.options.budget is None:
         return span._replace(checkpoints=max(span.checkpoints, min(_SMALL // max(size, 1), useful)))
-    order = sum(kind != "Vmap" for kind, _ in functorch.active_levels())
+    order = functorch.derivative_count()
     room = watch.options.budget.limit * _CHECKPOINTS_SHARE / max(size, 1)
     counts = range(fewest_checkpoints(span.length, _MOST_SWEEPS // 4), useful + 1)
     held = {count: carries_held(span.length, count, order) for count in counts}

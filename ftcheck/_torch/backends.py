@@ -5,11 +5,13 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn.attention import SDPBackend
 
 from ftcheck._torch import private
-from ftcheck._torch.dispatch import Bare
+from ftcheck._torch.dispatch import Bare, no_modes
 
 _convolution_backend = private("torch._C:_select_conv_backend")
+_attention_backend = private("torch:_fused_sdp_choice")
 mps_generator: Callable[[], torch.Generator] = private("torch.mps:_get_default_mps_generator")
 
 
@@ -71,3 +73,12 @@ def unfolds_its_input(given: dict[str, Any]) -> bool:
             "Mkldnn"
             not in _convolution_backend(like(given["input"]), like(given["weight"]), None, *options).name
         )
+
+
+def picks_flash(*args: Any, **kwargs: Any) -> bool:
+    """Whether `scaled_dot_product_attention` takes its flash kernel for these arguments on the CPU."""
+    with Bare(), no_modes():
+        like = lambda x: torch.empty(x.shape[-1:], dtype=x.dtype, device="cpu").expand(x.shape)
+        examples = [like(each) if isinstance(each, torch.Tensor) else each for each in args]
+        is_packed = all(each.stride(-1) == 1 for each in args[:3])
+        return is_packed and _attention_backend(*examples, **kwargs) == SDPBackend.FLASH_ATTENTION.value

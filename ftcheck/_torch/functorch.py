@@ -98,6 +98,11 @@ def started_under_no_grad(outer: int) -> bool:
     return not all(_Grad(each).prevGradMode() for each in inner)
 
 
+def derivative_count() -> int:
+    """How many of the transforms are no vmap."""
+    return sum(each.key() != _VMAP for each in _interpreters() or ())
+
+
 def jvp_levels() -> list[int]:
     return [each.level() for each in _interpreters() or () if each.key() == _JVP]
 

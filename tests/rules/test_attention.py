@@ -4,8 +4,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from lines import NESTS, disagreements, scalar_line, smooth_line
-from measure import matmul_flops, peak_bytes
+from measure import matmul_flops, op_count, peak_bytes
 from support import MIB, assert_equal, assert_exact, no_remat, rotated
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import ftcheck as ft
 
@@ -114,3 +115,43 @@ def test_jitted_dropout_does_not_depend_on_earlier_calls(order, small_chunks):
     backward = lambda fn: torch.autograd.grad(fn(leaf := x.clone().requires_grad_()), leaf)[0]
     calls = [backward, lambda fn: ft.grad(fn)(x)][::order]
     assert_exact(lambda wrap: [call(fn) for fn in [wrap(loss)] for call in calls], ft.jit, 1e-5)
+
+
+def left_padded(low, dtype, keys=5):
+    """Causal, with three positions of padding in the first sequence."""
+    is_seen = torch.ones(5, keys).tril().bool() & (torch.arange(keys) >= torch.tensor([3, 0]).view(2, 1, 1, 1))
+    return torch.zeros(2, 1, 5, keys, dtype=dtype).masked_fill(~is_seen, low)
+
+
+PADDED_NESTS = {
+    "grad": ft.grad,
+    "vmap(grad)": lambda f: lambda x: ft.vmap(ft.grad(f))(x[None])[0],
+    "grad(vmap)": lambda f: ft.grad(lambda x: ft.vmap(f)(x[None]).sum()),
+    "jit(grad)": lambda f: ft.jit(ft.grad(f)),
+    "grad(jit)": lambda f: ft.grad(ft.jit(f)),
+    "grad(remat)": lambda f: ft.grad(ft.remat(f)),
+    "jacfwd": ft.jacfwd,
+}
+
+
+@pytest.mark.parametrize("nest", PADDED_NESTS)
+@pytest.mark.parametrize("low", [torch.finfo(torch.float32).min, -1e9, -1e6, -float("inf")])
+@pytest.mark.parametrize("heads", [(2,), ()], ids=["flash", "math"])
+def test_a_left_padded_row_has_the_gradient_of_attention_written_out(nest, low, heads):
+    x, mask = torch.randn(3, 2, *heads, 5, 4), left_padded(low, torch.float32).view(2, *(1,) * len(heads), 5, 5)
+    loss = lambda x: F.scaled_dot_product_attention(*x, mask).sin().sum()
+    with sdpa_kernel(SDPBackend.MATH):
+        want = torch.func.grad(loss)(x)
+    assert_equal(PADDED_NESTS[nest](loss)(x), want, 0.1 if low == -1e6 else 1e-5)  # that rounds scores to 1/16
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_a_padded_row_keeps_the_fused_kernel(is_causal):
+    x, padding = torch.randn(3, 2, 2, 5, 4), left_padded(-1e30, torch.float32)[..., -1:, :].expand(2, 2, 5, 5)
+    whole = padding.masked_fill(torch.ones(5, 5).triu(1).bool(), -torch.inf) if is_causal else padding
+    gradient = lambda: ft.grad(lambda x: F.scaled_dot_product_attention(*x, padding, 0, is_causal).sin().sum())(
+        x
+    )
+    want = torch.func.grad(lambda x: ((x[0] @ x[1].mT / 2 + whole).softmax(-1) @ x[2]).sin().sum())(x)
+    assert_equal(gradient(), want, 1e-5)
+    assert op_count(gradient, "_scaled_dot_product_flash_attention_for_cpu_backward") == 1

@@ -123,13 +123,17 @@ def small_cases(op, device, count):
 def test_nested_vmaps_equal_loops(op, device):
     """A batch as large as a matrix is wide can be taken for one of its dimensions."""
     results = {}
-    for i, (fn, points) in enumerate(small_cases(op, device, 3)):
+    for i, (fn, points) in enumerate(small_cases(op, device, 8)):
         line = scalar_line(fn, points)
         for size in {2, min(max((2, *points[0].shape[-1:])), 5)} if nests_for(line) is NESTS else ():
-            results[i, size] = without_refusals(op, nested_vmap_disagreements(line, size))
+            try:
+                found = nested_vmap_disagreements(line, size)
+            except RuntimeError as error:
+                found = {"loop": error}
+            results[i, size] = without_refusals(op, found)
     if not results:
         pytest.skip("torch cannot map it")
-    assert not (found := {key: each for key, each in results.items() if each}), found
+    assert not any(results.values()), {key: str(each) for key, each in results.items() if each}
 
 
 def test_op(op, device, request, record_property):

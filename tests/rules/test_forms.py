@@ -7,7 +7,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 from layer_cases import CASES, ramp
-from lines import NESTS, disagreements, forward, scalar_line, smooth_line, third_order_disagreements
+from lines import (
+    NESTS,
+    disagreements,
+    forward,
+    nested_vmap_disagreements,
+    scalar_line,
+    smooth_line,
+    third_order_disagreements,
+)
 from measure import op_count
 from support import assert_equal, no_remat, rotated
 
@@ -87,6 +95,8 @@ SMOOTH = {
     "logaddexp with a mask": lambda: (lambda x: x.logaddexp2(torch.tensor([-math.inf, 0])), torch.zeros(2)),
     "sinc": lambda: (torch.special.sinc, torch.tensor([0, 1e-7, 0.49, 0.51, 3])),
     "logit": lambda: (lambda x: x.logit(eps=0.1), torch.tensor([0, 0.5, 1])),
+    "polynomial at 0": lambda: (lambda x: x[:, None] ** torch.arange(7), torch.tensor([0.0, -1, 2])),
+    "power of 0": lambda: (lambda y: 0**y + torch.pow(0, y) + torch.zeros(2) ** y + y, torch.tensor([0.5, 2])),
     "pow": lambda: (lambda x, y: x**y, torch.tensor([2.0, 3]), torch.tensor([0.0, 1])),
     "polar": lambda: (torch.polar, torch.zeros(2), ramp(2)),
     "mish": lambda: (F.mish, torch.tensor([-900.0, 0, 900])),
@@ -307,3 +317,34 @@ def test_norms_under_autocast_and_vmap(name, each, tracked, device):
     with torch.autocast(device, torch.bfloat16):
         got = gradients(w, xs)
     assert_near(got, gradients(w, xs), 0.1)
+
+
+MAPPED = {
+    "solve": lambda: (torch.linalg.solve, square(), ramp(4)),
+    "slogdet": lambda: (lambda a: torch.linalg.slogdet(a)[1], square()),
+    "logdet": lambda: (lambda a: (a @ a.T).logdet(), square()),
+    "eigvals": lambda: (lambda a: torch.linalg.eigvals(a).abs().sum(), square()),
+    "lu_solve": lambda: (lambda a, b: torch.linalg.lu_solve(*torch.linalg.lu_factor(a), b), square(), square()),
+    "prelu": lambda: (F.prelu, torch.randn(3, 3), torch.tensor([0.2])),
+    "roll": lambda: (lambda x: x.roll(1), torch.tensor(0.5)),
+    "index_fill": lambda: (lambda x, y: x.index_fill(0, torch.tensor([1]), y), ramp(3), torch.tensor(0.5)),
+    "mse_loss": lambda: (F.mse_loss, ramp(3), torch.randn(3)),
+}
+
+
+@pytest.mark.parametrize("name", MAPPED)
+def test_nested_vmaps_equal_loops(name, device, float64):
+    fn, *points = MAPPED[name]()
+    assert nested_vmap_disagreements(scalar_line(fn, points), 4) == {}
+
+
+@pytest.mark.parametrize("outside, inside", [(ft.jit, no_remat), (no_remat, ft.jit), (no_remat, ft.remat)])
+def test_mapped_jacobians_of_a_factorization_inside_remat_and_jit(outside, inside, device, float64):
+    xs, fn = 1 + torch.rand(3, 2), inside(lambda x: torch.linalg.slogdet(x.diag())[1])
+    assert_equal(outside(ft.vmap(ft.hessian(fn)))(xs), -(xs**-2).diag_embed(), 1e-12)
+
+
+def test_lu_solve_broadcasts_under_vmap(device, float64):
+    matrices, b = torch.randn(3, 4, 4), torch.randn(2, 4, 1)
+    got = ft.vmap(lambda a: torch.linalg.lu_solve(*torch.linalg.lu_factor(a), b))(matrices)
+    assert_equal(got, matrices.inverse()[:, None] @ b, 1e-9)

@@ -29,3 +29,10 @@ def mish(input: Tensor, inplace: bool = False) -> Tensor:
 
 def tanh_gelu(input: Tensor, *, approximate: str) -> Tensor:
     return input / 2 * (1 + (math.sqrt(2 / math.pi) * (input + 0.044715 * input**3)).tanh())
+
+
+def prelu(input: Tensor, weight: Tensor) -> Any:
+    if weight.numel() != 1 and (input.dim() < 2 or weight.shape != input.shape[1:2]):
+        return NotImplemented
+    slope = weight.reshape(() if weight.numel() == 1 else (-1, *(1,) * (input.dim() - 2)))
+    return input.where(input > 0, slope.to(input.dtype) * input)

@@ -1,6 +1,7 @@
 """Attention in elementary ops. Long sequences go by chunks of queries, so memory is linear at every order."""
 
 import math
+from functools import partial
 from itertools import zip_longest
 from typing import Any
 
@@ -14,12 +15,14 @@ from ftcheck._rules.programs import as_a_program
 from ftcheck._rules.softmax import softmax
 from ftcheck._torch import functorch
 from ftcheck._torch.autograd import in_dual_level
+from ftcheck._torch.backends import picks_flash
 from ftcheck._util.state import is_under_autocast
 
 # The scores in one chunk. A CPU is quickest if they stay in its cache, and a GPU needs enough to be kept busy.
 CHUNK_ON_A_CPU, CHUNK_ELSEWHERE = 2**20, 2**25
 _FEWEST_QUERIES = 32  # in a chunk, since each reads all keys and values
 _SHORT = 256  # queries. The scores are then about as large as the other activations, whatever the batch
+_LARGEST_SCORE = 64  # a mask whose rounding error is beyond this leaves nothing of a score
 _FEWEST_CHUNKS = 3  # with fewer, a second run of each costs more time than it saves memory
 
 
@@ -131,12 +134,47 @@ def _survives(of_queries: Tensor, of_keys: Tensor, dropout_p: float) -> Tensor:
 
 
 def fused_attention(
-    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, *args: Any, **kwargs: Any
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    **options: Any,
 ) -> Tensor:
-    """Off the CPU, the kernels' batching rules need the query and a mask both to have every batch dimension."""
+    """torch's kernels, with what their first derivative needs of a mask."""
     if attn_mask is not None and not query.is_cpu and functorch.batch_size() is not None:
+        # The batching rules need the query and a mask both to have every batch dimension.
         zero: Any = sum(each.new_zeros((), dtype=torch.int8) for each in (query, key, value, attn_mask))
         query, attn_mask = query + zero.to(query.dtype), attn_mask + zero.to(attn_mask.dtype)
         if query.dim() == 4 and attn_mask.dim() <= 4:
             attn_mask = attn_mask.expand(len(query), *(1, 1, 1, *attn_mask.shape)[-3:])
-    return F.scaled_dot_product_attention(query, key, value, attn_mask, *args, **kwargs)
+    attend = partial(F.scaled_dot_product_attention, dropout_p=dropout_p, is_causal=is_causal, **options)
+    is_tracked = torch.is_grad_enabled() and any(map(functorch.is_tracked, (query, key, value)))
+    if not (is_tracked and attn_mask is not None and attn_mask.is_floating_point() and attn_mask.numel()):
+        return attend(query, key, value, attn_mask)
+    if query.is_cpu and not picks_flash(query, key, value, attn_mask, dropout_p, is_causal, **options):
+        return attend(query, key, value, attn_mask)
+    mask, is_padding, count = _levelled(attn_mask, query.shape[-2], key.shape[-2], is_causal)
+    if not query.is_cpu:  # its kernels round in ways of their own, so they get the zero scores that it means
+        return attend(query.masked_fill(is_padding, 0), key, value, mask)
+    drowned = torch.full_like(mask, -math.inf).masked_fill(mask == 0, torch.finfo(mask.dtype).min / 2)
+    result = attend(query, key, value, drowned.where(is_padding, mask))
+    share = count.reciprocal().where(is_padding, 1).to(result.dtype)
+    return result.detach() + (result - result.detach()) * share
+
+
+def _levelled(mask: Tensor, queries: int, keys: int, is_causal: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """The mask less the top of each row, the rows whose scores it rounds away, and how many keys those see.
+
+    A kernel saves each row's log-sum-exp for its backward pass, and a mask such as `finfo.min` rounds that too.
+    The backward pass then gives each of the keys the whole weight, as it does for a left-padded row.
+    """
+    mask = torch.atleast_2d(mask)[tuple(slice(None if step else 1) for step in torch.atleast_2d(mask).stride())]
+    if is_causal:
+        seen = torch.ones(queries, keys, dtype=torch.bool, device=mask.device).tril()
+        mask = mask.where(seen, -math.inf)
+    top = mask.amax(-1, keepdim=True).nan_to_num(0, 0, 0)
+    is_padding = wide(top) * torch.finfo(wide(top).dtype).eps < -_LARGEST_SCORE
+    count = (mask == top).sum(-1, keepdim=True).to(wide(top).dtype) * (keys // mask.shape[-1])
+    return mask - top, is_padding, count

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ftcheck._torch import functorch
+
 _TERMS = 11  # of a series, which then has float64's precision up to a half
 
 
@@ -37,13 +39,31 @@ def polar(abs: Tensor, angle: Tensor) -> Tensor:
     return torch.complex(abs * angle.cos(), abs * angle.sin())
 
 
-def power(input: Tensor, exponent: Tensor) -> Any:
-    """torch takes `x ** 0` for a constant, even where the exponent is differentiated too."""
-    if input.is_complex() or exponent.is_complex():
+def power(input: Tensor | float, exponent: Tensor) -> Any:
+    """torch takes `x ** 0` for a constant even if the exponent moves, and at 0 multiplies infinity by zero."""
+    if not (dtype := torch.result_type(input, exponent)).is_floating_point:
         return NotImplemented
-    is_positive = (input > 0) & input.isfinite()
-    base = input.where(is_positive, 1).to(torch.result_type(input, exponent))
-    return (exponent * base.log()).exp().where(is_positive, input.where(~is_positive, 1).pow(exponent))
+    base = input.to(dtype) if isinstance(input, Tensor) else torch.full_like(exponent, input, dtype=dtype)
+    is_zero = (base == 0) & (exponent >= 0)
+    others, fixed = base.where(~is_zero, 1), exponent.detach().to(dtype)
+    if functorch.is_tracked(exponent) or functorch.has_tangent(exponent):
+        is_positive = (others > 0) & others.isfinite()
+        by_logarithm = (exponent * others.where(is_positive, 1).log()).exp()
+        result = by_logarithm.where(is_positive, others.where(~is_positive, 1).pow(exponent))
+    else:  # the tangent takes the logarithm of the base even so
+        is_negative = others < 0
+        result = (-others).where(is_negative, others).pow(fixed) * (1 - 2 * is_negative.to(dtype)).pow(fixed)
+    return _power_of_zero(base.where(is_zero, 1), fixed).where(is_zero, result)
+
+
+def _power_of_zero(base: Tensor, exponent: Tensor) -> Tensor:
+    """As a product, with at most one factor more than the derivatives can use up."""
+    order = functorch.derivative_count() + 1  # plain autograd may add to them
+    is_product = (exponent % 1 == 0) | (exponent > order)
+    result = base.where(~is_product, 1).pow(exponent)
+    for count in range(order + 1):
+        result = result * base.where(is_product & (exponent > count), 1)
+    return result
 
 
 def i1(input: Tensor) -> Tensor:

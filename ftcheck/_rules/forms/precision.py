@@ -53,10 +53,10 @@ def anchored(form: Function, kernel: Function, *, under_vmap: bool = True) -> Fu
     """The kernel's value and checks, with the derivatives of `form`. Not all kernels can run `under_vmap`."""
 
     @functools.wraps(form)
-    def run(first: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def run(first: Any, *args: Any, **kwargs: Any) -> Any:
         has_kernel = under_vmap or functorch.batch_size() is None
         value = _call_on(Tensor.detach, kernel, (first, *args), kwargs) if has_kernel else first
-        with without_autocast(first):
+        with without_autocast(value):
             result = _call_on(wide, form, (first, *args), kwargs)
         if result is NotImplemented:
             return result

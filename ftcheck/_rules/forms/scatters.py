@@ -44,6 +44,14 @@ def index_reduce(
     return scatter_reduce(input, dim, spread, source, reduce, include_self=include_self)
 
 
+def index_fill(input: Tensor, dim: int, index: Tensor, value: Tensor) -> Any:
+    if value.dim() or index.dim() > 1:
+        return NotImplemented
+    places = torch.zeros(input.shape[dim] if input.dim() else 1, dtype=torch.bool, device=input.device)
+    shape = [-1 if each == dim % input.dim() else 1 for each in range(input.dim())]
+    return value.to(input).where(places.index_fill(0, index, True).reshape(shape), input)
+
+
 def segment_reduce(
     data: Tensor,
     reduce: str,
@@ -121,6 +129,10 @@ def tensor_split(input: Tensor, tensor_indices_or_sections: Any, dim: int = 0) -
     if not isinstance(cuts, Tensor) or any(map(functorch.is_batched, functorch.layers(cuts))):
         return NotImplemented
     return input.tensor_split([int(each) for each in cuts] if cuts.dim() else int(cuts), dim)
+
+
+def roll_a_scalar(input: Tensor, shifts: Any, dims: Any = ()) -> Any:
+    return NotImplemented if dims not in ((), [], None) else input.clone()
 
 
 def to_dense(input: Tensor, dtype: torch.dtype | None = None, *, masked_grad: bool | None = None) -> Any:

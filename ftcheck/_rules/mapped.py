@@ -1,0 +1,59 @@
+"""Ops that go wrong under vmap, and the same calls in forms that torch gets right."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import optree
+import torch
+from torch import Tensor
+
+from ftcheck._program.function import ByReverse
+from ftcheck._program.program import Results
+from ftcheck._torch import functorch
+from ftcheck._torch.dispatch import Mode, below_user_modes, restore_math_bits
+from ftcheck._torch.ops import aten
+
+Function = Callable[..., Any]
+
+
+class _LuSolves(Mode):
+    """The CPU's `lu_solve` steps from factor to factor by the stride of their last batch dimension.
+
+    Where that has size 1, as a second vmap leaves it, the stride means nothing. So a real one is moved there.
+    """
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        restore_math_bits()
+        if op is not aten.linalg_lu_solve.default or all(size == 1 for size in args[0].shape[:-2]):
+            return op(*args, **(kwargs or {}))
+        factors, pivots, b = args
+        last = max(dim for dim in range(-factors.dim(), -2) if factors.shape[dim] != 1)
+        b = b[(None,) * max(factors.dim() - b.dim(), 0)]
+        moved = factors.movedim(last, -3), pivots.movedim(last + 1, -2), b.movedim(last, -3)
+        return op(*moved, **(kwargs or {})).movedim(-3, last).mT.contiguous().mT
+
+
+class WithLuSolves(ByReverse):
+    """For an op whose derivatives call `lu_solve`, from C++ where only a dispatch mode can see it."""
+
+    def run(self, inputs: Sequence[Tensor]) -> Results:
+        with below_user_modes(_LuSolves()):
+            return super().run(inputs)
+
+
+def lu_solve(op: Function, /, *args: Any, **kwargs: Any) -> Any:
+    with below_user_modes(_LuSolves()):
+        return op(*args, **kwargs)
+
+
+def alike(op: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """For a rule that is right only if each vmap maps all of the floating-point arguments, or none."""
+    arguments: Any = args, kwargs
+    is_float = lambda each: isinstance(each, Tensor) and each.is_floating_point()
+    floats = list(filter(is_float, optree.tree_leaves(arguments)))
+    vmaps = lambda tensor: [functorch.level_of(x) for x in functorch.layers(tensor) if functorch.is_batched(x)]
+    if all(vmaps(each) == vmaps(floats[0]) for each in floats):
+        return op(*args, **kwargs)
+    zero: Any = sum(each.new_zeros((), dtype=torch.int8) for each in floats)
+    args, kwargs = optree.tree_map(lambda each: each + zero.to(each) if is_float(each) else each, arguments)
+    return op(*args, **kwargs)

@@ -21,6 +21,7 @@ from ftcheck._jit.signature import is_plain, overlap
 from ftcheck._jit.staged import Staged
 from ftcheck._jit.state.watch import Options, current_watch, traced_by
 from ftcheck._program.call import call
+from ftcheck._program.writes import watch_inputs
 from ftcheck._tape.scopes import name_of
 from ftcheck._torch import functorch
 from ftcheck._torch.autograd import in_dual_level
@@ -155,6 +156,7 @@ def _run_as_a_program(binding: Binding, inputs: list[Tensor], tensors: list[Tens
     captured = binding.captured
     given = [to_save(captured, i, each) for i, each in enumerate(inputs)]
     results: list[Any] = call(Staged(Call(binding, tensors), binding.root), given)
+    watch_inputs(zip(given, captured.is_saved, strict=True), results)
     if captured.edges.upstream:
         refuse_observers(results, captured.edges.upstream, binding.name)
     for i, value in zip(captured.written, results[len(captured.graph.results) :], strict=True):

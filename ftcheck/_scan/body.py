@@ -78,6 +78,11 @@ class Body:
             for at in self.outputs
         ]
 
+    def operands_saved(self) -> dict[int, bool]:
+        """Whether plain autograd would save each operand. A carry is captured as some later step finds it."""
+        saved = dict(zip(self.sources, self.captured.is_saved, strict=True))
+        return {at: at >= self.carried and saved.get(at, False) for at in range(self.count)}
+
     def split(self, operands: Sequence[T]) -> tuple[list[T], list[T], list[T]]:
         """Into the carry, the x, and the shared ones."""
         end = self.carried + self.scanned

@@ -16,6 +16,7 @@ from ftcheck._jit.jit import check_derivable, must_see_each_op, split_jit, to_sa
 from ftcheck._jit.signature import Meta, is_plain, meta_of
 from ftcheck._jit.state.watch import Options, current_watch, traced_by
 from ftcheck._program.program import Mask
+from ftcheck._program.writes import watch_inputs
 from ftcheck._scan import checks, structure
 from ftcheck._scan.body import Body
 from ftcheck._scan.rolled import loop
@@ -188,6 +189,7 @@ def _run(captured: _Captured, span: Span) -> tuple[Any, Any]:
             if body.order[at] >= body.visible + body.scanned and at not in body.outputs:  # a hidden input
                 inputs[at] = to_save(body.captured, i, inputs[at])
         results = loop(body, span, inputs)
+    watch_inputs([(inputs[at], is_saved) for at, is_saved in body.operands_saved().items()], results)
     for at, value in zip(body.written, results[body.visible :], strict=False):
         tensors[at].copy_(value)
     stacked = lambda leaf: torch.tensor(leaf).repeat(span.length) if isinstance(leaf, numbers.Number) else leaf

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ftcheck._tape import names
 from ftcheck._tape.memory.kept import Kept, raise_modified
-from ftcheck._tape.memory.layout import checksum, copy_view, layout_of
+from ftcheck._tape.memory.layout import copy_view, crc, layout_of
 from ftcheck._tape.planning.budget import warn_beyond_first_order
 from ftcheck._tape.record.recorder import Recorder
 from ftcheck._tape.regions import Region, SavedClaim
@@ -75,7 +75,7 @@ class Packer:
                 if region.selective:
                     self.stack.apply_policy(value, tensor, region, site, is_saved=True)
                 if region.verify:
-                    claim.ref = Ref(value, claim.layout, checksum(tensor))
+                    claim.ref = Ref(value, claim.layout, crc(tensor))
                 return partial(_load_claim, claim)
             held = alias(tensor)
         return self._keep(held, kind, region, site)

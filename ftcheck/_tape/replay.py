@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from ftcheck._tape.dependencies import Dependencies
+from ftcheck._tape.memory.checksums import raise_overwritten
 from ftcheck._tape.memory.kept import Loaded
-from ftcheck._tape.memory.layout import Layout, checksum, copy_storage, copy_view
+from ftcheck._tape.memory.layout import Layout, copy_storage, copy_view, crc
 from ftcheck._tape.ops import settings
 from ftcheck._tape.storages import Slot, Storages, disarm_all, rearm_all
 from ftcheck._tape.tape import Node, Ref, Value, results_of
@@ -92,6 +93,8 @@ def _run_node(
     if differences := node.settings.differences():
         call = settings.restored(differences)(call)
     output = call(*args, **kwargs)
+    if node.checksum is not None and not node.checksum.matches(tensors[0], output):
+        raise_overwritten(f"the {describe(tensors[0])} that is used at {node.site}")
     results = results_of(output)
     for value in needed:
         index = value.index
@@ -102,13 +105,13 @@ def _load_operand(node: Node, position: int, bases: dict[Value, Tensor], loaded:
     operand = node.operands[position]
     if isinstance(operand, Ref):
         tensor = operand.layout.view(bases[operand.value])
-        if operand.checksum is not None:
+        if operand.crc is not None:
             verify(operand, tensor, node.site)
         return tensor
     if isinstance(operand, Layout):
         return torch.empty_strided(operand.shape, operand.stride, dtype=operand.dtype, device="meta")
     tensor = operand.load(loaded)
-    if operand.checksum is not None and checksum(tensor) != operand.checksum:
+    if operand.crc is not None and crc(tensor) != operand.crc:
         raise RematError(
             f"verify: the {describe(tensor)} that {node.op} reads at {node.site} has changed since "
             "the forward pass, by a write that autograd cannot see (.data, numpy, a fused optimizer or "
@@ -130,7 +133,7 @@ def _as_recorded(result: Tensor | None, value: Value, node: Node) -> Tensor:
 
 def verify(ref: Ref, tensor: Tensor, used_at: Site) -> None:
     """Check a value against the checksum that was taken when the forward pass used it."""
-    if checksum(tensor) == ref.checksum:
+    if crc(tensor) == ref.crc:
         return
     node = ref.value.node
     if node is not None and ops.is_workspace(node.op, tensor):

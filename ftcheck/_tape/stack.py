@@ -206,6 +206,8 @@ class RegionStack:
             for value in dict.fromkeys(region.chosen):
                 if value.kept is not None and value in needed:
                     value.keep_for_good()
+                    if (slot := self.storages.home_of(value)) is not None and not (slot.saved or slot.traced):
+                        value.kept.expect_other_owners()
                 else:
                     value.drop()
 

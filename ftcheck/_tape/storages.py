@@ -15,6 +15,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor, UntypedStorage
 
+from ftcheck._tape.memory.checksums import Checksum
 from ftcheck._tape.memory.kept import Kept
 from ftcheck._tape.memory.layout import Layout, flat_layout
 from ftcheck._tape.memory.writes import is_small_write
@@ -70,6 +71,7 @@ class Input(weakref.ref[UntypedStorage]):
     exposed = False  # it may change at any time, so a read needs a copy
     snapshot: "weakref.ref[Kept] | None" = None  # the last such copy
     armed: Layout | None = None  # off the CPU: what was copied, for as long as a tripwire shows it unchanged
+    checksum: tuple[Layout, Checksum] | None = None  # which reads of that layout share, until it is written
     rewritten = False  # the region has overwritten most of it
     counters: tuple[Tensor, ...] = ()  # of aliases that do not share a version counter
 
@@ -83,6 +85,7 @@ class Storages:
 
     def __init__(self, all_kept: list["weakref.ref[Kept]"]) -> None:
         self._table: dict[int, Slot | Input] = {}
+        self._saved: dict[int, tuple[weakref.ref[UntypedStorage], tuple[int, int] | None]] = {}
         self._all_kept = all_kept
         self._streams: set[torch.Stream] = set()
         table, self._live_bytes = self._table, (live_bytes := [0])
@@ -148,20 +151,32 @@ class Storages:
 
     def claim(self, tensor: Tensor) -> Slot | None:
         """As `find`, for a tensor that autograd saves."""
-        if (slot := self.find(tensor, tensor.untyped_storage())) is not None:
+        if (slot := self.find(tensor, storage := tensor.untyped_storage())) is not None:
             slot.saved = True
+        elif tensor.nbytes == storage.nbytes():
+            self._saved[id(storage)] = weakref.ref(storage), None
+        else:
+            self._saved[id(storage)] = weakref.ref(storage), (tensor.storage_offset(), tensor.nbytes)
         return slot
+
+    def is_saved(self, tensor: Tensor, storage: UntypedStorage) -> bool:
+        """Whether autograd has saved this input, and so would see a write to it without a region too."""
+        reference, part = self._saved.get(id(storage), (None, None))
+        is_known = reference is not None and reference() is storage
+        return is_known and (part is None or part == (tensor.storage_offset(), tensor.nbytes))
 
     def mark_rewritten(self, targets: Iterable[Tensor]) -> None:
         for target in targets:
-            if (entry := self.input_for(target)) and not is_small_write(target):
-                entry.rewritten = True
+            if entry := self.input_for(target):
+                entry.checksum, entry.rewritten = None, entry.rewritten or not is_small_write(target)
 
     def lose(self, tensors: Iterable[Tensor]) -> None:
         """Give up on recomputing what these hold now."""
         for tensor in tensors:
-            if type(slot := self.peek(tensor.untyped_storage())) is Slot:
-                self._lose(slot)
+            if type(entry := self.peek(tensor.untyped_storage())) is Slot:
+                self._lose(entry)
+            elif type(entry) is Input:
+                entry.checksum = None
 
     def _lose(self, slot: Slot) -> Input:
         storage, value = slot(), slot.value
@@ -215,6 +230,7 @@ class Storages:
         """Empty the table. Returns the extra version counters of each storage, by its id."""
         entries = list(self._table.values())
         self._table.clear()
+        self._saved.clear()
         for entry in entries:
             if type(entry) is Slot:
                 entry.state = State.RELEASED

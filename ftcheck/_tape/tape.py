@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ftcheck._tape.memory.checksums import Checksum
 from ftcheck._tape.memory.kept import Kept
 from ftcheck._tape.memory.layout import Layout
 from ftcheck._tape.ops.rng import Draw
@@ -69,7 +70,7 @@ class Ref:
 
     value: Value
     layout: Layout
-    checksum: int | None
+    crc: int | None
 
     @property
     def shape(self) -> torch.Size:
@@ -139,6 +140,7 @@ class Node:
     settings: Settings
     draw: Draw | None
     site: Site
+    checksum: Checksum | None = None  # of a lookup's result, in place of one of its whole table
 
 
 def describe_call(node: Node, names: frozenset[str], batch_size: int | None) -> OpCall:

@@ -4,6 +4,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from functools import cache
 from typing import Any
 
 from torch import Tensor
@@ -79,3 +80,17 @@ def leaf_of(node: Any) -> Tensor | None:
 def is_an_error(node: Any) -> bool:
     """As `once_differentiable` leaves behind."""
     return node is not None and node.name().endswith("::Error")
+
+
+@cache
+def _saved_names(cls: type) -> list[str]:
+    return [name for name in dir(cls) if name.startswith("_raw_saved_")]
+
+
+def saved_by(node: Any) -> list[Tensor]:
+    """The tensors that it has saved, but for those in the hands of hooks. Nothing is unpacked."""
+    fields = (getattr(node, name) for name in _saved_names(type(node)))
+    saved = (each for field in fields for each in (field if type(field) is tuple else (field,)))
+    return [
+        each.data for each in saved if each is not None and each.unpack_hook is None and each.data is not None
+    ]

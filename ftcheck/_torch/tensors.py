@@ -16,6 +16,7 @@ _keys = private("torch._C:_dispatch_keys")
 _key = private("torch._C:_parse_dispatch_key")
 _lazy_clone = private("torch:_lazy_clone")
 _neg_view: Callable[[Tensor], Tensor] = private("torch:_neg_view")
+_storage_use_count = private("torch._C:_storage_Use_Count")
 _set_conj = private("torch._C:_set_conj")
 _set_neg = private("torch._C:_set_neg")
 FakeTensor: Any = private("torch._subclasses.fake_tensor:FakeTensor")
@@ -110,6 +111,11 @@ def with_counter(tensor: Tensor, counter: Tensor) -> Tensor:
     result = alias(counter)
     result.data = tensor
     return result
+
+
+def owner_count(tensor: Tensor) -> int:
+    """How many tensors share its storage. The storage's Python object is one owner more."""
+    return int(_storage_use_count(tensor.untyped_storage()._cdata)) - 1
 
 
 def arm(tensor: Tensor) -> bool:

@@ -319,13 +319,13 @@ def a_kept_product_with_its_own_counter(x, shift):
     ],
 )
 def test_a_write_to_what_backward_needs_names_the_shape_and_line(program, device):
-    y = program(leaf(), torch.ones(5))
+    y = program(leaf(), torch.ones(1024, 5))  # too large to be copied
     with pytest.raises(ft.RematError, match=r"float32 tensor of shape \[.*5\].*test_writes\.py:\d+ \(.*clone"):
         y.sum().backward()
 
 
 def test_freed_memory_is_an_error_and_not_a_crash(device):
-    shift = torch.ones(5)
+    shift = torch.ones(1024, 5)
     y = ft.remat(lambda x: (x + shift).sin())(leaf())
     shift.untyped_storage().resize_(0)
     with pytest.raises(ft.RematError, match="freed"):

@@ -571,3 +571,26 @@ def test_onednn_runs_a_bfloat16_lstm_where_it_says_that_it_can():
     with torch.autocast("cpu", torch.bfloat16):
         output, _ = nn.LSTM(2, 2)(torch.ones(3, 1, 2, dtype=torch.bfloat16), [torch.ones(1, 1, 2)] * 2)
     assert (output.dtype is torch.bfloat16) == backends.onednn_has_bfloat16()
+
+
+def test_a_storage_counts_its_tensors():
+    x = torch.ones(2)
+    assert tensors.owner_count(x) == 1
+    alias = x.detach()
+    assert tensors.owner_count(alias) == 2
+
+
+def test_a_node_shows_what_it_has_saved_without_unpacking_it():
+    x, y, index = torch.ones(2, requires_grad=True), torch.ones(2), torch.tensor([0])
+    assert [each is y for each in nodes.saved_by((x * y).grad_fn)] == [True]
+    assert [each is index for each in nodes.saved_by(x[index].grad_fn)] == [True]
+    with saved_tensors_hooks(lambda tensor: tensor, pytest.fail):
+        assert nodes.saved_by((x * y).grad_fn) == []
+
+
+@pytest.mark.parametrize("shape", [(1, 2, 3, 4), (2, 3, 4)])
+@pytest.mark.parametrize("dropout_p", [0.0, 0.5])
+def test_attention_takes_the_kernel_that_torch_names(shape, dropout_p):
+    x = torch.ones(shape, requires_grad=True)
+    args = x, x, x, torch.zeros(3, 3), dropout_p, False
+    assert backends.picks_flash(*args) == ("Flash" in F.scaled_dot_product_attention(*args).grad_fn.name())

@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from ftcheck._torch.autograd import hooks_of, observers_of, runs_users_backward
-from ftcheck._torch.nodes import sequence_number
+from ftcheck._torch.nodes import saved_by, sequence_number
+from ftcheck._torch.tensors import kind_of
 from ftcheck.errors import RematError
 
 Edge = tuple[Any, int]  # a node, and which of its results
@@ -30,11 +31,17 @@ def _edges_below(tensors: Iterable[Tensor], oldest: int = 0) -> set[Edge]:
     return edges
 
 
+def extent(tensor: Tensor) -> tuple[int, int, int]:
+    """The same for a tensor and its transpose."""
+    return id(tensor.untyped_storage()), int(tensor.storage_offset()), tensor.numel()
+
+
 class Edges(NamedTuple):
     """The shape of the autograd graph of some results."""
 
     leaves: set[int]  # the ids of those that get a gradient
     leaves_of: dict[int, set[int]]  # those that get one from each result
+    saved: set[tuple[int, int, int]]  # the `extent` of each tensor that a node has saved
     has_custom_node: bool  # with a backward of the user's
     upstream: list[tuple[int, int]]  # pairs of results, where the second is computed from the first
     has_separate_results: bool  # two of them share no node, so each may have a backward pass of its own
@@ -51,6 +58,7 @@ class Edges(NamedTuple):
         return cls(
             {id(node.variable) for node in leaves},
             {i: {id(node.variable) for node in its & leaves} for i, its in zip(tracked, nodes, strict=True)},
+            {extent(each) for node in everything for each in saved_by(node) if kind_of(each).dense},
             any(map(runs_users_backward, everything)),
             [(i, j) for i, each in tracked.items() for j in tracked if _edge(each) in below[j]],
             any(a & b <= leaves for a, b in combinations(nodes, 2)),

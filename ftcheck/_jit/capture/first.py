@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from ftcheck._jit.arguments import Arguments, Settings
-from ftcheck._jit.capture.edges import Edges
+from ftcheck._jit.capture.edges import Edges, extent
 from ftcheck._jit.capture.trace import Trace
 from ftcheck._jit.failures import RunAsIs, Uncapturable
 from ftcheck._jit.graph import Graph, graph_of
@@ -45,6 +45,7 @@ class Captured:
     inputs: list[int]  # for each input: which tensor it is
     input_of: list[int | None]  # the reverse
     requires_grad: list[bool]  # of each input
+    is_saved: list[bool]  # whether plain autograd would save it
     parameters: list[int]  # these four list inputs
     written: list[int]
     unreached: list[int]  # by plain autograd
@@ -220,6 +221,7 @@ class FirstCapture:
             inputs=[position[node] for node in touched],
             input_of=[each and index.get(each.node) for each in tensors],
             requires_grad=[each.meta.requires_grad for each in inputs],
+            is_saved=[extent(each.fake) in self._edges.saved for each in inputs],
             parameters=[i for i, each in enumerate(inputs) if tracing.is_parameter(each.tensor)],
             written=written,
             unreached=[i for i, each in enumerate(inputs) if id(each.fake) not in reached],

@@ -1,7 +1,8 @@
 """Tensors that are held rather than recomputed, and their defence against later writes.
 
 Saved-tensor hooks turn off autograd's version check, so it is done here. A write that a recorder
-sees coming costs a copy. One that it does not see is an error when the tensor is next needed.
+sees coming costs a copy. One that it does not see is an error when the tensor is next needed, by its version
+counter or its checksum.
 """
 
 import threading
@@ -12,11 +13,12 @@ from typing import Any, NoReturn
 
 from torch import Tensor, UntypedStorage
 
+from ftcheck._tape.memory.checksums import Checksum, needs_a_checksum, raise_overwritten
 from ftcheck._tape.memory.layout import Layout, copy_storage, copy_view, layout_of
 from ftcheck._torch.autograd import Hooks
 from ftcheck._torch.dispatch import Bare, WithoutModes
 from ftcheck._torch.functorch import down_to
-from ftcheck._torch.tensors import counter_of, kind_of, version
+from ftcheck._torch.tensors import counter_of, kind_of, owner_count, version
 from ftcheck._util.sites import Site
 from ftcheck._util.sizes import describe
 from ftcheck.errors import RematError
@@ -34,11 +36,12 @@ def raise_modified(what: str, site: Site) -> NoReturn:
 class Offloaded:
     """A tensor in the hands of the user's saved-tensor hooks."""
 
-    __slots__ = ("__weakref__", "packed", "unpack")
+    __slots__ = ("__weakref__", "packed", "storage", "unpack")
 
     def __init__(self, tensor: Tensor, hooks: Hooks) -> None:
         pack, self.unpack = hooks
         self.packed = pack(tensor)
+        self.storage = weakref.ref(tensor.untyped_storage()) if kind_of(tensor).dense else lambda: None
 
 
 # What one backward has brought back. torch's checkpoint allows just one unpack of each tensor.
@@ -48,7 +51,18 @@ Loaded = MutableMapping[Offloaded, Tensor]
 class Kept:
     """A tensor held by reference, as autograd would hold it."""
 
-    __slots__ = ("__weakref__", "address", "checksum", "counters", "data", "layout", "patches", "site", "size")
+    __slots__ = (
+        "__weakref__",
+        "address",
+        "checksum",
+        "counters",
+        "crc",
+        "data",
+        "layout",
+        "patches",
+        "site",
+        "size",
+    )
 
     def __init__(self, tensor: Tensor, site: Site, counter: Tensor | None) -> None:
         self.data: Tensor | Offloaded = tensor
@@ -61,7 +75,8 @@ class Kept:
         self.address = 0  # the id of its storage, while it is protected
         self.layout: Layout | None = None  # set once `data` is out of reach
         self.size = 0
-        self.checksum: int | None = None
+        self.crc: int | None = None
+        self.checksum: Checksum | None = None
 
     @property
     def tensor(self) -> Tensor:
@@ -94,6 +109,12 @@ class Kept:
 
     def _unprotect(self) -> None:
         self.address = self.size = 0
+
+    def expect_other_owners(self) -> None:
+        """For a result that has left its region, whose caller may then write to it unseen."""
+        own = {id(each) for each in (self.tensor, *(counter for counter, _ in self.counters))}
+        if self.is_protected and owner_count(self.tensor) > len(own) and needs_a_checksum(self.tensor, False):
+            self.checksum = Checksum(self.contents())
 
     def add_counter(self, alias: Tensor) -> None:
         if self.is_protected:
@@ -166,9 +187,16 @@ class Kept:
         if self.is_stale():
             raise_modified(self.describe(), self.site)
         if isinstance(self.data, Offloaded):
-            return loaded[self.data]
-        self.check_not_freed()
-        return self.contents()
+            tensor = loaded[self.data]
+            # Only a hook that has kept the very memory leaves it open to writes.
+            if self.checksum is None or self.data.storage() is not tensor.untyped_storage():
+                return tensor
+        else:
+            self.check_not_freed()
+            tensor = self.contents()
+        if self.checksum is not None and not self.checksum.matches(tensor):
+            raise_overwritten(f"the {self.describe()} that is used at {self.site}")
+        return tensor
 
     def load_storage(self, loaded: Loaded) -> Tensor:
         """As `load`, for a tensor that stands for its whole storage. Hooks may have laid it out anew."""

@@ -108,7 +108,7 @@ def copy_view(tensor: Tensor) -> Tensor:
     return span.as_strided(layout.shape, layout.stride, 0)
 
 
-def _bytes_of(tensor: Tensor) -> Tensor:
+def bytes_of(tensor: Tensor) -> Tensor:
     packed = tensor.resolve_conj().resolve_neg().contiguous()
     return packed.as_strided((packed.numel(),), (1,)).view(torch.uint8)
 
@@ -117,11 +117,12 @@ def same_bits(left: Tensor, right: Tensor) -> bool:
     """False if that cannot be known."""
     if left.is_meta or type(left) is FakeTensor:
         return False
-    return torch.equal(_bytes_of(left), _bytes_of(right))
+    return torch.equal(bytes_of(left), bytes_of(right))
 
 
-def checksum(tensor: Tensor) -> int:
+def crc(tensor: Tensor) -> int:
+    """For `verify`, which must also compare a tensor with one of another layout."""
     if tensor.numel() == 0 or tensor.untyped_storage().device.type == "meta":
         return 0
-    data = _bytes_of(tensor).to("cpu", copy=True)  # a pointer into the original would spring its tripwire
+    data = bytes_of(tensor).to("cpu", copy=True)  # a pointer into the original would spring its tripwire
     return zlib.crc32((ctypes.c_char * data.numel()).from_address(data.data_ptr()))

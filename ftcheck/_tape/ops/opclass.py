@@ -30,6 +30,7 @@ class OpClass:
     only_reads: bool = False  # one of torch's own, and running it changes nothing
     scope: Scope = "any"
     reads_only_shape: bool = False
+    looks_up: bool = False  # its result is some of its first argument's elements
     plain_view: bool = False  # a view that the recorder need not even look at
 
 
@@ -62,6 +63,7 @@ def _classify(op: Op) -> OpClass:
         only_reads=ops.is_pure_aten(op) and not written and not random,
         scope="dtype" if ops.reads_no_flag(op) else "matmul" if ops.is_plain_matmul(op) else "any",
         reads_only_shape=ops.reads_only_shape(op),
+        looks_up=op.overloadpacket in (aten.embedding, aten.index, aten.index_select, aten.gather, aten.take),
         plain_view=view
         and not (written or ops.hides_a_view(op) or op in (aten.detach.default, aten.lift_fresh.default)),
     )

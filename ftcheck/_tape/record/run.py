@@ -7,18 +7,21 @@ from torch import Tensor
 
 from ftcheck._tape import storages
 from ftcheck._tape.memory import writes
+from ftcheck._tape.memory.checksums import Checksum, needs_a_checksum
 from ftcheck._tape.memory.kept import Kept
-from ftcheck._tape.memory.layout import checksum, copy_view, layout_of, same_bits
+from ftcheck._tape.memory.layout import copy_view, crc, layout_of, same_bits
 from ftcheck._tape.ops import rng, settings
 from ftcheck._tape.record.decide import Call
 from ftcheck._tape.regions import Region
 from ftcheck._tape.stack import RegionStack
 from ftcheck._tape.storages import Input, disarm_all
 from ftcheck._tape.tape import Node, Operand, Ref, tick
-from ftcheck._torch.dispatch import alias
+from ftcheck._torch.dispatch import alias, is_tracing
 from ftcheck._torch.messages import ARMED_IN_A_LOOP
 from ftcheck._torch.tensors import arm, is_armed, kind_of
 from ftcheck._util.sites import Site
+
+_COPIED = 2**14  # bytes, up to which a copy costs less than a checksum
 
 
 def run(call: Call, stack: RegionStack, region: Region) -> tuple[Any, Node | None]:
@@ -41,9 +44,15 @@ def run(call: Call, stack: RegionStack, region: Region) -> tuple[Any, Node | Non
     now = settings.capture(call.device, op_class.scope)
     if now.stream is not None:
         stack.storages.read_on(now.stream, call.tensors)
-    return output, Node(
-        op_class.op, op_class.call, arguments, operands, call.written, (), tick(), now, draw, call.site
-    )
+    node = Node(op_class.op, op_class.call, arguments, operands, call.written, (), tick(), now, draw, call.site)
+    if (
+        op_class.looks_up
+        and type(table := operands[0]) is Kept
+        and table.is_protected
+        and _is_at_risk(call, 0, stack, region)
+    ):
+        node.checksum = Checksum(call.tensors[0], output)
+    return output, node
 
 
 def _call_kernel(call: Call) -> Any:
@@ -62,27 +71,47 @@ def _operand(call: Call, i: int, stack: RegionStack, region: Region) -> Operand:
     tensor, kind, slot, written = call.tensors[i], call.kinds[i], call.slots[i], i in call.written
     if i == 0 and call.op_class.reads_only_shape:
         return layout_of(tensor, kind)
-    crc = checksum(tensor) if region.verify and not written else None
+    expected = crc(tensor) if region.verify and not written else None
     if slot is not None and slot.value is not None:
         is_undecided = region.selective and slot.value.asked is not region
         if is_undecided and not (written and writes.is_small_write(tensor)):
             stack.apply_policy(slot.value, tensor, region, call.site)
-        return Ref(slot.value, layout_of(tensor, kind), crc)
+        return Ref(slot.value, layout_of(tensor, kind), expected)
     storage = call.storages[i]
     known = entry if type(entry := stack.storages.peek(storage)) is Input else None
+    is_at_risk = _is_at_risk(call, i, stack, region)
+    known = stack.storages.input_for(tensor) if is_at_risk else known
     # Memory that numpy or DLPack can reach is not resizable. Large tensors are spared the copy, as
     # mapped weights and data sets look the same.
     shared = kind.cpu and tensor.nbytes <= writes.SMALL_BYTES and not storage.resizable()
-    if shared or (known is not None and known.exposed) or not kind.versioned:
+    is_a_bias = is_at_risk and storage.nbytes() <= _COPIED and not stack.storages.is_saved(tensor, storage)
+    if shared or is_a_bias or (known is not None and known.exposed) or not kind.versioned:
         kept = _snapshot(tensor, known, call.site)
     else:
         kept = Kept(held := alias(tensor), call.site, counter=held)
         kept.protect(storage)
+        if is_at_risk and known is not None and not (i == 0 and call.op_class.looks_up):
+            if known.checksum is None or known.checksum[0] != layout_of(tensor, kind):
+                known.checksum = layout_of(tensor, kind), Checksum(tensor)
+            kept.checksum = known.checksum[1]
         if known is not None and known.rewritten:
             stack.rewritten.append(weakref.ref(kept))
-    kept.checksum = crc
+    kept.crc = expected
     stack.all_kept.append(weakref.ref(kept))
     return kept
+
+
+def _is_at_risk(call: Call, i: int, stack: RegionStack, region: Region) -> bool:
+    """Whether a write that nobody sees would spoil a replay of the call, and not plain autograd's gradient.
+
+    `verify` has a check of its own, and what a backward region reads is saved or is the engine's.
+    """
+    tensor = call.tensors[i]
+    if not needs_a_checksum(tensor, stack.storages.is_saved(tensor, call.storages[i])):
+        return False
+    return call.kinds[i].versioned and not (
+        i in call.written or region.verify or region.forward or is_tracing()
+    )
 
 
 def _snapshot(tensor: Tensor, known: Input | None, site: Site) -> Kept:

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ftcheck._program.writes import watch_inputs
 from ftcheck._torch import functorch, messages
 from ftcheck._torch.autograd import graph_is_retained, in_dual_level
 from ftcheck._torch.overrides import default_device, find_mode
@@ -260,6 +261,9 @@ def mixed_gradient(call: Call) -> tuple[Tensor, Any, list[Tensor]]:
     saved_fn.dtypes |= first_call.dtypes
     saved_fn.fn, fingerprint = frozen(saved_fn.fn, inputs.forget), checks.fingerprint(value, gradients)
     attached = _MixedGradient.apply(_Box(saved_fn, tracked), fingerprint, *inputs.saved, *results)
+    watch_inputs(
+        [(x, False) for x, is_copy in zip(inputs.saved, inputs.copied, strict=True) if not is_copy], attached
+    )
     rest = iter(attached[saved_fn.count + 1 :])
     aux = reverse.flat_aux.rebuild(next(rest) if is_inexact(each) else each for each in reverse.aux_tensors)
     return attached[0], aux, list(attached[1 : saved_fn.count + 1])

@@ -1,5 +1,6 @@
 """Two gloo processes on loopback. They start once, and run every program."""
 
+import itertools
 import os
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
 import torch.distributed.nn.functional as differentiable
 from measure import peak_bytes
 from support import assert_equal, no_remat
@@ -124,7 +126,48 @@ def a_collective_may_write_after_it_returns():
     assert_equal(*(torch.autograd.grad(each(), w) for each in (ft.remat(fn, policy=ft.save_matmuls), fn)))
 
 
+def collectives_under_a_transform_are_refused():
+    x, group = torch.ones(2, 2), dist.group.WORLD
+    collectives = [
+        dist.all_reduce,
+        lambda x: dist.broadcast(x, 0),
+        lambda x: dist.reduce(x, 0),
+        lambda x: dist.send(x, 1 - dist.get_rank()),
+        lambda x: dist.all_gather([torch.empty(x.shape) for _ in range(2)], x),
+        lambda x: dist.all_to_all_single(torch.empty(x.shape), x),
+        lambda x: functional.all_reduce(x, "sum", group),
+    ]
+    nests = [ft.grad, ft.vmap, ft.jacfwd, lambda fn: ft.grad(ft.remat(fn)), lambda fn: ft.jit(ft.jacfwd(fn))]
+    for collective, nest in itertools.product(collectives, nests):
+        with pytest.raises(ft.RematError, match="Call it on the transform's results"):
+            nest(lambda x: (collective(y := x.sin()), y.sum())[1])(x)
+
+
+def a_collective_on_a_constant_runs():
+    def loss(x):
+        dist.all_reduce(scale := x.detach().clone())
+        return (scale * x).sum()
+
+    assert_equal(ft.grad(loss)(torch.ones(2)), torch.full((2,), 2.0))
+    with pytest.warns(UserWarning, match="collectives, which a graph cannot hold"):
+        assert ft.jit(loss)(torch.ones(2)) == 4
+
+
+def fsdp_and_forward_mode_on_a_dtensor_are_refused():
+    model = sharded(network(False))
+    model(x := torch.ones(1, 8)).sum().backward()
+    params = {name: each.detach() for name, each in model.named_parameters()}
+    with pytest.raises(ft.RematError, match="FSDP runs inside a transform"):
+        ft.grad(lambda params: torch.func.functional_call(model, params, x).sum())(params)
+    with pytest.raises(ft.RematError, match="no forward mode for a DTensor"):
+        ft.jvp(torch.sin, (weight := params["0.up.weight"],), (weight,))
+    model(x).sum().backward()
+
+
 PROGRAMS = [
+    collectives_under_a_transform_are_refused,
+    a_collective_on_a_constant_runs,
+    fsdp_and_forward_mode_on_a_dtensor_are_refused,
     a_collective_may_write_after_it_returns,
     ddp_keeps_its_bucket_views,
     fsdp_with_remat_applied_before_or_after,

@@ -13,6 +13,7 @@ from ftcheck._tape.scopes import current_region
 from ftcheck._torch.dispatch import is_tracing
 from ftcheck._torch.ops import Op
 from ftcheck._torch.tracing import graph_being_traced
+from ftcheck._util.refuse import REFUSE_IF
 
 
 class Callee(Protocol):
@@ -39,7 +40,7 @@ class Callee(Protocol):
 
 by_digest: "weakref.WeakValueDictionary[str, Callee]" = weakref.WeakValueDictionary()
 
-_library = torch.library.Library("ftcheck", "DEF")
+_library = torch.library.Library("ftcheck", "FRAGMENT")
 
 
 def _define(name: str, *tags: torch.Tag) -> Op:
@@ -55,6 +56,7 @@ def _define(name: str, *tags: torch.Tag) -> Op:
     return op
 
 
+declare_pure(REFUSE_IF)
 CALL = _define("call")
 DRAW = _define("draw", torch.Tag.nondeterministic_seeded)  # for a callee that draws new random numbers
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ftcheck._jit.arguments import Arguments
 from ftcheck._jit.binding import Binding, Call
 from ftcheck._jit.cache import Cache, may_be_differentiated
-from ftcheck._jit.capture.edges import is_entangled, refuse_observers
+from ftcheck._jit.capture.edges import is_entangled
 from ftcheck._jit.capture.first import Captured
 from ftcheck._jit.failures import RunAsIs
 from ftcheck._jit.graph import BACKENDS
@@ -41,7 +41,7 @@ R = TypeVar("R")
 Backend = Literal["eager", "inductor"]
 
 _JIT = "_ftcheck_jit"
-_OUR_MODES = ("ftcheck._rules", "ftcheck._jit", "torch.fx")
+_OUR_MODES = ("ftcheck._program", "ftcheck._rules", "ftcheck._jit", "torch.fx")
 
 
 class Jit:
@@ -157,8 +157,6 @@ def _run_as_a_program(binding: Binding, inputs: list[Tensor], tensors: list[Tens
     given = [to_save(captured, i, each) for i, each in enumerate(inputs)]
     results: list[Any] = call(Staged(Call(binding, tensors), binding.root), given)
     watch_inputs(zip(given, captured.is_saved, strict=True), results)
-    if captured.edges.upstream:
-        refuse_observers(results, captured.edges.upstream, binding.name)
     for i, value in zip(captured.written, results[len(captured.graph.results) :], strict=True):
         inputs[i].copy_(value)
     return captured.output_of(results, tensors)

@@ -34,8 +34,10 @@ class Notes:
     end_forward: Callable[[], None] = lambda: None
 
 
-def _call(body: Callable[[list[Tensor]], Any], chosen: list[Tensor]) -> levels.Call:
-    return levels.Call(body, (chosen,), {}, Differentiated((chosen,), 0, "jit"), True, "jit")
+def _call(
+    body: Callable[[list[Tensor]], Any], chosen: list[Tensor], stops_tangents: bool = False
+) -> levels.Call:
+    return levels.Call(body, (chosen,), {}, Differentiated((chosen,), 0, "jit"), True, "jit", stops_tangents)
 
 
 class Batched(NamedTuple):
@@ -96,7 +98,10 @@ class Tangent(NamedTuple):
 class _Pass:
     """A forward pass in reverse mode. Plain autograd takes code that torch.func refuses."""
 
-    def __init__(self, fn: Function, inputs: Sequence[Tensor], mask: Mask, used: Mask, is_plain: bool) -> None:
+    def __init__(
+        self, fn: Function, inputs: Sequence[Tensor], transform: "Forward | Transposed", used: Mask
+    ) -> None:
+        mask = transform.mask
         self._reverse, self._chosen, self._live = None, list[Tensor](), dict[int, Tensor]()
 
         def body(chosen: list[Tensor]) -> tuple[list[Any], Results]:
@@ -109,13 +114,15 @@ class _Pass:
 
         chosen = list(compress(inputs, mask))
         with torch.enable_grad():
-            if is_plain:
+            if transform.is_plain:
                 with exact_layers():
                     _, self.results = body(
                         [x if x.requires_grad else x.detach().requires_grad_() for x in chosen]
                     )
             else:
-                self._reverse = levels.Reverse(_call(body, chosen), lambda _: None, is_grad=True)
+                self._reverse = levels.Reverse(
+                    _call(body, chosen, transform.stops_tangents), lambda _: None, is_grad=True
+                )
                 self.results = self._reverse.aux
 
     def pull(self, cotangents: Sequence[Tensor], create_graph: bool) -> Results:
@@ -140,9 +147,14 @@ class Forward(NamedTuple):
 
     mask: Mask
     is_plain: bool
+    stops_tangents: bool = False
+
+    @classmethod
+    def of(cls, reverse: Reverse) -> "Forward":
+        return cls(reverse.mask, reverse.level == 0, reverse.stops_tangents)
 
     def run(self, fn: Function, notes: Notes, is_differentiated: bool, inputs: Sequence[Tensor]) -> Results:
-        forward = _Pass(fn, inputs, self.mask, (), self.is_plain)
+        forward = _Pass(fn, inputs, self, ())
         notes.constant = forward.constant if notes.constant is None else notes.constant
         return list(forward.results)
 
@@ -154,14 +166,16 @@ class Transposed(NamedTuple):
     is_plain: bool
     used: Mask
     precision: Precision  # of the backward pass
+    stops_tangents: bool = False
     joint: bool = False
 
     @classmethod
     def of(cls, reverse: Reverse, used: Mask) -> "Transposed":
-        return cls(reverse.mask, reverse.level == functorch.current_level() == 0, used, Precision())
+        is_plain = reverse.level == functorch.current_level() == 0
+        return cls(reverse.mask, is_plain, used, Precision(), reverse.stops_tangents)
 
     def run(self, fn: Function, notes: Notes, is_differentiated: bool, inputs: Sequence[Tensor]) -> Results:
-        forward = _Pass(fn, inputs[: len(self.mask)], self.mask, self.used, self.is_plain)
+        forward = _Pass(fn, inputs[: len(self.mask)], self, self.used)
         results = list(forward.results) if self.joint else []
         notes.end_forward()
         with self.precision.restored(), torch.enable_grad() if is_differentiated else nullcontext():

@@ -37,6 +37,7 @@ class Staged(Program):
     constant: Sequence[int] = ()
     untracked: list[int] = field(default_factory=list)  # `run` tells them this too
     is_saved: bool = False  # some level keeps its inputs
+    shows_paths: bool = True  # false where nobody but a loop sees its results
 
     @property
     def draws(self) -> bool:
@@ -56,6 +57,7 @@ class Staged(Program):
             self.constant,
             self.untracked,
             self.is_saved,
+            self.shows_paths,
         )
 
     def batched(self, batch: Batch) -> Program:
@@ -66,8 +68,8 @@ class Staged(Program):
 
     def forward(self, reverse: Reverse, residuals: list[Tensor]) -> Program:
         captured, is_first = self.call.captured, not self._has(Forward, Transposed)
-        # A further level changes no value, so it needs no graph of its own, unless it draws with other kernels.
-        nest = [Forward(reverse.mask, reverse.level == 0)] if is_first or self.draws else []
+        # A further level changes no value, so it needs no graph, unless it changes draws or tangents.
+        nest = [Forward.of(reverse)] if is_first or self.draws or reverse.stops_tangents else []
         if self._has(Transposed):
             staged = self._then(nest, self.residuals)
         else:
@@ -85,6 +87,9 @@ class Staged(Program):
 
     def constant_results(self) -> Sequence[int]:
         return self.constant
+
+    def paths(self) -> Sequence[tuple[int, int]]:
+        return self.call.captured.paths if self.shows_paths and not self._has(Transposed) else ()
 
     def has_separate_results(self) -> bool:
         return self.call.captured.edges.has_separate_results and not self.derivative.nest

@@ -18,9 +18,16 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from ftcheck._program.paths import with_paths
 from ftcheck._program.program import Batch, Program, Results, Reverse
+from ftcheck._program.stops import active_stops
 from ftcheck._torch import functorch
-from ftcheck._torch.autograd import graph_is_retained, in_dual_level, set_forward_grad_enabled
+from ftcheck._torch.autograd import (
+    forward_grad_enabled,
+    graph_is_retained,
+    in_dual_level,
+    set_forward_grad_enabled,
+)
 from ftcheck._torch.compiler import never_compile
 from ftcheck._torch.dispatch import no_torch_function
 from ftcheck._torch.functorch import Level, SingleLevelFunction, single_level_functions
@@ -31,23 +38,29 @@ from ftcheck.errors import RematError
 
 
 def call(program: Program, inputs: Sequence[Tensor]) -> Results:
+    return _call(program, inputs, [each.level for each in active_stops()])
+
+
+def _call(program: Program, inputs: Sequence[Tensor], stops: Sequence[int]) -> Results:
+    """`stops` are the grad levels that stop tangents. A backward pass cannot see their modes."""
     inputs = [functorch.unwrap_dead(each) for each in inputs]
     level = functorch.innermost_level()
     with no_torch_function():
         if level is None or level.kind == "Grad":
-            return _reverse(program, inputs, level)
-        return _vmap(program, inputs, level) if level.kind == "Vmap" else _jvp(program, inputs, level)
+            return _reverse(program, inputs, level, stops)
+        return (_vmap if level.kind == "Vmap" else _jvp)(program, inputs, level, stops)
 
 
-def _vmap(program: Program, inputs: list[Tensor], level: Level) -> Results:
+def _vmap(program: Program, inputs: list[Tensor], level: Level, stops: Sequence[int]) -> Results:
     pairs = [level.unwrap_batched(each) for each in inputs]
     mask = tuple([dim is not None for _, dim in pairs])
     size, randomness = level.batch()
     with level.lower():
         if not any(mask) and not (program.draws and randomness != "same"):
-            return call(program, inputs)
+            return _call(program, inputs, stops)
         below = [each.movedim(dim, 0) if dim else each for each, dim in pairs]
-        results = call(batched := program.batched(Batch(mask, size, randomness, level.number)), below)
+        batched = program.batched(Batch(mask, size, randomness, level.number))
+        results = _call(batched, below, stops)
     shared = batched.unbatched_results()
     return [
         each if each is None or i in shared else functorch.wrap_batched(each, 0, level.number)
@@ -55,13 +68,13 @@ def _vmap(program: Program, inputs: list[Tensor], level: Level) -> Results:
     ]
 
 
-def _jvp(program: Program, inputs: list[Tensor], level: Level) -> Results:
+def _jvp(program: Program, inputs: list[Tensor], level: Level, stops: Sequence[int]) -> Results:
     duals = [forward_ad.unpack_dual(level.lift(each)) for each in inputs]
     mask = tuple([each.tangent is not None for each in duals])
     given = [*(each.primal for each in duals), *(each.tangent for each in compress(duals, mask))]
     if not any(mask):
-        return _below(program, given, level)
-    results = _below(program.tangent(mask), given, level)
+        return _below(program, given, level, stops)
+    results = _below(program.tangent(mask), given, level, stops)
     half = len(results) // 2
     return [
         primal
@@ -76,24 +89,28 @@ def unexpanded(primal: Tensor) -> Tensor:
     return primal.contiguous() if primal.layout is torch.strided and 0 in primal.stride() else primal
 
 
-def _below(program: Program, inputs: Sequence[Any], level: Level | None) -> Results:
+def _below(program: Program, inputs: Sequence[Any], level: Level | None, stops: Sequence[int]) -> Results:
     """Call it under a level of differentiation that has been dealt with."""
     if level is None:
         return program.run(inputs)
     unwrapped = [level.unwrap(each) for each in inputs]
     with level.lower():
-        results = call(program, unwrapped)
+        results = _call(program, unwrapped, stops)
     return [None if each is None else functorch.wrap_tracking(each, level.number) for each in results]
 
 
-def _reverse(program: Program, inputs: list[Tensor], level: Level | None) -> Results:
+def _reverse(program: Program, inputs: list[Tensor], level: Level | None, stops: Sequence[int]) -> Results:
     if level is not None:
         inputs = [level.lift(each) for each in inputs]
-    mask = tuple([each.requires_grad for each in inputs])
+    mask, number = tuple([each.requires_grad for each in inputs]), level.number if level else 0
+    if number in stops and not torch.is_grad_enabled():
+        inputs = [each.detach() for each in inputs]
     if not (any(mask) and torch.is_grad_enabled()):
-        return _below(program, inputs, level)
+        return _below(program, inputs, level, stops)
+    reverse, outer = Reverse(mask, number, number in stops), [each for each in stops if each < number]
     with single_level_functions():
-        return list(_Node.apply(program, Reverse(mask, level.number if level else 0), level, *inputs))
+        results = list(_Node.apply(program, reverse, (level, outer, forward_grad_enabled()), *inputs))
+    return with_paths(results, paths) if (paths := program.paths()) else results
 
 
 class _Node(SingleLevelFunction):  # type: ignore[misc]
@@ -101,11 +118,12 @@ class _Node(SingleLevelFunction):  # type: ignore[misc]
 
     @staticmethod
     @never_compile
-    def forward(ctx: Any, program: Program, reverse: Reverse, level: Level | None, *inputs: Tensor) -> Any:
+    def forward(ctx: Any, program: Program, reverse: Reverse, below: Any, *inputs: Tensor) -> Any:
+        level, ctx.stops, has_tangents = below
         residuals: list[Tensor] = []
         forward = program.forward(reverse, residuals)
-        with torch.enable_grad(), set_forward_grad_enabled(True):  # for the levels below
-            results = _below(forward, inputs, level)
+        with torch.enable_grad(), set_forward_grad_enabled(has_tangents):  # for the levels below
+            results = _below(forward, inputs, level, ctx.stops)
             aliased, constant = forward.aliased_results(), forward.constant_results()
             # Autograd refuses writes to a view that was made in here. That is right only if it has an alias.
             for i, each in enumerate(results):
@@ -141,7 +159,9 @@ class _Node(SingleLevelFunction):  # type: ignore[misc]
         given: list[Any] = [*saved[:count], *compress(cotangents, used)]
         transposed = program.transposed(reverse, used, saved[count:])
         is_legacy = any(map(functorch.is_legacy_batched, given[count:]))
-        gradients = iter(_call_under_legacy_vmap(transposed, given) if is_legacy else call(transposed, given))
+        gradients = iter(
+            _call_under_legacy_vmap(transposed, given) if is_legacy else _call(transposed, given, ctx.stops)
+        )
         return None, None, None, *[next(gradients) if wanted else None for wanted in reverse.mask]
 
 

@@ -30,6 +30,7 @@ class Reverse(NamedTuple):
 
     mask: Mask  # the inputs that need a gradient
     level: int  # 0 for plain autograd
+    stops_tangents: bool = False  # see stops.py
 
 
 class Program(ABC):
@@ -74,6 +75,10 @@ class Program(ABC):
 
     def aliased_results(self) -> Sequence[int]:
         """Results that share memory with an input or with each other, and so must not be written to."""
+        return ()
+
+    def paths(self) -> Sequence[tuple[int, int]]:
+        """Pairs of results that the caller sees, where the second may be computed from the first."""
         return ()
 
     def has_separate_results(self) -> bool:

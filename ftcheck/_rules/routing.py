@@ -12,10 +12,11 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ftcheck._program.function import ByReverse
-from ftcheck._rules import branches, tangents
+from ftcheck._rules import branches, collectives, tangents
 from ftcheck._rules.fused import FusedResult, LayerCall
 from ftcheck._rules.mapped import WithLuSolves
 from ftcheck._rules.programs import as_a_program
+from ftcheck._rules.scripts import exact_scripts
 from ftcheck._rules.softmax import SOFTMAXES, softmax_call
 from ftcheck._rules.table import CALLERS, CHOICES, IN_PLACE, LAYERS, MAPPED, Layer, Trust
 from ftcheck._torch import functorch
@@ -36,6 +37,7 @@ _SUSPECTS = {
     *IN_PLACE,
     *CALLERS,
     *MAPPED,
+    *collectives.COLLECTIVES,
     *branches.QUESTIONS,
     *branches.WRITES,
     torch.autograd.grad,
@@ -76,13 +78,23 @@ class ExactLayers(TorchFunctionMode):
         if torch.compiler.is_dynamo_compiling():  # the graph's calls come here again when it runs
             return func(*args, **kwargs)
         is_forward = in_dual_level()
-        if not (is_forward or func in _SUSPECTS) or any(map(_overrides_functions, types)):
+        if not (is_forward or func in _SUSPECTS):
             return func(*args, **kwargs)
+        if func in collectives.COLLECTIVES:
+            collectives.check(func, args, kwargs)
+            return func(*args, **kwargs)
+        if any(map(_overrides_functions, types)):  # the subclass goes first, and its own call comes back here
+            return (
+                NotImplemented
+                if func in LAYERS or func in CHOICES or func in CALLERS
+                else func(*args, **kwargs)
+            )
         if is_forward and (result := self._in_forward_mode(func, args, kwargs)) is not NotImplemented:
             return result
         if func not in _SUSPECTS or kwargs.get("out") is not None:
             return func(*args, **kwargs)
         if func is torch.autograd.grad:
+            _check_levels(args[0], args[1])
             self._check_order(args[0], args[1], kwargs)
             return func(*args, **kwargs)
         if self.splittable and func in branches.WRITES and args:
@@ -228,6 +240,21 @@ class ExactLayers(TorchFunctionMode):
         return inner in self.grad_levels and (kind == "Jvp" or outer in self.grad_levels)
 
 
+def _check_levels(outputs: Sequence[Any], inputs: Sequence[Any]) -> None:
+    """A level wraps a tensor from outside anew for each op, so its graph never leads to the tensor itself."""
+    level_of = lambda each: max(functorch.level_of(functorch.unwrap_dead(each)), 0)
+    is_live = lambda each: (
+        isinstance(each, Tensor) and not (functorch.is_tracking(each) and functorch.is_dead(each))
+    )
+    level = max(map(level_of, filter(is_live, outputs)), default=0)
+    if any(level_of(each) < level for each in inputs if isinstance(each, Tensor)):
+        raise RematError(
+            f"torch.autograd.grad at {user_site()} asks for the gradient of a tensor from outside the "
+            "transform, such as a module's own parameter, and would find none. Use ftcheck.grad with "
+            "functional_call there, or wrap the whole function in ftcheck.from_autograd."
+        )
+
+
 def _depth() -> int:
     """How many derivatives are being taken, besides plain autograd's."""
     kinds = [kind for kind, _ in functorch.active_levels()]
@@ -292,7 +319,7 @@ def exact_layers(*, is_grad: bool = False, resume: ExactLayers | None = None) ->
     if is_grad:
         mode.grad_levels.add(level)
     try:
-        with nullcontext() if active else mode:
+        with nullcontext() if active else mode, exact_scripts(mode, is_outermost=not active):
             yield mode
     finally:
         if is_grad:

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from ftcheck._torch import functorch
 from ftcheck._torch.autograd import set_forward_grad_enabled
-from ftcheck._torch.dispatch import Bare, Context, is_tracing
+from ftcheck._torch.dispatch import Context, no_torch_function
 from ftcheck._torch.overrides import spellings
+from ftcheck._util.refuse import refusing_if
 from ftcheck._util.trees import is_inexact
-from ftcheck.errors import RematError
 
 Function = Callable[..., Any]
 
@@ -106,13 +106,11 @@ def with_unknown_tangents(result: Any, arguments: Any) -> Any:
     return optree.tree_map(lambda leaf: leaf + zero.to(leaf) if is_inexact(leaf) else leaf, result)
 
 
-def refuse_unknown(tangents: Sequence[Tensor], culprit: str) -> None:
-    """Raise if a NaN from `with_unknown_tangents` has reached a result. In a capture, it stays a NaN."""
-    if is_tracing():
-        return
-    with Bare():
-        if any(functorch.data_of(each).isnan().any() for each in tangents):
-            raise RematError(
-                f"the custom op {culprit} has no forward derivative, and torch would take it for zero. Call it "
-                "from an autograd.Function that has a jvp method, or detach() its arguments."
-            )
+def known(tangents: Sequence[Tensor], culprit: str) -> list[Tensor]:
+    """The tangents, unless a NaN from `with_unknown_tangents` has reached one."""
+    message = (
+        f"the custom op {culprit} has no forward derivative, and torch would take it for zero. Call it from an "
+        "autograd.Function that has a jvp method, or detach() its arguments."
+    )
+    with no_torch_function():
+        return [refusing_if(each.isnan().any(), message)(each) for each in tangents]

@@ -78,6 +78,13 @@ class Body:
             for at in self.outputs
         ]
 
+    @cached_property
+    def paths(self) -> list[tuple[int, int]]:
+        """As `Program.paths`, for a loop's outputs. The ys are stacked anew, so nothing comes from them."""
+        results, paths = [at - self.count for at in self.outputs], set(self.captured.paths)
+        is_path = lambda i, j: (results[i], results[j]) in paths or (results[i] == results[j] and i < j)
+        return [(i, j) for i in range(self.visible) for j in range(len(results)) if is_path(i, j)]
+
     def operands_saved(self) -> dict[int, bool]:
         """Whether plain autograd would save each operand. A carry is captured as some later step finds it."""
         saved = dict(zip(self.sources, self.captured.is_saved, strict=True))
@@ -97,13 +104,15 @@ class Body:
         new.is_plain = None
         return new
 
-    def __call__(self, carry: Sequence[Tensor], x: Sequence[Tensor], shared: Sequence[Tensor]) -> list[Tensor]:
+    def __call__(
+        self, carry: Sequence[Tensor], x: Sequence[Tensor], shared: Sequence[Tensor], is_last: bool
+    ) -> list[Tensor]:
         """Take one step under the active transforms."""
         # All steps share a graph only if their inputs are laid out alike, below a vmap too.
         copies = lambda each: self._reads_offsets or any(map(functorch.is_batched, functorch.layers(each)))
         x = [each.clone(memory_format=torch.contiguous_format) if copies(each) else each for each in x]
         operands = [*(each.contiguous() for each in (*carry, *x)), *shared]
-        program = Staged(self.new_call(), self._call.binding.root)
+        program = Staged(self.new_call(), self._call.binding.root, shows_paths=is_last)
         pool = [*operands, *call(program, [operands[at] for at in self.sources])]
         return [pool[at] for at in self.outputs]  # type: ignore[misc]
 

@@ -17,7 +17,7 @@ class Progress:
     """Of one scan. Steps are counted in the order of the forward pass."""
 
     def __init__(self, length: int, is_shown: bool) -> None:
-        self._length, self.is_shown = length, is_shown
+        self.length, self.is_shown = length, is_shown
         self._last: tuple[str, int] = "", 0
         self._started = self._written = 0.0
         self._first = 0
@@ -26,7 +26,7 @@ class Progress:
         self._show("forward", step + 1)
 
     def backward(self, step: int) -> None:
-        self._show("backward", self._length - (step if step > self._first else 0))
+        self._show("backward", self.length - (step if step > self._first else 0))
 
     def skip_the_first(self) -> None:
         """That step is taken outside the loop, and will not report."""
@@ -44,9 +44,9 @@ class Progress:
     def _show(self, name: str, done: int) -> None:
         if not self.is_shown or (name, done) == self._last or is_tracing():
             return
-        now, is_new = time.monotonic(), name != self._last[0] or self._last[1] == self._length
+        now, is_new = time.monotonic(), name != self._last[0] or self._last[1] == self.length
         self._last, self._started = (name, done), now if is_new else self._started
-        if is_new or done == self._length or now - self._written > _INTERVAL:
-            self._written, bar = now, "#" * (20 * done // self._length)
-            line = f"\rscan {name:8} [{bar:20}] {done}/{self._length} steps, {now - self._started:.0f} s"
-            print(line, end="\n" * (done == self._length), file=sys.stderr, flush=True)
+        if is_new or done == self.length or now - self._written > _INTERVAL:
+            self._written, bar = now, "#" * (20 * done // self.length)
+            line = f"\rscan {name:8} [{bar:20}] {done}/{self.length} steps, {now - self._started:.0f} s"
+            print(line, end="\n" * (done == self.length), file=sys.stderr, flush=True)

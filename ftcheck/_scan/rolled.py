@@ -59,7 +59,7 @@ def _row(body: Body, span: Span, inputs: Sequence[Tensor]) -> list[Tensor]:
             outputs: Any = call(_Rolled(_Loop(body, part), is_in_a_row=True), [*carry, *its_xs, *shared])
             ys.append(outputs[body.carried :])
         else:
-            outputs = body(carry, [each.squeeze(0) for each in its_xs], shared)
+            outputs = body(carry, [each.squeeze(0) for each in its_xs], shared, part.is_last)
             ys.append([each.unsqueeze(0) for each in outputs[body.carried :]])
             part.report(0)
             part.progress.follow(part.start, outputs)
@@ -119,7 +119,8 @@ class _Loop(NamedTuple):
             return sweeps.forward(checkpoints if self.has_token else None)
 
     def _by_rows(self, inputs: Sequence[Tensor], notes: Notes) -> Results:
-        nest = [each for each in self.nest if type(each) is not Forward or self.body.depends_on_tracking]
+        matters = lambda each: type(each) is not Forward or each.stops_tangents or self.body.depends_on_tracking
+        nest = list(filter(matters, self.nest))
         is_tracked = any(type(each) in (Forward, Transposed) for each in nest)
         span = self.span if is_tracked else self.span._replace(checkpoints=_WIDEST)
         leaves = [each.detach() for each in inputs]
@@ -180,11 +181,12 @@ class _Rolled(Program):
         return replace(self, loop=self.loop.then(Tangent(mask)))
 
     def forward(self, reverse: Reverse, residuals: list[Tensor]) -> Program:
-        loop = self.loop.then(Forward(reverse.mask, reverse.level == 0))
+        loop = self.loop.then(Forward.of(reverse))
         body = loop.body
         constant = [] if loop.is_backward else list(range(body.visible, body.carried))  # see `checks.writes`
         if self.loop.nest:  # a further level changes no value
-            return replace(self, loop=loop if body.depends_on_tracking else self.loop, constant=constant)
+            matters = body.depends_on_tracking or reverse.stops_tangents
+            return replace(self, loop=loop if matters else self.loop, constant=constant)
         if flow.is_known(body, reverse.mask):
             constant = [i for i, is_tracked in enumerate(flow.tracked(body, reverse.mask)[1]) if not is_tracked]
         loop = loop._replace(has_token=not self.is_in_a_row)
@@ -197,6 +199,9 @@ class _Rolled(Program):
 
     def constant_results(self) -> Sequence[int]:
         return self.constant
+
+    def paths(self) -> Sequence[tuple[int, int]]:
+        return self.loop.body.paths if self.loop.span.is_last and not self.loop.is_backward else ()
 
     def unbatched_results(self) -> frozenset[int]:
         count = sum(type(each) is Batched for each in self.loop.nest)

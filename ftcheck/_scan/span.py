@@ -20,6 +20,11 @@ class Span(NamedTuple):
     is_replay: bool = False
     grown: Callable[[float], int] | None = None  # the checkpoints under a budget so many times as large
 
+    @property
+    def is_last(self) -> bool:
+        """Whether the carry that it ends with is the one that the caller of the scan gets."""
+        return not self.is_replay and self.start + self.length == self.progress.length
+
     def index_of(self, step: int) -> int:
         """Where the x and the y of one of its steps are."""
         return self.length - 1 - step if self.reverse else step

@@ -80,12 +80,24 @@ def whole(storage: UntypedStorage, dtype: torch.dtype = torch.uint8) -> Tensor:
     return flat_layout(dtype, storage.nbytes()).on(storage)
 
 
+def _part(tensor: Tensor, storage: UntypedStorage) -> object:
+    """None for all of the storage. It is the same for a tensor and its transpose."""
+    is_whole = tensor.nbytes == storage.nbytes() and 0 not in tensor.stride()
+    return (
+        None
+        if is_whole
+        else (tensor.storage_offset(), *sorted(zip(tensor.stride(), tensor.shape, strict=True)))
+    )
+
+
 class Storages:
     """The live storages that one recorder has met, by id: the TRACKED slots, and the inputs."""
 
     def __init__(self, all_kept: list["weakref.ref[Kept]"]) -> None:
         self._table: dict[int, Slot | Input] = {}
-        self._saved: dict[int, tuple[weakref.ref[UntypedStorage], tuple[int, int] | None]] = {}
+        self._saved: dict[
+            tuple[int, object], weakref.ref[UntypedStorage]
+        ] = {}  # by the storage's id and `_part`
         self._all_kept = all_kept
         self._streams: set[torch.Stream] = set()
         table, self._live_bytes = self._table, (live_bytes := [0])
@@ -153,17 +165,14 @@ class Storages:
         """As `find`, for a tensor that autograd saves."""
         if (slot := self.find(tensor, storage := tensor.untyped_storage())) is not None:
             slot.saved = True
-        elif tensor.nbytes == storage.nbytes():
-            self._saved[id(storage)] = weakref.ref(storage), None
         else:
-            self._saved[id(storage)] = weakref.ref(storage), (tensor.storage_offset(), tensor.nbytes)
+            self._saved[id(storage), _part(tensor, storage)] = weakref.ref(storage)
         return slot
 
     def is_saved(self, tensor: Tensor, storage: UntypedStorage) -> bool:
         """Whether autograd has saved this input, and so would see a write to it without a region too."""
-        reference, part = self._saved.get(id(storage), (None, None))
-        is_known = reference is not None and reference() is storage
-        return is_known and (part is None or part == (tensor.storage_offset(), tensor.nbytes))
+        found = self._saved.get((id(storage), None)) or self._saved.get((id(storage), _part(tensor, storage)))
+        return found is not None and found() is storage
 
     def mark_rewritten(self, targets: Iterable[Tensor]) -> None:
         for target in targets:

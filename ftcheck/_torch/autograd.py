@@ -119,11 +119,10 @@ def hooks_of(tensor: Tensor) -> Any:
     return tensor._backward_hooks
 
 
-def observers_of(tensor: Tensor) -> Callable[[], bool]:
-    """The result tells whether a hook or `retain_grad` waits for its gradient, without keeping it alive."""
-    tensor.register_hook(id).remove()  # this makes the table
-    hooks, reference = hooks_of(tensor), weakref.ref(tensor)
-    return lambda: bool(hooks) or getattr(reference(), "retains_grad", False)
+def observers_of(tensor: Tensor, but: int) -> Callable[[], bool]:
+    """The result tells whether `retain_grad` or any other hook waits for its gradient. It holds neither."""
+    hooks, reference = weakref.ref(hooks_of(tensor)), weakref.ref(tensor)
+    return lambda: any(key != but for key in hooks() or ()) or getattr(reference(), "retains_grad", False)
 
 
 def _save_directly(tensor: Tensor) -> Callable[[], Tensor]:

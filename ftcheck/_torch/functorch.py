@@ -20,6 +20,7 @@ _enter_grad = private("torch._C:_functorch._grad_increment_nesting")
 _exit_grad = private("torch._C:_functorch._grad_decrement_nesting")
 _Vmap = private("torch._C:_functorch.CVmapInterpreterPtr")
 _Grad = private("torch._C:_functorch.CGradInterpreterPtr")
+_Jvp = private("torch._C:_functorch.CJvpInterpreterPtr")
 _GRAD = private("torch._C:_functorch.TransformType.Grad")
 _VMAP = private("torch._C:_functorch.TransformType.Vmap")
 _JVP = private("torch._C:_functorch.TransformType.Jvp")
@@ -96,6 +97,11 @@ def started_under_no_grad(outer: int) -> bool:
     """Whether a grad level inside `outer` began under `no_grad`, and so hides its ops from `outer`."""
     inner = [each for each in _interpreters() or () if each.level() > outer and each.key() == _GRAD]
     return not all(_Grad(each).prevGradMode() for each in inner)
+
+
+def hands_on_tangents(level: int) -> bool:
+    """False for a jvp level that began with forward mode off, whose ops give the outer ones no tangent."""
+    return bool(next(_Jvp(each) for each in _interpreters() if each.level() == level).prevFwdGradMode())
 
 
 def derivative_count() -> int:

@@ -15,3 +15,4 @@ NO_DATA_POINTER = "Cannot access data pointer"  # of a transform's wrapper
 NO_STRIDES = "do not have strides"  # a CSR tensor that a transform wraps
 ESCAPED_VMAP = "escaped"  # a batched tensor that is used after its vmap
 BRANCH_UNDER_VMAP = "data-dependent control flow"
+NO_TANGENT_FOR_A_DTENSOR = "_has_same_storage_numel.default does not have a sharding strategy"

@@ -8,6 +8,9 @@ from functools import cache
 from typing import Any
 
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
+
+Edge = tuple[Any, int]  # a node, and which of its results
 
 # How many temporaries a backward node needs, each as large as its largest cotangent.
 _KNOWN = {
@@ -56,6 +59,32 @@ def all_nodes(tensors: Iterable[Tensor]) -> list[Any]:
             found[node] = None
             stack += [after for after, _ in node.next_functions]
     return list(found)
+
+
+def edge_of(tensor: Tensor) -> Edge:
+    return (tensor.grad_fn, tensor.output_nr) if tensor.grad_fn else (get_gradient_edge(tensor).node, 0)
+
+
+def edges_below(tensors: Iterable[Tensor], oldest: int = 0) -> set[Edge]:
+    """Those that their gradients flow along, but for the ones beyond nodes that are older than `oldest`."""
+    edges: set[Edge] = set()
+    stack: list[Any] = [each.grad_fn for each in tensors if each.grad_fn is not None]
+    while stack:
+        if sequence_number(node := stack.pop()) >= oldest:
+            new = {edge for edge in node.next_functions if edge[0] is not None} - edges
+            edges |= new
+            stack += [after for after, _ in new]
+    return edges
+
+
+def paths_between(results: Sequence[Tensor]) -> list[tuple[int, int]]:
+    """The pairs in which the second is computed from the first, or is the same tensor again."""
+    edges = {i: edge_of(each) for i, each in enumerate(results) if each.grad_fn is not None}
+    oldest = min((sequence_number(node) for node, _ in edges.values()), default=0)
+    below = {j: edges_below([results[j]], oldest) for j in edges}
+    return [
+        (i, j) for i, edge in edges.items() for j in edges if edge in below[j] or (edge == edges[j] and i < j)
+    ]
 
 
 def leading_to(leaves: Iterable[Tensor], nodes: Sequence[Any]) -> set[Any]:

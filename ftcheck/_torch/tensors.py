@@ -25,6 +25,7 @@ private("torch:Tensor._version")
 
 version: Callable[[Tensor], int] = attrgetter("_version")
 is_zero_tensor: Callable[[Tensor], bool] = private("torch:Tensor._is_zerotensor")
+is_view: Callable[[Tensor], bool] = private("torch:Tensor._is_view")
 is_armed: Callable[[Tensor], bool] = private("torch._C:_is_cow_tensor")
 
 _NOT_DENSE = (

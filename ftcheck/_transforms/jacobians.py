@@ -85,11 +85,16 @@ def jacrev(
     check_callable(fn, "jacrev")
     check_argnums(argnums, "jacrev")
     check_chunk_size(chunk_size, "jacrev")
+    return _jacrev(fn, argnums, has_aux, chunk_size, stops_tangents=False)
 
+
+def _jacrev(
+    fn: Callable[P, Any], argnums: Argnums, has_aux: bool, chunk_size: int | None, stops_tangents: bool
+) -> Callable[P, Any]:
     @wraps(fn)
     def jacobian(*args: Any, **kwargs: Any) -> Any:
         inputs = Differentiated(args, argnums, "jacrev", real=True)
-        call = Call(fn, args, kwargs, inputs, has_aux, "jacrev")
+        call = Call(fn, args, kwargs, inputs, has_aux, "jacrev", stops_tangents)
         reverse = Reverse(call, lambda output: check_differentiable(output, "jacrev", real=True))
         sizes = [output.numel() for output in reverse.outputs]
         total = sum(sizes)
@@ -180,7 +185,7 @@ def jacfwd(
 def hessian(
     fn: Callable[P, Any], argnums: Argnums = 0, *, has_aux: bool = False, chunk_size: int | None = None
 ) -> Callable[P, Any]:
-    """The Hessian, as `jacfwd` over `jacrev`.
+    """The Hessian, as `jacfwd` over `jacrev`. It stops wherever the gradient does, as at `no_grad`.
 
     Args:
         fn: A function of pytrees, usually with a scalar result.
@@ -199,4 +204,6 @@ def hessian(
     check_callable(fn, "hessian")
     check_argnums(argnums, "hessian")
     check_chunk_size(chunk_size, "hessian")
-    return jacfwd(jacrev(fn, argnums, has_aux=has_aux), argnums, has_aux, chunk_size=chunk_size)
+    return jacfwd(
+        _jacrev(fn, argnums, has_aux, None, stops_tangents=True), argnums, has_aux, chunk_size=chunk_size
+    )

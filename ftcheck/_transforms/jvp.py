@@ -3,10 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from torch import Tensor
+
 from ftcheck._torch.compiler import graph_break
 from ftcheck._transforms.common import Differentiated, check_callable, derivative_leaves, matching_tensors
-from ftcheck._transforms.grad import grad
-from ftcheck._transforms.levels import Call, Forward
+from ftcheck._transforms.levels import Call, Forward, reverse_gradient
 from ftcheck._util.trees import Flat
 
 
@@ -54,6 +55,8 @@ def jvp(
 def hvp(fn: Callable[[Any], Any], x: Any, v: Any) -> Any:
     """A Hessian-vector product, by forward mode over reverse, with no Hessian formed.
 
+    It stops wherever the gradient does, as at `no_grad`, so it equals a double backward pass.
+
     Args:
         fn: A function of one pytree that returns a real scalar tensor.
         x: The point.
@@ -69,4 +72,9 @@ def hvp(fn: Callable[[Any], Any], x: Any, v: Any) -> Any:
     check_callable(fn, "hvp")
     inputs = Differentiated((x,), 0, "hvp")
     directions = matching_tensors(Flat(x, "x"), [tensor.shape for tensor in inputs.tensors], v, "v", "hvp")
-    return inputs.arrange(Forward(Call(grad(fn), (x,), {}, inputs, False, "hvp"), directions).tangents)
+
+    def gradient(x: Any) -> list[Tensor]:
+        call = Call(fn, (x,), {}, Differentiated((x,), 0, "hvp"), False, "hvp", stops_tangents=True)
+        return reverse_gradient(call)[2]
+
+    return inputs.arrange(Forward(Call(gradient, (x,), {}, inputs, False, "hvp"), directions).tangents)

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from ftcheck._program.call import unexpanded
+from ftcheck._program.stops import StopsTangents, active_stops, hiding_outer_tangents
 from ftcheck._rules.routing import exact_layers
-from ftcheck._rules.tangents import refuse_unknown
+from ftcheck._rules.tangents import known
 from ftcheck._tape import scopes
 from ftcheck._tape.tape import tick
 from ftcheck._torch import functorch
@@ -17,7 +18,12 @@ from ftcheck._torch.autograd import hooks_removed, in_dual_level
 from ftcheck._torch.dispatch import no_torch_function
 from ftcheck._transforms.common import Differentiated, check_inexact, flat_result, split_aux
 from ftcheck._transforms.mixed.calls import show_before_wrapping
-from ftcheck._transforms.refusals import check_no_stand_ins, explaining_refusals, explaining_streams
+from ftcheck._transforms.refusals import (
+    check_no_stand_ins,
+    explaining_dtensors,
+    explaining_refusals,
+    explaining_streams,
+)
 from ftcheck._util.trees import Flat
 
 
@@ -30,11 +36,12 @@ class Call(NamedTuple):
     inputs: Differentiated
     has_aux: bool
     transform: str
+    stops_tangents: bool = False  # in reverse mode, as a Hessian needs
 
     def run(self, tensors: Sequence[Tensor]) -> tuple[Flat, Flat]:
         """Call it on the current level's `tensors`. Returns the output and the aux."""
         positions = self.inputs.positions
-        with explaining_refusals():
+        with explaining_refusals(), StopsTangents() if self.stops_tangents else nullcontext():
             args = [arg if i in positions else _adopt(arg, f"args[{i}]") for i, arg in enumerate(self.args)]
             kwargs = {key: _adopt(arg, f"kwargs[{key!r}]") for key, arg in self.kwargs.items()}
             result = self.fn(*self.inputs.substitute(args, tensors), **kwargs)
@@ -92,6 +99,8 @@ class Reverse:
             # Only the formulas that build a graph all have forward derivatives. Cloning cuts that graph.
             gradients = self.pull(cotangents, retain_graph, create_graph=True)
             with torch.no_grad(), no_torch_function():
+                if stops := active_stops():
+                    return [stops[-1].stopped(Tensor.clone, [gradient], {}) for gradient in gradients]
                 return [gradient.clone() for gradient in gradients]
         recorded = create_graph and self._has_regions and (self._is_tracked or _is_tracked(cotangents))
         with scopes.recorded_backward() if recorded else nullcontext(), explaining_streams():
@@ -110,17 +119,16 @@ class Forward:
 
         if not tangents:
             raise ValueError(f"{call.transform}: there is no tensor to differentiate")
-        self.outputs, self.tangents, aux = torch.func.jvp(  # type: ignore[misc]
-            body,
-            tuple(map(unexpanded, show_before_wrapping(call.inputs.tensors))),
-            tuple(show_before_wrapping(tangents)),
-            strict=strict,
-            has_aux=True,
-        )
+        primals = tuple(map(unexpanded, show_before_wrapping(call.inputs.tensors)))
+        directions = tuple(show_before_wrapping(tangents))
+        with hiding_outer_tangents(), explaining_dtensors():
+            self.outputs, self.tangents, aux = torch.func.jvp(  # type: ignore[misc]
+                body, primals, directions, strict=strict, has_aux=True
+            )
         self.aux = self._aux.drop_tensors().rebuild(aux)
         self.output.drop_tensors()
         if self._routing.lost_tangent:
-            refuse_unknown(self.tangents, self._routing.lost_tangent)
+            self.tangents = known(self.tangents, self._routing.lost_tangent)
 
 
 def check_has_tensors(output: Flat, transform: str) -> None:

@@ -100,6 +100,20 @@ def explaining_streams() -> Iterator[None]:
 
 
 @contextmanager
+def explaining_dtensors() -> Iterator[None]:
+    """Around forward mode."""
+    try:
+        yield
+    except NotImplementedError as error:
+        if messages.NO_TANGENT_FOR_A_DTENSOR not in str(error):
+            raise
+        raise RematError(
+            "torch has no forward mode for a DTensor, which jvp, hvp and hessian need. Use reverse mode twice, "
+            "or pass its full_tensor()."
+        ) from error
+
+
+@contextmanager
 def explaining_escapes(name: str) -> Iterator[None]:
     """Around a rule that runs in the backward pass."""
     try:

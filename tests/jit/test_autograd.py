@@ -55,14 +55,6 @@ def test_new_leaves_stay_leaves():
     assert type(parameter) is nn.Parameter and tensor.is_leaf and tensor.requires_grad
 
 
-@pytest.mark.parametrize("observe", [torch.Tensor.retain_grad, lambda y: y.register_hook(lambda _: None)])
-def test_a_hook_that_would_miss_a_later_result_is_refused(observe):
-    early, late = ft.jit(lambda x: (y := x.sin(), y.sum()))(leaf())
-    observe(early)
-    with pytest.raises(ft.RematError, match="would miss the gradient"):
-        late.backward()
-
-
 def test_an_inner_gradient_goes_through_inputs_that_depend_on_each_other():
     def program(jit):
         x = leaf()

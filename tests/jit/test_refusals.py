@@ -138,3 +138,15 @@ class Result:
 def test_no_fake_tensor_gets_out(pack):
     with pytest.raises(TypeError, match="must be a pytree node"):
         ft.jit(lambda x: pack(-x))(X)
+
+
+def test_a_flag_that_is_set_for_a_part_of_the_function_holds():
+    def halved(n):
+        torch.set_default_dtype(torch.float64)
+        try:
+            return n / 2
+        finally:
+            torch.set_default_dtype(torch.float32)
+
+    with pytest.warns(UserWarning, match="sets the default dtype or a backend flag"):
+        assert ft.jit(halved)(torch.tensor(2**24 + 1)) == 2**23 + 0.5

@@ -16,9 +16,11 @@ from ftcheck._jit.passes.nodes import newest
 from ftcheck._jit.randomness import GeneratorChecks
 from ftcheck._jit.state.watch import traced_by
 from ftcheck._tape import scopes
+from ftcheck._tape.ops.settings import all_flags
 from ftcheck._tape.tape import results_of
 from ftcheck._torch import ops, tracing
 from ftcheck._torch.autograd import graph_task_id
+from ftcheck._torch.distributed import is_collective
 from ftcheck._torch.functorch import data_of
 from ftcheck._torch.ops import aten
 from ftcheck._util.sites import user_site
@@ -50,13 +52,22 @@ def uses_grad() -> Uncapturable:
 class CheckOps(tracing.OnRealTensors):
     """Sits just above the tracer, where it sees each op that is not a replay, and labels its nodes."""
 
-    def __init__(self, graph: fx.Graph, generators: GeneratorChecks, fail: Fail) -> None:
+    def __init__(self, graph: fx.Graph, generators: GeneratorChecks, fail: Fail, checks_flags: bool) -> None:
         super().__init__(lambda tensor: fail(out_of_sight(tensor)))
         self._graph, self._generators, self._fail, self._task = graph, generators, fail, graph_task_id()
+        self._flags = [(switch.get, switch.get()) for switch in all_flags() if checks_flags]
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         if args and args[0] is None and ops.is_attention_backward(op):  # its fake kernel would invent gradients
             return ops.no_results(op)
+        if is_collective(op):
+            cause = f"{user_site()} calls one of torch.distributed's collectives, which a graph cannot hold"
+            self._fail(RunAsIs(cause, "Call it outside the jit."))
+        if any(get() != value for get, value in self._flags):
+            cause = (
+                f"before {user_site()}, fn sets the default dtype or a backend flag, which a graph would not"
+            )
+            self._fail(RunAsIs(cause, "Set it around the call."))
         before, is_zero = newest(self._graph), op is tracing.EFFICIENT_ZEROS
         with traced_by(None):
             try:

@@ -1,34 +1,14 @@
 """What autograd's own graph of a function has that one node lacks, and where a caller could tell."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from itertools import combinations
 from typing import Any, NamedTuple
 
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
 
-from ftcheck._torch.autograd import hooks_of, observers_of, runs_users_backward
-from ftcheck._torch.nodes import saved_by, sequence_number
+from ftcheck._torch.autograd import hooks_of, runs_users_backward
+from ftcheck._torch.nodes import edge_of, edges_below, paths_between, saved_by, sequence_number
 from ftcheck._torch.tensors import kind_of
-from ftcheck.errors import RematError
-
-Edge = tuple[Any, int]  # a node, and which of its results
-
-
-def _edge(tensor: Tensor) -> Edge:
-    return (tensor.grad_fn, tensor.output_nr) if tensor.grad_fn else (get_gradient_edge(tensor).node, 0)
-
-
-def _edges_below(tensors: Iterable[Tensor], oldest: int = 0) -> set[Edge]:
-    """Those that their gradients flow along, but for the ones beyond nodes that are older than `oldest`."""
-    edges: set[Edge] = set()
-    stack: list[Any] = [each.grad_fn for each in tensors if each.grad_fn is not None]
-    while stack:
-        if sequence_number(node := stack.pop()) >= oldest:
-            new = {edge for edge in node.next_functions if edge[0] is not None} - edges
-            edges |= new
-            stack += [after for after, _ in new]
-    return edges
 
 
 def extent(tensor: Tensor) -> tuple[int, int, int]:
@@ -49,7 +29,7 @@ class Edges(NamedTuple):
     @classmethod
     def of(cls, results: Sequence[Tensor]) -> "Edges":
         tracked = {i: each for i, each in enumerate(results) if each.grad_fn is not None}
-        below = {i: _edges_below([each]) for i, each in tracked.items()}
+        below = {i: edges_below([each]) for i, each in tracked.items()}
         nodes: list[set[Any]] = [
             {tracked[i].grad_fn, *(node for node, _ in edges)} for i, edges in below.items()
         ]
@@ -60,7 +40,7 @@ class Edges(NamedTuple):
             {i: {id(node.variable) for node in its & leaves} for i, its in zip(tracked, nodes, strict=True)},
             {extent(each) for node in everything for each in saved_by(node) if kind_of(each).dense},
             any(map(runs_users_backward, everything)),
-            [(i, j) for i, each in tracked.items() for j in tracked if _edge(each) in below[j]],
+            paths_between(results),
             any(a & b <= leaves for a, b in combinations(nodes, 2)),
         )
 
@@ -71,21 +51,4 @@ def is_entangled(wanted: Sequence[Tensor], inputs: Sequence[Tensor]) -> bool:
         return True
     wanted = [each for each in wanted if each.requires_grad]
     oldest = min((sequence_number(each.grad_fn) if each.grad_fn else 0 for each in wanted), default=0)
-    return not _edges_below(inputs, oldest).isdisjoint(map(_edge, wanted))
-
-
-def refuse_observers(results: Sequence[Any], upstream: Sequence[tuple[int, int]], name: str) -> None:
-    """A hook on a result would miss the part of its gradient that comes through a later result."""
-    pairs = [(i, j) for i, j in upstream if results[i].grad_fn and results[j].grad_fn]
-    watched = {i: observers_of(results[i]) for i, _ in pairs}
-
-    def check(cotangents: Sequence[Tensor | None]) -> None:
-        for i, j in pairs:
-            if cotangents[j] is not None and watched[i]():
-                raise RematError(
-                    f"jit: a hook or retain_grad on result {i} of {name} would miss the gradient that comes "
-                    f"through result {j}, which is computed from it. Compute that one outside the jit."
-                )
-
-    if pairs and (node := results[pairs[0][0]].grad_fn) is results[pairs[0][1]].grad_fn:
-        node.register_prehook(check)
+    return not edges_below(inputs, oldest).isdisjoint(map(edge_of, wanted))

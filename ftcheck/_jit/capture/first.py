@@ -20,7 +20,7 @@ from ftcheck._jit.state.walk import Reads
 from ftcheck._jit.state.watch import Options, Watch, current_watch, holds_a_fake, traced_by
 from ftcheck._program.program import Results
 from ftcheck._torch import tracing
-from ftcheck._util.trees import Flat
+from ftcheck._util.trees import Flat, is_inexact
 from ftcheck.errors import RematError
 
 
@@ -56,6 +56,7 @@ class Captured:
     new_leaves: dict[int, tuple[bool, bool]]  # whether it is a parameter, and whether it needs a gradient
     answers: list[bool]  # that it got for `requires_grad`
     edges: Edges
+    paths: list[tuple[int, int]]  # as `Program.paths`
     has_custom_backward: bool  # so the user's Python runs in the backward pass
     obstacle: RunAsIs | None = None  # why the function cannot be called again for a derivative
 
@@ -105,7 +106,7 @@ class FirstCapture:
         return any(each.meta.requires_grad for each in self._inputs.values())
 
     def run(self) -> tuple[Captured, Guard]:
-        self._trace.run(self._call)
+        self._trace.run(self._call, is_first=True)
         for index, leaf in enumerate(self._output.leaves):
             if index not in self._output.indices and holds_a_fake(leaf):
                 path, name = self._output.path(index), type(leaf).__name__
@@ -241,10 +242,19 @@ class FirstCapture:
             },
             answers=self._answers,
             edges=self._edges,
+            paths=self._paths(graph),
             has_custom_backward=self._is_custom,
         )
         captured.obstacle = _obstacle(captured, graph)
         return captured
+
+    def _paths(self, graph: fx.Graph) -> list[tuple[int, int]]:
+        """A capture that tracks nothing may serve a call that is tracked below a vmap. Then the ops tell."""
+        if self._edges.leaves:
+            return self._edges.upstream
+        outputs, inexact = nodes.outputs_of(graph), [i for i, x in enumerate(self._results) if is_inexact(x)]
+        ancestors = {j: nodes.ancestors(outputs[j]) for j in inexact if len(inexact) > 1}
+        return [(i, j) for j in ancestors for i in inexact if outputs[i] in ancestors[j]]
 
 
 def _is_mutable(value: Any) -> bool:

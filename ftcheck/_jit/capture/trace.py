@@ -79,11 +79,13 @@ class Trace:
         self._failure = self._failure or failure
         raise failure
 
-    def run(self, body: Callable[[], Results]) -> None:
+    def run(self, body: Callable[[], Results], is_first: bool = False) -> None:
+        """Only a derivative may change torch's flags, which it does to put back those of its call."""
+
         def checked() -> Results:
             self._graph = tracing.graph_being_traced()
             self._graph.call_function(aten.zeros.default, ([],))  # so that there is a newest node
-            with below_user_modes(CheckOps(self._graph, self.generators, self._fail)), self.calls:
+            with below_user_modes(CheckOps(self._graph, self.generators, self._fail, is_first)), self.calls:
                 results = body()
             if self._failure is not None:
                 raise self._failure

@@ -132,3 +132,11 @@ def has_effect(node: fx.Node) -> bool:
     op = node.target
     is_a_check = isinstance(op, ops.Op) and ops.has_effect(op) and not classify(op).written
     return is_a_check or is_opaque(node) or draws(node)
+
+
+def ancestors(node: fx.Node) -> set[fx.Node]:
+    found, stack = set[fx.Node](), [node]
+    while stack:
+        stack += (new := set(stack.pop().all_input_nodes) - found)
+        found |= new
+    return found

@@ -57,6 +57,10 @@ def capture(device: torch.device, scope: Scope) -> Settings:
     return _shared(scope, on_cpu, None if on_cpu else current_stream(device), *values)
 
 
+def all_flags() -> list[Switch]:
+    return [_DEFAULT_DTYPE, *CPU_SWITCHES, *ACCELERATOR_SWITCHES]
+
+
 @contextmanager
 def restored(differences: list[tuple[Switch, Any, Any]]) -> Iterator[None]:
     with _lock:

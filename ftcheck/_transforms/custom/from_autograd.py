@@ -11,7 +11,7 @@ from ftcheck._rules.routing import ExactLayers
 from ftcheck._tape.scopes import name_of
 from ftcheck._torch import functorch
 from ftcheck._torch.autograd import runs_users_backward
-from ftcheck._torch.nodes import all_nodes, leading_to, leaf_of
+from ftcheck._torch.nodes import all_nodes, leading_to, leaf_of, paths_between
 from ftcheck._torch.overrides import find_mode
 from ftcheck._transforms.common import check_callable, wraps
 from ftcheck._transforms.custom.examples import Examples
@@ -88,7 +88,9 @@ def _call(fn: Callable[..., Any], arguments: Flat) -> Any:
     def reuse(given: Sequence[Tensor]) -> list[Tensor]:
         return graphs[int(given[0]) if len(graphs) > 1 else 0].at(given[1:])
 
-    results = iter(call(ByAutograd(reuse), [examples.numbers(), *inputs.values()]) if floats[0] else ())
+    program = ByAutograd(reuse)
+    program.known_paths = sorted({path for results in floats for path in paths_between(results)})
+    results = iter(call(program, [examples.numbers(), *inputs.values()]) if floats[0] else ())
     columns = zip(*(flat.tensors for _, flat in examples.runs), strict=True)
     return output.rebuild(
         [next(results) if is_inexact(each[0]) else examples.gathered(each) for each in columns]

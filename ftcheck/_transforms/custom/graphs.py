@@ -1,6 +1,5 @@
 """Plain autograd as the rules of a program, on a graph that was built once."""
 
-import math
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
@@ -14,11 +13,10 @@ from torch.autograd.graph import GradientEdge
 from ftcheck._program.function import ByReverse, Function
 from ftcheck._program.program import Batch, Mask, Program, merged
 from ftcheck._tape.scopes import any_hooks_allowed
-from ftcheck._torch import functorch
 from ftcheck._torch.autograd import runs_users_backward
-from ftcheck._torch.dispatch import Bare, is_tracing
 from ftcheck._torch.nodes import all_nodes, is_an_error
 from ftcheck._torch.overrides import no_function_modes
+from ftcheck._util.refuse import refusing_if
 from ftcheck._util.trees import is_inexact
 from ftcheck.errors import RematError
 
@@ -71,7 +69,7 @@ def refuse_opaque(name: str, transform: str) -> RematError:
 def check_linear(pull: Function, results: Sequence[Tensor], name: str) -> Function:
     """A tangent is the transpose of a pullback only if that is linear. One that clips is not.
 
-    A graph cannot raise, so there the function that this returns turns wrong tangents into NaN.
+    The tangents must go through the function that this returns, so that a graph keeps the check.
     """
     with torch.no_grad():
         probes = [torch.arange(x.numel(), device=x.device).cos().view(x.shape).to(x.dtype) for x in results]
@@ -79,15 +77,12 @@ def check_linear(pull: Function, results: Sequence[Tensor], name: str) -> Functi
         for got, once in zip(pull([each * _PROBE for each in probes]), pull(probes), strict=True):
             error, size = (got / _PROBE - once).norm(), once.norm()
             differs = differs | got.isfinite().all() & (error > torch.finfo(size.dtype).eps ** 0.5 * size)
-    if is_tracing():
-        return lambda tangents: [each.where(~differs, math.nan) for each in tangents]
-    with Bare():
-        if functorch.data_of(differs).any():
-            raise RematError(
-                f"{name}: a custom backward or a hook in fn is not linear in its cotangent, so fn has no "
-                "forward derivative. Use reverse mode alone."
-            )
-    return list
+    checked = refusing_if(
+        differs,
+        f"{name}: a custom backward or a hook in fn is not linear in its cotangent, so fn has no forward "
+        "derivative. Use reverse mode alone.",
+    )
+    return lambda tangents: list(map(checked, tangents))
 
 
 class Graph(NamedTuple):
@@ -129,6 +124,7 @@ class _Reuse(torch.autograd.Function):
 class ByAutograd(ByReverse):
     """`batched` is a loop, `transposed` is `torch.autograd.grad`, and `tangent` is that twice."""
 
+    known_paths: Sequence[tuple[int, int]] = ()
     _primals = 0  # in a tangent program, how many inputs the first half of the results depends on
 
     @staticmethod
@@ -152,9 +148,12 @@ class ByAutograd(ByReverse):
         results, pushed = super().push(inputs, mask, tangents)
         return results, checked(pushed)
 
+    def paths(self) -> Sequence[tuple[int, int]]:
+        return self.known_paths
+
     def tangent(self, mask: Mask) -> Program:
         program: Any = super().tangent(mask)
-        program._primals = len(mask)  # noqa: SLF001
+        program._primals, program.known_paths = len(mask), self.known_paths  # noqa: SLF001
         return program  # type: ignore[no-any-return]
 
     def batched(self, batch: Batch) -> Program:
@@ -166,4 +165,6 @@ class ByAutograd(ByReverse):
             shared.update(range(len(results) // 2 if only_tangents else 0))
             return [each[0] if i in shared else torch.stack(each) for i, each in enumerate(results)]
 
-        return type(self)(loop, shared)
+        program = type(self)(loop, shared)
+        program.known_paths = self.known_paths
+        return program

@@ -11,13 +11,11 @@ from typing import Any, NamedTuple, NoReturn
 
 import optree
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode, handle_torch_function
 
 from ftcheck._rules.routing import exact_layers
 from ftcheck._torch import functorch
-from ftcheck._torch.autograd import set_forward_grad_enabled
 from ftcheck._torch.ops import is_custom
 from ftcheck._torch.overrides import custom_function_call, find_mode, set_grad_enabled
 from ftcheck._transforms.common import flat_result, is_array
@@ -44,7 +42,6 @@ class TorchCall(NamedTuple):
     name: str
     grad_enabled: bool
     spec: optree.PyTreeSpec
-    is_recorded: bool  # by reverse mode, so that its results have derivatives
     constants: dict[int, Any]  # by index among the arguments' leaves
     outside: dict[int, int]  # likewise: which outside tensor
 
@@ -139,12 +136,8 @@ class FirstCall(_CallMode):
         is_large_array = lambda leaf: is_array(leaf) and not _is_small_array(leaf)
         self.is_opaque |= is_custom(func) or any(map(is_large_array, leaves))
         args, kwargs = spec.unflatten(leaves)
-        is_recorded = torch.is_grad_enabled()
-        if func is torch.autograd.grad:  # its options depend on the levels around it
-            constants, is_recorded = {}, bool(kwargs["create_graph"])
-        self.calls.append(
-            TorchCall(_name(func), torch.is_grad_enabled(), spec, is_recorded, constants, outside)
-        )
+        constants = {} if func is torch.autograd.grad else constants  # its options depend on the levels
+        self.calls.append(TorchCall(_name(func), torch.is_grad_enabled(), spec, constants, outside))
         self._random_state.add_from(leaves)
         for tensor in (leaf for leaf in leaves if isinstance(leaf, Tensor)):
             self.dtypes.add(tensor.dtype)
@@ -184,25 +177,7 @@ class SecondCall(_CallMode):
                 refuse_changed(f"it took another path, at {user_site()}")
             leaves[i] = copy.copy(value) if _is_small_array(value) else value  # a tensor may share its memory
         arguments: Any = spec.unflatten(leaves)
-        args, kwargs = arguments
-        inner = functorch.current_level() > self._level
-        if not before.is_recorded or (inner and functorch.started_under_no_grad(self._level)):
-            return _without_tangents(func, args, kwargs, leaves, detach=not before.is_recorded)
-        result = func(*args, **kwargs)
-        if func is F.embedding and (padding := kwargs.get("padding_idx")) is not None:
-            # Reverse mode leaves that row out, and forward mode does not.
-            return result.where((args[0] != padding % len(args[1]))[..., None], result.detach())
-        return result
-
-
-def _without_tangents(func: Function, args: Any, kwargs: Any, leaves: list[Any], detach: bool) -> Any:
-    """Forward mode ignores `no_grad` and `create_graph=False`, where reverse mode stops."""
-    with set_forward_grad_enabled(False):
-        result = func(*args, **kwargs)
-    if not detach:
-        return result
-    is_new = lambda each: isinstance(each, Tensor) and not any(each is leaf for leaf in leaves)
-    return optree.tree_map(lambda each: each.detach() if is_new(each) else each, result)  # views get through
+        return func(*arguments[0], **arguments[1])
 
 
 def is_in_mixed_mode() -> bool:

@@ -189,7 +189,8 @@ def _pull_back(
 
     def gradients(selected: list[Tensor]) -> tuple[list[Tensor], Tensor]:
         current = [dict(zip(moved, selected, strict=True)).get(i, tensor) for i, tensor in enumerate(tensors)]
-        value, _, result = reverse_gradient(saved_fn.again(current, wanted, lambda value, _: value))
+        call = saved_fn.again(current, wanted, lambda value, _: value)
+        value, _, result = reverse_gradient(call._replace(stops_tangents=bool(moved)))
         return result, checks.fingerprint(value, result[: saved_fn.count])
 
     terms: list[Sequence[Tensor]] = []

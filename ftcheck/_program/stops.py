@@ -1,0 +1,91 @@
+"""Stop tangents wherever reverse mode stops, so that forward over reverse gives the Hessian of double backward.
+
+torch's forward mode goes on through `no_grad`, `create_graph=False` and an embedding's `padding_idx`.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import optree
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from ftcheck._torch import functorch
+from ftcheck._torch.autograd import forward_grad_enabled, in_dual_level, set_forward_grad_enabled
+from ftcheck._torch.dispatch import Context, no_torch_function
+from ftcheck._torch.overrides import function_modes, spellings
+from ftcheck._util.sites import user_site
+from ftcheck.errors import RematError
+
+_EMBEDDINGS = {F.embedding, *spellings("embedding")}
+
+
+def _is_not_padding(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
+    names = ("input", "weight") if func is F.embedding else ("weight", "indices")
+    given = dict(zip((*names, "padding_idx"), args, strict=False)) | kwargs
+    if (padding := given.get("padding_idx")) is None or (padding < 0 and func is not F.embedding):
+        return None
+    indices: Tensor = given["input" if func is F.embedding else "indices"]
+    return indices.ne(padding % len(given["weight"]))[..., None]
+
+
+class StopsTangents(TorchFunctionMode):
+    """Around the function of a grad level. What that level does not record gets no tangent from outside it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.level = functorch.current_level()
+
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not (kwargs["create_graph"] if func is torch.autograd.grad else torch.is_grad_enabled()):
+            return self.stopped(func, args, kwargs)
+        if functorch.current_level() > self.level and functorch.started_under_no_grad(self.level):
+            return self.stopped(func, args, kwargs, detach=False)  # an inner level records it
+        result = func(*args, **kwargs)
+        if func in _EMBEDDINGS and (is_used := _is_not_padding(func, args, kwargs)) is not None:
+            with torch.no_grad():
+                constant = self.stopped(Tensor.clone, [result], {})
+            return result.where(is_used, constant)
+        return result
+
+    def is_hidden(self) -> bool:
+        return not torch.is_grad_enabled() or functorch.started_under_no_grad(self.level)
+
+    def stopped(self, func: Callable[..., Any], args: Any, kwargs: Any, detach: bool = True) -> Any:
+        """Make the call with no tangent from outside. A `jvp` that has started inside keeps its own."""
+        arguments: Any = args, kwargs
+        given = set(map(id, optree.tree_leaves(arguments)))
+        is_new = lambda each: isinstance(each, Tensor) and id(each) not in given
+        inner = [level for level in functorch.jvp_levels() if level > self.level]
+        if inner and forward_grad_enabled():
+            result = func(*args, **kwargs)
+            made = filter(is_new, optree.tree_leaves(result))
+            if functorch.hands_on_tangents(inner[0]) and any(map(self._has_an_outer_tangent, made)):
+                raise RematError(
+                    f"a Hessian must stop at the no_grad or padding_idx at {user_site()}, and a jvp inside the "
+                    "function must not. Use detach() there, or put the no_grad around a call of ftcheck.jvp."
+                )
+            return result
+        with set_forward_grad_enabled(False):
+            result = func(*args, **kwargs)
+        # A view would still have the tangent of its base.
+        return optree.tree_map(lambda each: each.detach() if detach and is_new(each) else each, result)
+
+    def _has_an_outer_tangent(self, tensor: Tensor) -> bool:
+        with no_torch_function():
+            layers = functorch.layers(tensor)
+            return any(functorch.level_of(each) < self.level and functorch.has_tangent(each) for each in layers)
+
+
+def active_stops() -> list[StopsTangents]:
+    """Outermost first."""
+    return [mode for mode in function_modes() if type(mode) is StopsTangents] if in_dual_level() else []
+
+
+def hiding_outer_tangents() -> Context:
+    """Around a whole `jvp`. One that starts with forward mode off hands nothing on to the levels outside it."""
+    is_hidden = any(each.is_hidden() for each in active_stops())
+    return set_forward_grad_enabled(forward_grad_enabled() and not is_hidden)

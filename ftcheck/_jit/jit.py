@@ -29,6 +29,7 @@ from ftcheck._torch.compiler import graph_break
 from ftcheck._torch.dispatch import innermost_mode, is_tracing, no_torch_function
 from ftcheck._torch.overrides import function_modes
 from ftcheck._transforms.common import check_callable, wraps
+from ftcheck._transforms.custom.linearity import Linear, running_rules
 from ftcheck._transforms.custom.rules import is_linearizing
 from ftcheck._transforms.remat import InRegion, split_region
 from ftcheck._util.modules import caller_of, with_caller
@@ -41,7 +42,7 @@ R = TypeVar("R")
 Backend = Literal["eager", "inductor"]
 
 _JIT = "_ftcheck_jit"
-_OUR_MODES = ("ftcheck._program", "ftcheck._rules", "ftcheck._jit", "torch.fx")
+_OUR_MODES = ("ftcheck._program", "ftcheck._rules", Linear.__module__, "ftcheck._jit", "torch.fx")
 
 
 class Jit:
@@ -90,6 +91,8 @@ class Jit:
             )
         arguments = Arguments(fn, args, kwargs)
         if not all(map(is_plain, arguments.tensors)):
+            return None
+        if any(rule.follows(arguments.tensors) for rule in running_rules()):  # it checks each op on a tangent
             return None
         if (error := arguments.unhashable()) is not None:
             raise RunAsIs.because_of(error) if may_be_differentiated(arguments) else error

@@ -41,20 +41,20 @@ class StopsTangents(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if not (kwargs["create_graph"] if func is torch.autograd.grad else torch.is_grad_enabled()):
-            return self.stopped(func, args, kwargs)
+            return self.without_tangents(func, args, kwargs)
         if functorch.current_level() > self.level and functorch.started_under_no_grad(self.level):
-            return self.stopped(func, args, kwargs, detach=False)  # an inner level records it
+            return self.without_tangents(func, args, kwargs, detach=False)  # an inner level records it
         result = func(*args, **kwargs)
         if func in _EMBEDDINGS and (is_used := _is_not_padding(func, args, kwargs)) is not None:
             with torch.no_grad():
-                constant = self.stopped(Tensor.clone, [result], {})
+                constant = self.without_tangents(Tensor.clone, [result], {})
             return result.where(is_used, constant)
         return result
 
     def is_hidden(self) -> bool:
         return not torch.is_grad_enabled() or functorch.started_under_no_grad(self.level)
 
-    def stopped(self, func: Callable[..., Any], args: Any, kwargs: Any, detach: bool = True) -> Any:
+    def without_tangents(self, func: Callable[..., Any], args: Any, kwargs: Any, detach: bool = True) -> Any:
         """Make the call with no tangent from outside. A `jvp` that has started inside keeps its own."""
         arguments: Any = args, kwargs
         given = set(map(id, optree.tree_leaves(arguments)))

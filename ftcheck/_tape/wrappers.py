@@ -29,11 +29,11 @@ def save_wrapped(tensor: Tensor, save_data: Save) -> Load:
     if functorch.is_tracking(tensor):
         load = _save(functorch.unwrap(tensor), save_data)
         if functorch.is_dead(tensor):
-            return lambda: functorch.wrap_dead(load())
+            return lambda: functorch.wrap_dead(functorch.unwrap_dead(load()))
         level = functorch.level_of(tensor)
         witness = functorch.wrap_tracking(_NOTHING, level)  # dies with the level, whose number gets reused
         return lambda: (
-            functorch.wrap_dead(load())
+            functorch.wrap_dead(functorch.unwrap_dead(load()))
             if functorch.is_dead(witness)
             else functorch.wrap_tracking(load(), level)
         )

@@ -23,6 +23,7 @@ _allow = private("torch._C:_autograd._saved_tensors_hooks_enable")
 _ban = private("torch._C:_autograd._saved_tensors_hooks_disable")
 _ban_message = private("torch._C:_autograd._saved_tensors_hooks_get_disabled_error_message")
 _current_node = private("torch._C:_current_autograd_node")
+_will_execute = private("torch._C:_will_engine_execute_node")
 _keeps_graph = private("torch._C:_autograd._get_current_graph_task_keep_graph")
 _engine = private("torch.autograd:Variable._execution_engine")
 _forward_ad = private("torch.autograd:forward_ad")
@@ -94,6 +95,14 @@ def running_sequence_number() -> int:
 def after_backward(callback: Callable[[], None]) -> None:
     """Call `callback` when the running backward ends. If that fails, the callback is dropped."""
     _engine.queue_callback(callback)
+
+
+def will_run(node: Any) -> bool:
+    """Whether the running backward pass wants the gradient that goes to `node`."""
+    try:
+        return node is not None and bool(_will_execute(node))
+    except RuntimeError:  # it is a leaf's, whose gradient `torch.autograd.grad` returns
+        return True
 
 
 def graph_is_retained() -> bool:

@@ -35,6 +35,7 @@ _has_kernel = private("torch._C:_dispatch_has_kernel_for_dispatch_key")
 mode_count: Callable[[], int] = private("torch._C:_len_torch_dispatch_stack")
 no_modes: Callable[[], Context] = private("torch._C:_DisableTorchDispatch")
 no_torch_function: Callable[[], Context] = private("torch._C:DisableTorchFunction")
+no_subclass_functions: Callable[[], Context] = private("torch._C:DisableTorchFunctionSubclass")
 
 
 def key_set(*names: str) -> Any:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -18,6 +18,8 @@ _pop_level = private("torch._C:_functorch.pop_dynamic_layer_stack")
 _push_level = private("torch._C:_functorch.push_dynamic_layer_stack")
 _enter_grad = private("torch._C:_functorch._grad_increment_nesting")
 _exit_grad = private("torch._C:_functorch._grad_decrement_nesting")
+_enter_vmap = private("torch._C:_functorch._vmap_increment_nesting")
+_exit_vmap = private("torch._C:_functorch._vmap_decrement_nesting")
 _Vmap = private("torch._C:_functorch.CVmapInterpreterPtr")
 _Grad = private("torch._C:_functorch.CGradInterpreterPtr")
 _Jvp = private("torch._C:_functorch.CJvpInterpreterPtr")
@@ -177,6 +179,16 @@ def down_to(level: int) -> Iterator[None]:
     finally:
         for layer in reversed(popped):
             _push_level(layer)
+
+
+@contextmanager
+def vmaps_at(levels: dict[int, tuple[int, str]]) -> Iterator[None]:
+    """Enter vmaps with these numbers, sizes and randomness. Vmaps of one example fill the gaps."""
+    with ExitStack() as exits:
+        for number in range(current_level() + 1, max(levels) + 1):
+            _enter_vmap(*levels.get(number, (1, "same")))
+            exits.callback(_exit_vmap)
+        yield
 
 
 def _at_jvp_level(level: int, fn: Callable[..., Any], *args: Any) -> Any:

@@ -1,10 +1,13 @@
 """Reverse mode: `grad`, `value_and_grad` and `vjp`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, Literal, ParamSpec, get_args
 
 from torch import Tensor
 
+from ftcheck._torch import functorch
 from ftcheck._torch.compiler import graph_break
 from ftcheck._transforms.common import (
     Argnums,
@@ -17,10 +20,24 @@ from ftcheck._transforms.common import (
 )
 from ftcheck._transforms.levels import Call, Reverse, check_has_tensors, reverse_gradient
 from ftcheck._transforms.mixed.gradient import mixed_gradient
+from ftcheck._transforms.remat import remat
 from ftcheck._util.trees import Flat
+from ftcheck.policies import save_everything
 
 P = ParamSpec("P")
 Mode = Literal["reverse", "mixed"]
+
+_may_outlive = ContextVar("may_outlive", default=False)
+
+
+@contextmanager
+def pullbacks_may_outlive_their_levels() -> Iterator[None]:
+    """torch takes the wrapper of one exited level off a saved tensor. A region takes off any number."""
+    token = _may_outlive.set(functorch.current_level() > 0)
+    try:
+        yield
+    finally:
+        _may_outlive.reset(token)
 
 
 def check_differentiable(output: Flat, transform: str, real: bool = False) -> None:
@@ -121,6 +138,7 @@ def vjp(fn: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[A
     """
     check_callable(fn, "vjp")
     inputs = Differentiated(primals, tuple(range(len(primals))), "vjp", name="primals")
+    fn = remat(fn, policy=save_everything) if _may_outlive.get() else fn
     reverse = Reverse(
         Call(fn, primals, {}, inputs, has_aux, "vjp"), lambda out: check_differentiable(out, "vjp")
     )

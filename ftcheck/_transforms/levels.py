@@ -100,7 +100,7 @@ class Reverse:
             gradients = self.pull(cotangents, retain_graph, create_graph=True)
             with torch.no_grad(), no_torch_function():
                 if stops := active_stops():
-                    return [stops[-1].stopped(Tensor.clone, [gradient], {}) for gradient in gradients]
+                    return [stops[-1].without_tangents(Tensor.clone, [gradient], {}) for gradient in gradients]
                 return [gradient.clone() for gradient in gradients]
         recorded = create_graph and self._has_regions and (self._is_tracked or _is_tracked(cotangents))
         with scopes.recorded_backward() if recorded else nullcontext(), explaining_streams():

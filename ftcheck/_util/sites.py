@@ -56,3 +56,20 @@ def user_site(skip: int = 2) -> Site:
 def is_called_by(fn: Callable[..., object]) -> bool:
     frames = traceback.walk_stack(sys._getframe())  # noqa: SLF001
     return any(frame.f_code is fn.__code__ for frame, _ in frames)
+
+
+def is_called_by_the_user() -> bool:
+    """Whether the torch call that the function modes are handling came from outside torch and ftcheck."""
+    on_the_way = (
+        "is_called_by_the_user",
+        "check",
+        "without_tangents",
+        "__torch_function__",
+        "handle_torch_function",
+    )
+    in_python = ("__dlpack__", "__format__", "__repr__", "storage", "register_hook", "grad")
+    for frame, _ in traceback.walk_stack(sys._getframe()):  # noqa: SLF001
+        name, module = frame.f_code.co_name, frame.f_globals.get("__name__") or "ftcheck"
+        if not (name in on_the_way or (name in in_python and module.startswith("torch."))):
+            return not is_library(module)
+    return False

@@ -1,5 +1,7 @@
 """Code that was written for plain autograd."""
 
+import pickle
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -319,3 +321,69 @@ def test_forward_mode_through_an_opaque_custom_vjp_is_refused():
     rule.defvjp(lambda x: (x.sin(), x), lambda x, g: (g.detach() * x.detach().cos(),))
     with pytest.raises(ft.RematError, match="a custom_vjp cannot be differentiated"):
         ft.jvp(ft.from_autograd(lambda x: rule(x) + x), (x,), (x,))
+
+
+class Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, y):
+        ctx.save_for_backward(x, y)
+        return x * y
+
+    @staticmethod
+    def backward(ctx, cotangent):
+        return tuple(cotangent * each for each in ctx.saved_tensors[::-1])
+
+
+@pytest.mark.parametrize("multiply", [torch.mul, Product.apply])
+def test_a_weight_may_be_both_passed_and_closed_over(multiply):
+    weight, xs = torch.tensor(2.0, requires_grad=True), torch.tensor([1.0, 2.0])
+    ft.vmap(ft.from_autograd(lambda a, x: multiply(a * x, weight)), (None, 0))(weight, xs).sum().backward()
+    assert weight.grad == 12
+
+
+@pytest.mark.parametrize("transform", [ft.vmap, torch.vmap, torch.func.grad, torch.func.jacfwd, ft.jacfwd])
+def test_no_transform_takes_a_tensor_that_has_left_in_a_list_for_a_constant(transform):
+    log, x = [], torch.tensor([1.0, 2.0])
+    fn = ft.from_autograd(lambda x: log.append(x.square().sum()) or x.sum())
+    with pytest.raises(ft.RematError, match="has left it through a list"):
+        transform(lambda x: fn(x) + log[-1])(x)
+    assert (log[-1] * 2).item() in (8, 10) and "Escaped" not in repr(log[-1])
+    assert type(pickle.loads(pickle.dumps(log[-1].detach()))) is torch.Tensor
+
+
+def test_what_has_left_may_be_a_constant_or_detached():
+    cache, x = {}, torch.tensor([1.0, 2.0])
+
+    @ft.from_autograd
+    def fn(x):
+        cache["last"] = x.square()
+        return cache.setdefault("scale", torch.ones(()).exp().log()) * x
+
+    assert_equal(ft.vmap(lambda x: fn(x) * cache["scale"])(x), x, 1e-6)
+    assert_equal(ft.grad(lambda x: (fn(x) * cache["last"].detach()).sum())(x), x.square(), 1e-6)
+
+
+@pytest.mark.parametrize("in_the_context", [False, True])
+def test_a_saved_intermediate_result_has_no_second_derivative(in_the_context):
+    class Sine(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            setattr(ctx, "slope", x.cos()) if in_the_context else ctx.save_for_backward(x.cos())
+            return x.sin()
+
+        @staticmethod
+        def backward(ctx, cotangent):
+            return cotangent * (ctx.slope if in_the_context else ctx.saved_tensors[0])
+
+    fn, x = ft.from_autograd(lambda x: Sine.apply(x).square()), torch.tensor(1.0)
+    assert_equal([ft.grad(fn)(x), ft.jacfwd(fn)(x)], [(2 * x).sin()] * 2, 1e-6)
+    for nest in (ft.grad(ft.grad(fn)), ft.hessian(fn), ft.grad(ft.jacfwd(fn))):
+        with pytest.raises(ft.RematError, match="Sine saves an intermediate result"):
+            nest(x)
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs")
+def test_a_reentrant_checkpoint_of_constants_does_not_hide_what_it_closes_over():
+    fn = ft.from_autograd(lambda w: w + checkpoint(lambda x: x * w, torch.ones(()), use_reentrant=True))
+    with pytest.raises(ft.RematError, match="reentrant checkpoint"):
+        ft.grad(fn)(torch.ones(()))

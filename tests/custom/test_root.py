@@ -210,3 +210,10 @@ def test_a_region_keeps_only_the_solution_and_replays_once_for_a_solve():
     )
     extra = [work(n, ft.remat) - work(n, no_remat) for n in (2, 9)]
     assert extra[0] == extra[1] < 10 * matmul_flops(lambda: x @ w)  # the solver has 40
+
+
+def test_a_condition_that_draws_is_refused():
+    layer = lambda z, a: 0.5 * torch.nn.functional.dropout(z, 0.5).tanh() + a
+    solver = ft.custom_root(lambda z, a: layer(z, a) - z)(layer)
+    with pytest.raises(ft.RematError, match=r"draws random numbers at .*test_root.*pass the mask"):
+        ft.grad(lambda a: solver(torch.zeros(8), a).sum())(torch.randn(8))

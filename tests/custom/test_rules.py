@@ -1,7 +1,10 @@
 """`custom_jvp` and `custom_vjp`."""
 
+import types
+
 import pytest
 import torch
+import torch.nn.functional as F
 from lines import NESTS, THIRD_ORDER, disagreements, scalar_line, smooth_line, third_order_disagreements
 from support import assert_equal, leaf, no_remat
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
@@ -197,3 +200,114 @@ def test_a_second_application_has_the_autocast_of_the_first():
     with torch.autocast("cpu"):
         losses = [each.float().square().sum() for each in (product(x), x @ w)]
     assert_equal(*(torch.autograd.grad(each, x, create_graph=True) for each in losses), 0.02)
+
+
+NESTS_OF_RULES = [
+    ft.jacrev,
+    ft.jacfwd,
+    ft.hessian,
+    lambda fn: ft.jit(ft.jacrev(fn)),
+    lambda fn: ft.vmap(ft.jacfwd(fn)),
+]
+
+
+@pytest.mark.parametrize("nest", NESTS_OF_RULES)
+@pytest.mark.parametrize(
+    "rule",
+    [
+        lambda x, t: x.cos(),
+        lambda x, t: t + 1,
+        lambda x, t: t * t,
+        lambda x, t: t.abs(),
+        lambda x, t: (x * t).clamp(-100, 100),
+        lambda x, t: t.clone().relu_(),
+        lambda x, t: t / t.norm(),
+        lambda x, t: t + x * t.detach(),
+        lambda x, t: ft.jit(torch.sin)(t),
+    ],
+)
+def test_a_rule_that_is_not_linear_is_refused(rule, nest):
+    fn = ft.custom_jvp(torch.sin)
+    fn.defjvp(lambda primals, tangents: (fn(*primals), rule(*primals, *tangents)))
+    with pytest.raises(ft.RematError, match="must be linear"):
+        nest(fn)(torch.ones(2, 2))
+
+
+@pytest.mark.parametrize("nest", NESTS_OF_RULES[:4])
+@pytest.mark.parametrize(
+    "linear",
+    [
+        lambda t: torch.fft.irfft(torch.fft.rfft(t.cumsum(0)) * 1j, 2),
+        lambda t: torch.linalg.solve(torch.eye(2) + 1, t) / 3,
+        lambda t: torch.where(torch.tensor([True, False]), t, 0) + torch.zeros_like(t),
+        lambda t: F.conv1d(F.pad(t, (1, 1))[:, None], torch.ones(1, 1, 3))[:, 0],
+        lambda t: torch.einsum("ij,jk->ik", t, torch.ones(2, 2)).half().to(t) ** 1,
+        lambda t: torch.zeros_like(t).index_add_(0, torch.tensor([1, 1]), t),
+    ],
+)
+def test_any_linear_op_may_take_a_tangent(linear, nest):
+    fn, x = ft.custom_jvp(lambda x: linear(x.sin())), torch.rand(2, 2)
+    fn.defjvp(lambda primals, tangents: (fn(*primals), linear(primals[0].cos() * tangents[0])))
+    assert_equal(nest(fn)(x), nest(lambda x: linear(x.sin()))(x), 1e-3)
+
+
+def solver(solve):
+    solved = ft.custom_jvp(solve)
+
+    @solved.defjvp
+    def _(primals, tangents):
+        (a, b), (da, db) = primals, tangents
+        return (x := solved(a, b)), solved(a, db - da @ x)
+
+    return solved
+
+
+def test_a_rule_may_apply_its_function_to_a_tangent(device, float64):
+    points = [torch.randn(3, 3) + 3 * torch.eye(3), torch.randn(3)]
+    line, (_, estimates) = (
+        scalar_line(solver(torch.linalg.solve), points),
+        smooth_line(torch.linalg.solve, points),
+    )
+    assert disagreements(line, estimates, NOT_MIXED) == {}
+    hiding = solver(lambda a, b: torch.linalg.solve(a.detach(), b))
+    assert disagreements(scalar_line(hiding, points), estimates, ["jvp", "grad"]) == {}
+    with pytest.raises(ft.RematError, match="hides an argument from a higher derivative"):
+        ft.hessian(hiding)(*points)
+
+
+def test_a_rule_whose_output_is_not_like_the_functions_is_refused():
+    total, pair = ft.custom_jvp(lambda x: {"sum": x.sum()}), ft.custom_vjp(lambda x: (x, x))
+    total.defjvp(lambda primals, tangents: ({"sum": primals[0]}, {"sum": tangents[0]}))
+    pair.defvjp(lambda x: ((x,), None), lambda _, g: g)
+    for _ in range(2):
+        with pytest.raises(
+            TypeError, match=r"rule's output\['sum'\] has shape \[2\], but the function's has shape \[\]"
+        ):
+            ft.jacfwd(total)(torch.ones(2))
+    with pytest.raises(TypeError, match=r"rule's output\[1\] is no tensor"):
+        ft.jacrev(pair)(torch.ones(2))
+
+
+def test_checking_the_shapes_has_no_effect():
+    count = torch.zeros(())
+    fn = ft.custom_vjp(lambda x: x + count.add_(1) + torch.rand(()))
+    fn.defvjp(lambda x: (x, None), lambda _, g: (g,))
+    x, state = leaf(), torch.get_rng_state()
+    fn(x).sum().backward()
+    assert count == 0 and torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize("wrap", [no_remat, ft.remat, ft.vmap, lambda fn: ft.vmap(ft.vmap(fn)), ft.jit])
+def test_a_pullback_may_be_a_residual(wrap, device, float64):
+    body, points = lambda x, y: (x * y).sin() * x, [torch.randn(2, 3), torch.randn(2, 3)]
+    fn = ft.custom_vjp(body)
+    fn.defvjp(lambda *args: ft.vjp(body, *args), lambda pullback, g: pullback(g))
+    assert disagreements(scalar_line(wrap(fn), points), smooth_line(body, points)[1], REVERSE) == {}
+    assert_equal(ft.jacrev(ft.jacrev(wrap(fn)))(*points), ft.hessian(body)(*points), 1e-10)
+
+
+def test_an_argument_in_a_dataclass_does_not_bypass_the_rule():
+    fn = ft.custom_vjp(lambda record: record.x)
+    fn.defvjp(lambda record: (record.x, None), lambda _, g: (None,))
+    with pytest.raises(TypeError, match="its rule would not be used"):
+        ft.grad(lambda x: fn(types.SimpleNamespace(x=x)))(torch.ones(()))

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from lines import THIRD_ORDER, disagreements, forward, smooth_line, third_order_disagreements
-from support import assert_equal, no_remat
+from support import BACKENDS, assert_equal, no_remat
 
 import ftcheck as ft
 
@@ -107,3 +107,14 @@ def test_cross_entropy_in_chunks(float64):
     weight, target, options = torch.randn(5, 3), torch.tensor([1, 4]), torch.nn.LinearCrossEntropyOptions()
     fn = lambda x: F.linear_cross_entropy(x, weight, target, options=options)
     assert disagreements(*smooth_line(fn, [torch.randn(2, 3)])) == {}
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("wrap", [no_remat, ft.remat, ft.vmap])
+def test_a_graph_refuses_a_lost_tangent_too(wrap, backend):
+    cube.register_fake(torch.empty_like)
+    jitted = ft.jit(wrap(forward(lambda x: cube(x).sin())), backend=backend)
+    for _ in range(2):
+        with pytest.raises(ft.RematError, match="no forward derivative"):
+            jitted(torch.ones(2))
+    assert ft.jit(forward(lambda x: x * cube(x).detach()))(torch.tensor(2.0)) == 8

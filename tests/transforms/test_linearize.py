@@ -82,12 +82,12 @@ def test_a_graph_does_not_hide_a_backward_that_cannot_be_transposed(opaque, roll
         ft.linearize(fn, torch.tensor(1.0))
 
 
-def test_a_hook_that_clips_is_refused_or_gives_nan():
+def test_a_hook_that_clips_is_refused():
     def fn(x):
         (y := x * 1).register_hook(lambda g: g.clamp(-1, 1))
         return 5 * y
 
     product = lambda x: ft.linearize(fn, x)[1](x)
-    with pytest.raises(ft.RematError, match="not linear"):
-        product(torch.ones(2))
-    assert ft.jit(product)(torch.ones(2)).isnan().all()
+    for each in (product, ft.jit(product)):
+        with pytest.raises(ft.RematError, match="not linear"):
+            each(torch.ones(2))

@@ -55,15 +55,3 @@ def explained(error: Exception) -> Uncapturable | None:
         return needs_values(error)
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
     return tracer_failed(error) if _module(frame).startswith(tracing.TRACER_MODULES) else None
-
-
-def is_called_by_the_user() -> bool:
-    """Whether the torch call that the function modes are handling came from outside torch and ftcheck."""
-    on_the_way = ("is_called_by_the_user", "check", "__torch_function__", "handle_torch_function")
-    callers = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    in_python = ("__dlpack__", "__format__", "__repr__", "storage", "register_hook", "grad")
-    is_on_the_way = lambda frame: (
-        frame.f_code.co_name in on_the_way
-        or (frame.f_code.co_name in in_python and _module(frame).startswith("torch."))
-    )
-    return not is_library(_module(next(frame for frame in callers if not is_on_the_way(frame))))

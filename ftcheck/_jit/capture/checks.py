@@ -23,7 +23,7 @@ from ftcheck._torch.autograd import graph_task_id
 from ftcheck._torch.distributed import is_collective
 from ftcheck._torch.functorch import data_of
 from ftcheck._torch.ops import aten
-from ftcheck._util.sites import user_site
+from ftcheck._util.sites import is_called_by_the_user, user_site
 from ftcheck._util.sizes import describe
 
 Fail = Callable[[BaseException], NoReturn]
@@ -108,12 +108,12 @@ class CheckCalls(TorchFunctionMode):
         self.earlier_answers: Sequence[bool] = ()  # a derivative tracks other tensors, yet must branch alike
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        if func is torch.autograd.grad and blame.is_called_by_the_user():
+        if func is torch.autograd.grad and is_called_by_the_user():
             self.differentiated += args[1]
         if (failure := self.check(func, args)) is not None:
             self._fail(failure)
         result = func(*args, **(kwargs or {}))
-        if func == _REQUIRES_GRAD and blame.is_called_by_the_user():
+        if func == _REQUIRES_GRAD and is_called_by_the_user():
             count = len(self.answers)
             self.answers.append(
                 result := self.earlier_answers[count] if count < len(self.earlier_answers) else result
@@ -128,13 +128,13 @@ class CheckCalls(TorchFunctionMode):
         if attribute is Tensor.data and func.__name__ == "__set__":
             cause = f"{user_site()} assigns to a tensor's .data, which a graph cannot do"
             return Uncapturable(cause, "Use copy_() under torch.no_grad(), or move it out of the jit.")
-        if func in _READS_MEMORY and blame.is_called_by_the_user():
+        if func in _READS_MEMORY and is_called_by_the_user():
             cause = f"{user_site()} takes the address of a tensor, and a graph cannot see what is done there"
             return Uncapturable(cause, "Wrap that kernel in a torch.library.custom_op.")
-        if (attribute or func) in _UNLIKE_IN_A_FAKE and is_input() and blame.is_called_by_the_user():
+        if (attribute or func) in _UNLIKE_IN_A_FAKE and is_input() and is_called_by_the_user():
             cause = f"{user_site()} uses {(attribute or func).__name__} on a tensor from outside"
             return RunAsIs(cause, "Move that out of the jit.")
-        if func in _PRINTS and blame.is_called_by_the_user():
+        if func in _PRINTS and is_called_by_the_user():
             return RunAsIs(f"{user_site()} prints the values in a tensor", "Return it, and print it outside.")
         if func in _READS_VALUES or func in _FROM_DATA:
             given: Any = (

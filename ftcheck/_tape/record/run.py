@@ -21,7 +21,7 @@ from ftcheck._torch.messages import ARMED_IN_A_LOOP
 from ftcheck._torch.tensors import arm, is_armed, kind_of
 from ftcheck._util.sites import Site
 
-_COPIED = 2**14  # bytes, up to which a copy costs less than a checksum
+_COPIED = 2**12  # bytes, up to which a copy is about as small as a checksum
 
 
 def run(call: Call, stack: RegionStack, region: Region) -> tuple[Any, Node | None]:

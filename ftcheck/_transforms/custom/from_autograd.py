@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
+import optree
 import torch
 from torch import Tensor
 
@@ -11,12 +12,13 @@ from ftcheck._rules.routing import ExactLayers
 from ftcheck._tape.scopes import name_of
 from ftcheck._torch import functorch
 from ftcheck._torch.autograd import runs_users_backward
-from ftcheck._torch.nodes import all_nodes, leading_to, leaf_of, paths_between
+from ftcheck._torch.nodes import all_nodes, leading_to, leaf_of, paths_between, saved_by
 from ftcheck._torch.overrides import find_mode
 from ftcheck._transforms.common import check_callable, wraps
+from ftcheck._transforms.custom.escapes import mark_escapes
 from ftcheck._transforms.custom.examples import Examples
 from ftcheck._transforms.custom.graphs import ByAutograd, Graph
-from ftcheck._transforms.custom.levels import refuse_mixed_mode
+from ftcheck._transforms.custom.levels import levels_of, refuse_mixed_mode
 from ftcheck._transforms.custom.stand_ins import Example, SameStandIns
 from ftcheck._transforms.mixed.calls import shown
 from ftcheck._transforms.refusals import refuse_stand_in
@@ -26,7 +28,8 @@ from ftcheck.errors import RematError
 
 P = ParamSpec("P")
 R = TypeVar("R")
-_Leaves = dict[int, tuple[Tensor, Tensor]]  # by id: a tensor, and what stands for it in a graph
+# A tensor and what stands for it in a graph, by its id and whether they are one. A graph may have both.
+_Leaves = dict[tuple[int, bool], tuple[Tensor, Tensor]]
 
 
 def from_autograd(fn: Callable[P, R]) -> Callable[P, R]:
@@ -81,6 +84,7 @@ def _call(fn: Callable[..., Any], arguments: Flat) -> Any:
             results,
             states[example],
             pruned=nodes,
+            saves_an_intermediate=_with_an_intermediate(example, results),
         )
         for found, nodes, results, (example, _) in zip(leaves, pruned, floats, examples.runs, strict=True)
     ]
@@ -92,9 +96,29 @@ def _call(fn: Callable[..., Any], arguments: Flat) -> Any:
     program.known_paths = sorted({path for results in floats for path in paths_between(results)})
     results = iter(call(program, [examples.numbers(), *inputs.values()]) if floats[0] else ())
     columns = zip(*(flat.tensors for _, flat in examples.runs), strict=True)
-    return output.rebuild(
-        [next(results) if is_inexact(each[0]) else examples.gathered(each) for each in columns]
-    )
+    returned = [next(results) if is_inexact(each[0]) else examples.gathered(each) for each in columns]
+    for example, _ in examples.runs:
+        mark_escapes(_tracked(example), list(example.varying.values()) if examples.levels else ())
+    return output.rebuild(returned)
+
+
+def _tracked(example: Example) -> list[Tensor]:
+    """The live tensors of a run that depend on what a transform differentiates."""
+    stand_ins = [
+        x for tensor, x in example.stand_ins.values() if any(each.number for each in levels_of(tensor))
+    ]
+    made = [each for each in example.private.values() if each.grad_fn is not None]
+    needed = leading_to(stand_ins, all_nodes(made))
+    return [*stand_ins, *(each for each in made if each.grad_fn in needed)]
+
+
+def _with_an_intermediate(example: Example, results: Sequence[Tensor]) -> str | None:
+    """The name of a custom Function that has saved an intermediate result, which has no derivative."""
+    for node in filter(runs_users_backward, all_nodes(results) if example.unrecorded else ()):
+        saved = optree.tree_leaves([*saved_by(node), *vars(node).values()])
+        if any(id(each) in example.unrecorded and not each.requires_grad for each in saved):
+            return str(node.name()).removesuffix("Backward")
+    return None
 
 
 def _guard(stand_ins: Sequence[Tensor]) -> None:
@@ -125,7 +149,9 @@ def _prepare(example: Example, results: Sequence[Tensor]) -> tuple[_Leaves, list
     needed = leading_to([leaf for _, leaf in leaves.values()], nodes)
     pruned = [node for node in custom if node not in needed]
     seen = [*example.stand_ins.values(), *((leaf, leaf) for leaf, _ in example.gradients.values() if pruned)]
-    return {id(tensor): (tensor, leaf) for tensor, leaf in seen if leaf.requires_grad} | leaves, pruned
+    return {
+        (id(tensor), tensor is leaf): (tensor, leaf) for tensor, leaf in seen if leaf.requires_grad
+    } | leaves, pruned
 
 
 def _leaves(example: Example, results: Sequence[Tensor], nodes: Sequence[Any]) -> _Leaves:
@@ -141,5 +167,5 @@ def _leaves(example: Example, results: Sequence[Tensor], nodes: Sequence[Any]) -
             )
         if leaf is not None and id(leaf) not in example.private:
             tensor, stand_in = pairs.get(id(leaf), (leaf, leaf))
-            found[id(tensor)] = tensor, stand_in
+            found[id(tensor), tensor is stand_in] = tensor, stand_in
     return found

@@ -13,7 +13,7 @@ from torch.autograd.graph import GradientEdge
 from ftcheck._program.function import ByReverse, Function
 from ftcheck._program.program import Batch, Mask, Program, merged
 from ftcheck._tape.scopes import any_hooks_allowed
-from ftcheck._torch.autograd import runs_users_backward
+from ftcheck._torch.autograd import runs_users_backward, will_run
 from ftcheck._torch.nodes import all_nodes, is_an_error
 from ftcheck._torch.overrides import no_function_modes
 from ftcheck._util.refuse import refusing_if
@@ -93,6 +93,8 @@ class Graph(NamedTuple):
     state: Callable[[], AbstractContextManager[None]]  # that of the forward pass
     opaque: Sequence[str] = ()  # the backwards that made them, and left no graph
     pruned: Sequence[Any] = ()  # custom nodes that lead to no leaf, and must run as under `.backward()`
+    saves_an_intermediate: str | None = None  # a custom Function whose backward is a constant in its inputs
+    primals: int = 0  # in the graph of a backward pass, how many leaves are those of the first graph
 
     def at(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         """The results, as a function of tensors that equal the leaves. No Python of the user's runs again."""
@@ -113,12 +115,21 @@ class _Reuse(torch.autograd.Function):
         graph: Graph = ctx.graph
         if graph.opaque:
             raise refuse_opaque(graph.opaque[0], "from_autograd")
+        if graph.saves_an_intermediate and any(
+            will_run(node) for node, _ in ctx.next_functions[: graph.primals]
+        ):
+            raise RematError(
+                f"from_autograd: the custom Function {graph.saves_an_intermediate} saves an intermediate "
+                "result, so autograd would get its second derivative wrong. Save its inputs or outputs, and "
+                "compute the rest in its backward."
+            )
         results = [y for y, g in zip(graph.results, cotangents, strict=True) if g is not None]
         given = [each for each in cotangents if each is not None]
         leaves = [each.detach().requires_grad_(torch.is_grad_enabled()) for each in given]
         with graph.state(), opaque_backwards(results, but=graph.pruned) as opaque:
             gradients = gradients_of(results, graph.leaves, leaves, also=graph.pruned)
-        return None, *Graph([*graph.leaves, *leaves], gradients, graph.state, opaque).at([*ctx.inputs, *given])
+        backward = graph._replace(leaves=[*graph.leaves, *leaves], results=gradients, opaque=opaque, pruned=())
+        return None, *backward._replace(primals=graph.primals or len(graph.leaves)).at([*ctx.inputs, *given])
 
 
 class ByAutograd(ByReverse):

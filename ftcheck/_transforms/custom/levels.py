@@ -104,6 +104,43 @@ def zeroed(tensor: Tensor) -> Tensor:
     return result
 
 
+Pull = Callable[[Sequence[Tensor], Sequence[Tensor]], list[Tensor | None]]
+
+
+def _renumbered(tensor: Tensor, numbers: dict[int, int]) -> Tensor:
+    level = functorch.level_of(tensor := functorch.unwrap_dead(tensor))
+    if level not in numbers or not functorch.is_batched(tensor):
+        return tensor
+    return functorch.wrap_batched(
+        _renumbered(functorch.unwrap(tensor), numbers), functorch.batch_dim(tensor), numbers[level]
+    )
+
+
+def in_the_same_vmaps(pull: Pull, tensors: Sequence[Tensor], level: Level, name: str) -> Pull:
+    """For a backward that closes over tensors of the vmaps inside `level`, which will have ended by then.
+
+    A Function's backward runs in a new vmap for each that maps its `tensors`. Those get the old numbers.
+    """
+    layers = (layer for tensor in tensors for layer in functorch.layers(tensor) if functorch.is_batched(layer))
+    if not (old := sorted({number for number in map(functorch.level_of, layers) if number > level.number})):
+        return pull
+
+    def renumbered(saved: Sequence[Tensor], cotangents: Sequence[Tensor]) -> list[Tensor | None]:
+        vmaps, below = functorch.vmap_levels(), functorch.current_level() - len(old)
+        if below >= old[0]:
+            raise RematError(
+                f"the residuals of {name} hold a function from inside a vmap, and the backward pass runs under "
+                "more transforms than that did. Return the tensors that it needs as the residuals."
+            )
+        numbers = dict(enumerate(old, below + 1))
+        with functorch.down_to(below), functorch.vmaps_at({then: vmaps[now] for now, then in numbers.items()}):
+            found = pull(*([_renumbered(each, numbers) for each in given] for given in (saved, cotangents)))
+        back = {then: now for now, then in numbers.items()}
+        return [None if each is None else _renumbered(each, back) for each in found]
+
+    return renumbered
+
+
 def note_first_order(tensors: Sequence[Tensor], name: str) -> None:
     """These have one derivative at each level. A `torch.autograd.grad` inside a transform would ask for two."""
     if (routing := find_mode(ExactLayers)) is not None:

@@ -16,7 +16,7 @@ from ftcheck._program.program import Mask, merged
 from ftcheck._rules.forms.precision import without_autocast
 from ftcheck._tape.scopes import CannotTrace, replaying_once
 from ftcheck._torch.autograd import set_forward_grad_enabled
-from ftcheck._torch.dispatch import WithoutModes, is_tracing, no_torch_function
+from ftcheck._torch.dispatch import WithoutModes, below_user_modes, is_tracing, no_torch_function
 from ftcheck._transforms.common import check_callable, wraps
 from ftcheck._transforms.custom import levels
 from ftcheck._transforms.custom.examples import Examples
@@ -25,8 +25,10 @@ from ftcheck._transforms.custom.levels import Level
 from ftcheck._transforms.custom.linear import LinearSolver, Matvec
 from ftcheck._transforms.custom.plain import second_if_recorded
 from ftcheck._transforms.custom.stand_ins import Example
+from ftcheck._transforms.effects import NotesDraws
 from ftcheck._transforms.mixed.calls import shown
 from ftcheck._util.trees import Flat, is_inexact
+from ftcheck.errors import RematError
 
 F = TypeVar("F", bound=Callable[..., Any])
 Solve = Callable[[Matvec, Tensor], Tensor]
@@ -138,9 +140,16 @@ class _Root:
     def with_derivatives(self, solve: Solve) -> Any:
         with WithoutModes():  # so that a region keeps it, and does not run the solver again
             vector = torch.cat([each.flatten() for each in self._parts])
-        residual = self._residual(vector)
+        with below_user_modes(draws := NotesDraws()):
+            residual = self._residual(vector)
         if not (found := levels.levels_of(residual)):
             return self._solution.rebuild(self._solution.tensors)
+        if draws.site is not None:
+            raise RematError(
+                f"custom_root: optimality draws random numbers at {draws.site}, so the solution does not "
+                "satisfy the condition that is differentiated. Draw them once outside, and pass them as an "
+                "argument. For dropout, pass the mask, or call eval()."
+            )
 
         def linearized(example: Example) -> _Jacobian:
             loaded: dict[object, Tensor] = {}

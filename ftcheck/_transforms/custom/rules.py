@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from ftcheck._program.program import merged
-from ftcheck._rules.linearity import Linear
 from ftcheck._rules.routing import ExactLayers, exact_layers
 from ftcheck._tape.scopes import name_of
 from ftcheck._torch.autograd import next_sequence_number
@@ -18,10 +17,14 @@ from ftcheck._torch.compiler import graph_break
 from ftcheck._torch.overrides import find_mode
 from ftcheck._transforms.common import check_callable, derivative_leaves
 from ftcheck._transforms.custom import levels
-from ftcheck._transforms.custom.levels import Level
+from ftcheck._transforms.custom.levels import Level, in_the_same_vmaps
+from ftcheck._transforms.custom.linearity import Linear, running_rules
 from ftcheck._transforms.custom.plain import at_every_plain_order
+from ftcheck._transforms.custom.shapes import Shapes
+from ftcheck._transforms.grad import pullbacks_may_outlive_their_levels
 from ftcheck._transforms.mixed.calls import shown
 from ftcheck._transforms.refusals import explaining_escapes
+from ftcheck._util.objects import is_record
 from ftcheck._util.trees import Flat, is_inexact
 from ftcheck.errors import RematError
 
@@ -41,6 +44,7 @@ class _Custom(Generic[R]):
         functools.update_wrapper(self, fn, updated=())
         self._fn, self._name = fn, f"{type(self).__name__} of {name_of(fn)}"
         self._rule: Any = None
+        self._shapes = Shapes(self._name)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else functools.partial(self, instance)
@@ -50,11 +54,18 @@ class _Custom(Generic[R]):
         if self._rule is None:
             raise TypeError(f"{self._name} has no rule yet: call its {self._define} method first")
         levels.refuse_mixed_mode(self._name)
-        return self._call(shown(Flat(_positional(self._fn, args, kwargs, self._name), "args")))  # type: ignore[no-any-return]
+        flat = shown(Flat(_positional(self._fn, args, kwargs, self._name), "args"))
+        for index in flat.holders(lambda tensor: bool(levels.levels_of(tensor)), only=is_record):
+            flat.refuse(index, self._name, "Otherwise its rule would not be used.")
+        return self._call(flat)  # type: ignore[no-any-return]
 
     def _call(self, args: Flat) -> Any:
         if (level := levels.innermost(args.tensors)) is None:
-            return self._fn(*args.rebuild(args.tensors))
+            return self._shapes.noted(args, self._fn(*args.rebuild(args.tensors)))
+        for rule in running_rules():
+            if rule.function is self and rule.level == level:
+                with rule.in_the_function():
+                    return self._fn(*args.rebuild(args.tensors))
         start = next_sequence_number()
         primals = args.rebuild(levels.stopped(each, level) for each in args.tensors)
         changes = [levels.change_of(each, level) if is_inexact(each) else None for each in args.tensors]
@@ -133,16 +144,15 @@ class custom_jvp(_Custom[R]):
 
     def _apply(self, args: Flat, primals: Any, changes: list[Any], level: Level) -> Applied:
         given = args.rebuild(changes, [0.0 if type(x) is float else x for x in args.leaves])
-        with Linear(changes, lambda x: level in levels.levels_of(x), self._name) as linear:
+        with Linear(self, changes, level, self._name) as linear:
             returned = self._rule(primals, given)
         value, tangent = self._pair(returned, "its rule must return a pair (output, tangent)")
-        output = Flat(value, "output")
+        self._shapes.check(self._fn, args, output := Flat(value, "output"))
         tangents = self._matching(output, [each.shape for each in output.tensors], tangent, "tangent")
-        linear.check(tangents)
         return (
             output,
             [
-                y if dy is None or not is_inexact(y) else y + levels.zeroed(dy).to(y.dtype)
+                y if dy is None or not is_inexact(y) else y + levels.zeroed(linear.checked(dy)).to(y.dtype)
                 for y, dy in zip(output.tensors, tangents, strict=True)
             ],
             True,
@@ -181,10 +191,12 @@ class custom_vjp(_Custom[R]):
                 "it a custom_jvp, or use reverse mode alone, as in jacrev(jacrev(f))."
             )
         forward, backward = self._rule
-        value, saved = self._pair(forward(*primals), "forward must return a pair (output, residuals)")
+        with pullbacks_may_outlive_their_levels():
+            value, saved = self._pair(forward(*primals), "forward must return a pair (output, residuals)")
+        self._shapes.check(self._fn, args, Flat(value, "output"))
         output, residuals, shapes = (
             Flat(value, "output"),
-            Flat(saved, "residuals"),
+            Flat(saved, "residuals").opened(lambda _: True, self._name, only=is_record),
             [x.shape for x in args.tensors],
         )
         closed_over = {each for tensor in output.tensors for each in levels.levels_of(tensor)}
@@ -217,9 +229,14 @@ class custom_vjp(_Custom[R]):
             return [found[i] for i in moving]
 
         floats = list(filter(is_inexact, results))
-        attached = _Pullback.apply(
-            _Box(pull, len(floats), len(given)), *floats, *given, *(changes[i] for i in moving)
+        tensors = [*floats, *given, *(changes[i] for i in moving)]
+        has_a_closure = any(map(callable, residuals.leaves))  # such as a pullback, with tensors of the vmaps
+        box = _Box(
+            in_the_same_vmaps(pull, tensors, level, self._name) if has_a_closure else pull,
+            len(floats),
+            len(given),
         )
+        attached = _Pullback.apply(box, *tensors)
         return output, merged(results, inexact, attached), level not in closed_over
 
 

@@ -9,9 +9,10 @@ import optree
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import CheckpointFunction
 
 from ftcheck._torch import functorch
-from ftcheck._torch.autograd import hooks_of, next_sequence_number
+from ftcheck._torch.autograd import forward_grad_enabled, hooks_of, next_sequence_number
 from ftcheck._torch.dispatch import (
     Mode,
     WithoutModes,
@@ -21,7 +22,12 @@ from ftcheck._torch.dispatch import (
 )
 from ftcheck._torch.nodes import sequence_number
 from ftcheck._torch.overrides import set_hooks
-from ftcheck._transforms.mixed.calls import SwapsTensors, show_before_wrapping
+from ftcheck._transforms.mixed.calls import SwapsTensors, name_of_call, show_before_wrapping
+from ftcheck._util.sites import is_called_by, user_site
+from ftcheck._util.trees import is_inexact
+from ftcheck.errors import RematError
+
+_STEPS = {"sign", "sgn", "round", "floor", "ceil", "trunc", "heaviside"}  # their derivative is zero
 
 
 class _Made(Mode):
@@ -84,6 +90,9 @@ class Example(SwapsTensors):
         self.gradients: dict[int, tuple[Tensor, Tensor | None]] = {}  # by id: an outer leaf, and its `.grad`
         self._own: set[int] = set()  # the ids of the stand-ins
         self.mapped: set[int] = set()  # the vmap levels that it has met
+        self.varying = weakref.WeakValueDictionary[int, Tensor]()  # by id: what differs between the examples
+        # By id: what a custom Function's forward has computed from a tracked tensor, unseen by autograd.
+        self.unrecorded = weakref.WeakValueDictionary[int, Tensor]()
 
     @contextmanager
     def entered(self) -> Iterator["Example"]:
@@ -99,7 +108,9 @@ class Example(SwapsTensors):
                     self.mapped.add(level := functorch.level_of(layer))
                     data = data.select(functorch.batch_dim(layer), self._index.get(level, 0))
                 self.stand_ins[id(tensor)] = tensor, data.detach().requires_grad_(self._moving(tensor))
-            self._own.add(id(self.stand_ins[id(tensor)][1]))
+            self._own.add(id(stand_in := self.stand_ins[id(tensor)][1]))
+            if any(map(functorch.is_batched, layers)):
+                self.varying[id(stand_in)] = stand_in
         return self.stand_ins[id(tensor)][1]
 
     def used_for(self, leaf: Any) -> Any:
@@ -120,7 +131,7 @@ class Example(SwapsTensors):
                 is_theirs = sequence_number(leaf.grad_fn) < self._start
             else:  # its hooks would run once for the graph in here, and once more outside
                 is_outer = leaf.requires_grad and id(leaf) not in self.private and id(leaf) not in self._own
-                is_theirs = is_outer and bool(hooks_of(leaf))
+                is_theirs = is_outer and (bool(hooks_of(leaf)) or id(leaf) in self.stand_ins)
                 if is_outer and id(leaf) not in self.gradients:
                     self.gradients[id(leaf)] = leaf, None if leaf.grad is None else leaf.grad.clone()
         return self.plain(leaf) if is_theirs and id(leaf) not in self._own else leaf
@@ -136,10 +147,29 @@ class Example(SwapsTensors):
 
     def _note(self, result: Any, arguments: Any) -> None:
         given = {id(each) for each in optree.tree_leaves(arguments)}
+        varies = any(each in self.varying for each in given)
         for each in optree.tree_leaves(result):
-            if isinstance(each, Tensor) and id(each) not in given:
+            if isinstance(each, Tensor):
                 data = functorch.data_of(each)
-                self.private[id(data)] = data
+                if id(each) not in given:
+                    self.private[id(data)] = data
+                if varies and id(data) in self.private:
+                    self.varying[id(data)] = data
+
+    def _in_a_custom_forward(self, func: Any, arguments: Any, result: Any) -> None:
+        with no_torch_function():
+            floats = list(filter(is_inexact, optree.tree_leaves(arguments)))
+            if any(id(x) in self._own and x.requires_grad for x in floats) and is_called_by(
+                CheckpointFunction.forward
+            ):
+                raise RematError(
+                    f"at {user_site()}, torch's reentrant checkpoint would hide a tensor from from_autograd. "
+                    "Use ftcheck.remat in its place."
+                )
+            name = name_of_call(func)
+            is_flat = name in _STEPS or name.endswith("_like") or name.startswith("new_")
+            if not is_flat and any(each.requires_grad or id(each) in self.unrecorded for each in floats):
+                self.unrecorded.update({id(x): x for x in optree.tree_leaves(result) if is_inexact(x)})
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         if func == set_hooks:  # a view is rebuilding its grad_fn, and asking for that now would deadlock
@@ -152,4 +182,6 @@ class Example(SwapsTensors):
         if func is show_before_wrapping:
             result = [each if functorch.level_of(each) != -1 else _renamed(each) for each in result]
         self._note(result, swapped)
+        if not (forward_grad_enabled() or torch.is_grad_enabled()):
+            self._in_a_custom_forward(func, swapped, result)
         return result

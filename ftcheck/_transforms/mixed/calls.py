@@ -59,7 +59,7 @@ def _is_small_array(leaf: Any) -> bool:
     return type(leaf).__module__ == "numpy" and hasattr(leaf, "ndim") and leaf.size <= STATE_SIZE
 
 
-def _name(func: Function) -> str:
+def name_of_call(func: Function) -> str:
     """An attribute is read through its descriptor's `__get__`."""
     name = getattr(func, "__name__", "")
     return str(getattr(func.__self__, "__name__", name) if name == "__get__" else name)  # type: ignore[attr-defined]
@@ -137,7 +137,7 @@ class FirstCall(_CallMode):
         self.is_opaque |= is_custom(func) or any(map(is_large_array, leaves))
         args, kwargs = spec.unflatten(leaves)
         constants = {} if func is torch.autograd.grad else constants  # its options depend on the levels
-        self.calls.append(TorchCall(_name(func), torch.is_grad_enabled(), spec, constants, outside))
+        self.calls.append(TorchCall(name_of_call(func), torch.is_grad_enabled(), spec, constants, outside))
         self._random_state.add_from(leaves)
         for tensor in (leaf for leaf in leaves if isinstance(leaf, Tensor)):
             self.dtypes.add(tensor.dtype)
@@ -147,7 +147,7 @@ class FirstCall(_CallMode):
 
 
 def _check_symmetric(func: Function, args: Any, kwargs: Any) -> None:
-    culprit = _GRADIENT_TRICKS.get(_name(func))
+    culprit = _GRADIENT_TRICKS.get(name_of_call(func))
     if func is custom_function_call:
         culprit = f"the custom Function {args[0].__name__}"
     elif kwargs.get("scale_grad_by_freq"):
@@ -169,7 +169,7 @@ class SecondCall(_CallMode):
         self._calls, self._tensors = iter(calls), tensors
 
     def _call(self, func: Function, leaves: list[Any], spec: optree.PyTreeSpec) -> Any:
-        before, seen = next(self._calls, None), (_name(func), torch.is_grad_enabled(), spec)
+        before, seen = next(self._calls, None), (name_of_call(func), torch.is_grad_enabled(), spec)
         if before is None or before[:3] != seen or [*before.outside] != self._outside(leaves):
             refuse_changed(f"it took another path, at {user_site()}")
         for i, value in (before.constants | {i: self._tensors[k] for i, k in before.outside.items()}).items():

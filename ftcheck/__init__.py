@@ -8,6 +8,7 @@ from ftcheck._nn.modules import remat_modules
 from ftcheck._nn.sequential import remat_sequential
 from ftcheck._nn.zero_grad import zero_grad
 from ftcheck._scan.scan import scan
+from ftcheck._transforms.batching.vmap import vmap
 from ftcheck._transforms.custom.from_autograd import from_autograd
 from ftcheck._transforms.custom.linear import LinearSolver
 from ftcheck._transforms.custom.root import custom_root
@@ -17,7 +18,6 @@ from ftcheck._transforms.jacobians import hessian, jacfwd, jacrev
 from ftcheck._transforms.jvp import hvp, jvp
 from ftcheck._transforms.linearize import linearize
 from ftcheck._transforms.remat import checkpoint_name, declare_pure, remat
-from ftcheck._transforms.vmap import vmap
 from ftcheck.errors import RematError
 from ftcheck.policies import (
     OpCall,

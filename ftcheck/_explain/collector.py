@@ -19,7 +19,7 @@ from ftcheck._tape.memory.layout import Layout, copy_view, layout_of
 from ftcheck._tape.regions import Region
 from ftcheck._tape.tape import Node, Value, describe_call, results_of, tick
 from ftcheck._torch.autograd import graph_task_id, top_hooks
-from ftcheck._torch.compiler import never_compile
+from ftcheck._torch.compilers.dynamo import never_compile
 from ftcheck._torch.dispatch import no_torch_function, restore_math_bits
 from ftcheck._torch.ops import aten
 from ftcheck._torch.tensors import dense_tensors, kind_of

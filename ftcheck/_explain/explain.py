@@ -6,7 +6,7 @@ from typing import Any
 
 from ftcheck._explain.collector import Collector
 from ftcheck._explain.report import Report
-from ftcheck._torch.compiler import graph_break
+from ftcheck._torch.compilers.dynamo import graph_break
 from ftcheck._torch.dispatch import below_user_modes
 from ftcheck._torch.profiler import Change, allocations
 from ftcheck._transforms.common import check_callable

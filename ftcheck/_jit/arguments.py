@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ftcheck._jit.signature import atom_key, signature_of
+from ftcheck._guard.signature import atom_key, signature_of
 from ftcheck._torch.functorch import unwrap_dead
 from ftcheck._torch.overrides import default_device
 from ftcheck._util.state import Precision

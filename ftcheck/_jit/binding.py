@@ -10,18 +10,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
+from ftcheck._guard.failures import Warnings
+from ftcheck._guard.guard import Guard
+from ftcheck._guard.signature import Meta
 from ftcheck._jit.arguments import Arguments
 from ftcheck._jit.capture.first import Captured
 from ftcheck._jit.capture.trace import Trace
-from ftcheck._jit.failures import Warnings
 from ftcheck._jit.graph import LOCK, Graph, graph_of
 from ftcheck._jit.nests import Forward, Function, Notes, Transform, Transposed, derived, is_plain_nest
 from ftcheck._jit.randomness import Draws, draws_differ
-from ftcheck._jit.signature import Meta
-from ftcheck._jit.state.guard import Guard
-from ftcheck._jit.state.watch import Watch, current_watch
+from ftcheck._jit.watch import CaptureWatch, current_watch
 from ftcheck._program.program import Results
-from ftcheck._torch import tracing
+from ftcheck._torch.compilers import tracing
 from ftcheck._transforms.remat import InRegion
 from ftcheck.policies import save_nothing
 
@@ -175,7 +175,7 @@ class Call:
 
         def body() -> Results:
             inputs = [trace.new_input(each) for each in metas]
-            watch = Watch(reads, lambda tensor: tensor, trace.generators.add, options)
+            watch = CaptureWatch(reads, lambda tensor: tensor, trace.generators.add, options)
             with watch.following(guard.roots), ExitStack() as exits:
                 return self._function(nest, notes, exits, False)(inputs)
 

@@ -14,14 +14,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ftcheck._guard.failures import RunAsIs, Warnings, warn
+from ftcheck._guard.guard import Guard
+from ftcheck._guard.signature import is_plain, signature_of
 from ftcheck._jit.arguments import Arguments
 from ftcheck._jit.binding import Binding, Derivative
 from ftcheck._jit.capture.first import Captured, FirstCapture
-from ftcheck._jit.failures import RunAsIs, Warnings, warn
 from ftcheck._jit.graph import LOCK
-from ftcheck._jit.signature import is_plain, signature_of
-from ftcheck._jit.state.guard import Guard
-from ftcheck._jit.state.watch import Options, current_watch
+from ftcheck._jit.watch import Options, current_watch
 from ftcheck._tape.scopes import name_of
 from ftcheck._torch.dispatch import is_tracing
 from ftcheck._torch.functorch import current_level

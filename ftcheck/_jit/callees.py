@@ -10,9 +10,9 @@ from torch import Tensor
 from ftcheck._jit.passes.nodes import newest
 from ftcheck._tape.ops.opclass import declare_pure
 from ftcheck._tape.scopes import current_region
+from ftcheck._torch.compilers.tracing import graph_being_traced
 from ftcheck._torch.dispatch import is_tracing
 from ftcheck._torch.ops import Op
-from ftcheck._torch.tracing import graph_being_traced
 from ftcheck._util.refuse import REFUSE_IF
 
 

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from ftcheck._guard.signature import meta_of
+from ftcheck._guard.watch import traced_by
 from ftcheck._jit.callees import CALL, DRAW, by_digest, call_as_an_op
 from ftcheck._jit.passes import nodes
 from ftcheck._jit.passes.draws import isolate_draws
@@ -17,12 +19,12 @@ from ftcheck._jit.passes.fuse import fuse
 from ftcheck._jit.passes.layouts import inputs_read_by_offset, laid_out, pin_layouts
 from ftcheck._jit.passes.products import rewrite_products
 from ftcheck._jit.passes.values import Values
-from ftcheck._jit.signature import meta_of
-from ftcheck._jit.state.watch import Options, current_watch, traced_by
+from ftcheck._jit.watch import Options, current_watch
 from ftcheck._plan import evict
 from ftcheck._program.program import Results
 from ftcheck._tape import scopes
-from ftcheck._torch import ops, tracing
+from ftcheck._torch import ops
+from ftcheck._torch.compilers import tracing
 from ftcheck._torch.dispatch import is_tracing, without_transforms
 from ftcheck._torch.tensors import with_counter
 from ftcheck.errors import RematError

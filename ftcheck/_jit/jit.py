@@ -8,24 +8,25 @@ from typing import Any, Literal, ParamSpec, TypeVar, overload
 import torch
 from torch import Tensor, nn
 
+from ftcheck._guard.failures import RunAsIs
+from ftcheck._guard.signature import is_plain, overlap
+from ftcheck._guard.watch import traced_by
 from ftcheck._jit.arguments import Arguments
 from ftcheck._jit.binding import Binding, Call
 from ftcheck._jit.cache import Cache, may_be_differentiated
 from ftcheck._jit.capture.edges import is_entangled
 from ftcheck._jit.capture.first import Captured
-from ftcheck._jit.failures import RunAsIs
 from ftcheck._jit.graph import BACKENDS
 from ftcheck._jit.observer import GraphObserver, GraphRun
 from ftcheck._jit.passes.fit import Budget
-from ftcheck._jit.signature import is_plain, overlap
 from ftcheck._jit.staged import Staged
-from ftcheck._jit.state.watch import Options, current_watch, traced_by
+from ftcheck._jit.watch import Options, current_watch
 from ftcheck._program.call import call
 from ftcheck._program.writes import watch_inputs
 from ftcheck._tape.scopes import name_of
 from ftcheck._torch import functorch
 from ftcheck._torch.autograd import in_dual_level
-from ftcheck._torch.compiler import graph_break
+from ftcheck._torch.compilers.dynamo import graph_break
 from ftcheck._torch.dispatch import innermost_mode, is_tracing, no_torch_function
 from ftcheck._torch.overrides import function_modes
 from ftcheck._transforms.common import check_callable, wraps

@@ -18,8 +18,8 @@ from ftcheck._program.program import Batch, Mask, Results, Reverse, merged
 from ftcheck._rules.routing import exact_layers
 from ftcheck._torch import functorch
 from ftcheck._transforms import levels
+from ftcheck._transforms.batching.vmap import vmap
 from ftcheck._transforms.common import Differentiated
-from ftcheck._transforms.vmap import vmap
 from ftcheck._util.state import Precision
 
 Function = Callable[[Sequence[Tensor]], Results]

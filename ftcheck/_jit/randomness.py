@@ -1,8 +1,5 @@
 """Random numbers: what a capture may do with generators, and how a derivative draws the forward's again."""
 
-import pickle
-import random
-import sys
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -10,31 +7,17 @@ from typing import Any
 import torch
 from torch import Generator, Tensor
 
-from ftcheck._jit.failures import Uncapturable
+from ftcheck._guard.failures import Uncapturable
+from ftcheck._guard.generators import PythonGenerators
 from ftcheck._tape.ops import rng
 from ftcheck._tape.ops.opclass import classify
 from ftcheck._tape.tape import tick
-from ftcheck._torch.tracing import generator_id, outside_everything
+from ftcheck._torch.compilers.tracing import generator_id, outside_everything
 from ftcheck._util.sites import user_site
 from ftcheck._util.state import RandomState, default_generator
 from ftcheck.errors import RematError
 
 _MARK = 0x5EED << 32  # far from any seed that a user would type
-
-
-def _state_of(generator: Any) -> Any:
-    if hasattr(generator, "getstate"):
-        return generator.getstate()
-    if hasattr(generator, "get_state"):
-        return generator.get_state()
-    return getattr(getattr(generator, "bit_generator", generator), "state", None)
-
-
-def _set_state(generator: Any, state: Any) -> None:
-    if setter := getattr(generator, "setstate", None) or getattr(generator, "set_state", None):
-        setter(state)
-    else:
-        getattr(generator, "bit_generator", generator).state = state
 
 
 class GeneratorChecks:
@@ -45,7 +28,7 @@ class GeneratorChecks:
 
     def __init__(self, devices: Iterable[torch.device]) -> None:
         self._marked: dict[int, tuple[Generator, Generator, int]] = {}  # with its state before, and its seed
-        self._others: list[tuple[Any, bytes]] = []  # of Python and numpy
+        self._others = PythonGenerators()
         self._devices = {torch.device("cpu"), *devices}
 
     def add_device(self, device: torch.device) -> None:
@@ -54,7 +37,7 @@ class GeneratorChecks:
 
     def add(self, generator: Any) -> None:
         if not isinstance(generator, Generator):
-            self._others.append((generator, pickle.dumps(_state_of(generator))))
+            self._others.add(generator)
         elif generator_id(generator) not in self._marked:
             self._mark(generator, generator.clone_state())
 
@@ -82,18 +65,13 @@ class GeneratorChecks:
         """Afterwards, every generator is as it was before."""
         for device in self._devices:
             self.add_device(device)
-        for module in (random, sys.modules.get("numpy.random")):
-            if module is not None:
-                self.add(module)
         try:
             yield
             self._check_seeds()
         finally:
             for generator, before, _ in self._marked.values():
                 generator.set_state(before.get_state())
-            moved = [(each, state) for each, state in self._others if pickle.dumps(_state_of(each)) != state]
-            for generator, state in reversed(moved):
-                _set_state(generator, pickle.loads(state))
+            moved = self._others.rewind()
         if moved:
             cause = "fn draws from Python's or numpy's generator, and a graph would repeat those numbers"
             raise Uncapturable(cause, "Draw them with torch, or pass them in as tensors.")

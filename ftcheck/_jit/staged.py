@@ -13,12 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ftcheck._guard.failures import RunAsIs
+from ftcheck._guard.signature import is_plain, meta_of
 from ftcheck._jit.binding import Call, Derivative, Traced
-from ftcheck._jit.failures import RunAsIs
 from ftcheck._jit.nests import Batched, Forward, Notes, Tangent, Transform, Transposed, is_plain_nest, name_of
 from ftcheck._jit.observer import GraphObserver, GraphRun
 from ftcheck._jit.passes.partition import partition
-from ftcheck._jit.signature import is_plain, meta_of
 from ftcheck._program.program import Batch, Mask, Program, Results, Reverse
 from ftcheck._torch.dispatch import innermost_mode, is_tracing, without_transforms
 from ftcheck._torch.tensors import is_zero_tensor

@@ -28,7 +28,7 @@ from ftcheck._torch.autograd import (
     in_dual_level,
     set_forward_grad_enabled,
 )
-from ftcheck._torch.compiler import never_compile
+from ftcheck._torch.compilers.dynamo import never_compile
 from ftcheck._torch.dispatch import no_torch_function
 from ftcheck._torch.functorch import Level, SingleLevelFunction, single_level_functions
 from ftcheck._torch.messages import MODIFIED_IN_PLACE

@@ -40,6 +40,8 @@ class StopsTangents(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if torch.compiler.is_dynamo_compiling():  # the graph's calls come here again when it runs
+            return func(*args, **kwargs)
         if not (kwargs["create_graph"] if func is torch.autograd.grad else torch.is_grad_enabled()):
             return self.without_tangents(func, args, kwargs)
         if functorch.current_level() > self.level and functorch.started_under_no_grad(self.level):

@@ -55,5 +55,5 @@ def alike(op: Function, /, *args: Any, **kwargs: Any) -> Any:
     if all(vmaps(each) == vmaps(floats[0]) for each in floats):
         return op(*args, **kwargs)
     zero: Any = sum(each.new_zeros((), dtype=torch.int8) for each in floats)
-    args, kwargs = optree.tree_map(lambda each: each + zero.to(each) if is_float(each) else each, arguments)
-    return op(*args, **kwargs)
+    arguments = optree.tree_map(lambda each: each + zero.to(each) if is_float(each) else each, arguments)
+    return op(*arguments[0], **arguments[1])

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ftcheck._torch import functorch, script
+from ftcheck._torch import functorch
+from ftcheck._torch.compilers import script
 from ftcheck._torch.dispatch import Mode, below_user_modes, no_torch_function, restore_math_bits
 from ftcheck._torch.overrides import is_watching
 from ftcheck._util.sites import user_site
@@ -51,7 +51,7 @@ def exact_scripts(routing: TorchFunctionMode, is_outermost: bool) -> Iterator[No
         _has_suspects[each] = script.calls_any(each, _SUSPECTS)
     is_deep = functorch.derivative_count() > 2 or bool(functorch.jvp_levels())
     unrouted = _Unrouted(routing) if is_deep and any(map(_has_suspects.get, scripts)) else None
-    with torch.jit.optimized_execution(False), below_user_modes(unrouted) if unrouted else nullcontext():
+    with script.optimized_execution(False), below_user_modes(unrouted) if unrouted else nullcontext():
         yield
     if unrouted and unrouted.culprit:
         raise RematError(

@@ -204,8 +204,8 @@ _OPS: dict[Function, Layer] = {
     **_named("eigh eigvalsh prod vander", _BY_REVERSE),
     **_named(overrides.safe_softmax.__name__, _BY_REVERSE),
     # Theirs write in place, and raise when they are differentiated.
-    **dict.fromkeys([*spellings("std"), *spellings("std_mean"), F.hinge_embedding_loss], _BY_REVERSE),
-    **_named("aminmax copysign dist", _BY_REVERSE),
+    **_named("std std_mean aminmax copysign dist", _BY_REVERSE),
+    F.hinge_embedding_loss: _BY_REVERSE,
     F.binary_cross_entropy_with_logits: _BY_REVERSE,
     # Their forward formulas are wrong or missing.
     **_named(
@@ -213,7 +213,8 @@ _OPS: dict[Function, Layer] = {
         Layer(None, Trust.REVERSE_ONLY),
     ),
     **_named("lu_solve", Layer(None, Trust.REVERSE_ONLY, calls_lu_solve=True)),
-    **dict.fromkeys([torch.cholesky, Tensor.cholesky], Layer(None, Trust.REVERSE_ONLY)),
+    torch.cholesky: Layer(None, Trust.REVERSE_ONLY),
+    Tensor.cholesky: Layer(None, Trust.REVERSE_ONLY),
     # Their second derivatives are NaN or wrong at some points.
     **_named("nuclear_norm", _anchored(linalg.nuclear_norm, torch.nuclear_norm)),
     **_named("cumprod", _anchored(scans.cumprod, torch.cumprod)),
@@ -242,6 +243,7 @@ _OPS: dict[Function, Layer] = {
     **_named("select_scatter", Layer(scatters.select_scatter, Trust.NONE)),
     **_named("as_strided_scatter", Layer(scatters.as_strided_scatter, Trust.NONE)),
     **_named("tensor_split", Layer(scatters.tensor_split, Trust.NONE, lambda _: True)),
+    **_named("masked_select", Layer(scatters.masked_select, Trust.NONE, lambda _: True)),
     **_named("to_dense", Layer(scatters.to_dense, Trust.NONE, lambda _: True)),
 }
 LAYERS = _LAYERS | _OPS
@@ -307,7 +309,7 @@ IN_PLACE = {
 }
 
 # Under vmap, each of these is called through a function of mapped.py, whatever else its row does.
-MAPPED = {
+MAPPED: dict[Function, Function] = {
     **dict.fromkeys(spellings("lu_solve"), mapped.lu_solve),
     **dict.fromkeys([F.mse_loss, F.huber_loss, F.smooth_l1_loss], mapped.alike),
 }

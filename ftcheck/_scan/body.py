@@ -13,13 +13,13 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from ftcheck._guard.failures import RunAsIs
+from ftcheck._guard.signature import Meta, meta_of
 from ftcheck._jit.binding import Binding, Call, Traced
-from ftcheck._jit.failures import RunAsIs
 from ftcheck._jit.graph import Graph
 from ftcheck._jit.nests import Transform, Transposed
 from ftcheck._jit.passes import nodes
 from ftcheck._jit.passes.partition import partition
-from ftcheck._jit.signature import Meta, meta_of
 from ftcheck._jit.staged import Staged
 from ftcheck._program.call import call
 from ftcheck._torch import functorch, ops

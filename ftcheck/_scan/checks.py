@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from ftcheck._guard.failures import RunAsIs
+from ftcheck._guard.signature import atom_key, meta_of, overlap
 from ftcheck._jit.callees import DRAW
 from ftcheck._jit.capture.edges import is_entangled
-from ftcheck._jit.failures import RunAsIs
 from ftcheck._jit.passes import nodes
-from ftcheck._jit.signature import atom_key, meta_of, overlap
 from ftcheck._scan.body import Body
 from ftcheck._scan.op import is_recorded
 from ftcheck._torch import functorch

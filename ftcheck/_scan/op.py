@@ -9,19 +9,19 @@ from itertools import compress
 import torch
 from torch import Tensor
 
+from ftcheck._guard.signature import Meta
 from ftcheck._jit.callees import by_digest, call_as_an_op
 from ftcheck._jit.graph import LOCK, Graph
 from ftcheck._jit.nests import Batched, Forward, Tangent, Transform, Transposed
 from ftcheck._jit.passes.layouts import laid_out
 from ftcheck._jit.passes.nodes import is_view, tensors_of
-from ftcheck._jit.signature import Meta
 from ftcheck._plan.binomial import repeats
 from ftcheck._program.program import Results
 from ftcheck._scan import flow
 from ftcheck._scan.body import Body
 from ftcheck._scan.span import Span
 from ftcheck._tape.scopes import current_region
-from ftcheck._torch import tracing
+from ftcheck._torch.compilers import tracing
 from ftcheck._torch.dispatch import is_tracing, without_transforms
 
 
@@ -36,7 +36,8 @@ def carries_held(length: int, checkpoints: int, order: int) -> int:
 def _shared_gradient_bytes(body: Body, nest: Sequence[Transform]) -> int:
     masks = [each.mask for each in nest if isinstance(each, Transposed)]
     shared = range(body.carried + body.scanned, body.count)
-    return sum(body.operand_metas[at].nbytes for at in shared if any(mask[at] for mask in masks))
+    metas = [body.operand_metas[at] for at in shared if any(mask[at] for mask in masks)]
+    return sum(math.prod(each.shape) * max(each.dtype.itemsize, 4) for each in metas)  # added up in float32
 
 
 def memory_of(

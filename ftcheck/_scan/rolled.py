@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, UntypedStorage
 
+from ftcheck._guard.signature import Meta
 from ftcheck._jit.nests import Batched, Forward, Notes, Tangent, Transform, Transposed, derived, is_plain_nest
 from ftcheck._jit.randomness import draws_differ
-from ftcheck._jit.signature import Meta
 from ftcheck._plan.binomial import fewest_checkpoints
 from ftcheck._program.call import call
 from ftcheck._program.program import Batch, Mask, Program, Results, Reverse
@@ -28,9 +28,10 @@ from ftcheck._scan.op import LoopOp, is_recorded, memory_of, result_metas
 from ftcheck._scan.span import Span
 from ftcheck._scan.sweeps import Checkpoint, Sweeps
 from ftcheck._torch import functorch
-from ftcheck._torch.autograd import hooks_removed
+from ftcheck._torch.autograd import hooks_removed, next_sequence_number
+from ftcheck._torch.compilers.tracing import outside_everything
 from ftcheck._torch.dispatch import without_transforms
-from ftcheck._torch.tracing import outside_everything
+from ftcheck._transforms.rounding import HALF, widen_sums
 
 _DEEPEST = 8  # each level of the recursion holds a cotangent, so fewer checkpoints would save nothing
 _WIDEST = 64  # the parts of a row that has no backward pass
@@ -53,7 +54,7 @@ def loop(body: Body, span: Span, inputs: Sequence[Tensor]) -> list[Tensor]:
 def _row(body: Body, span: Span, inputs: Sequence[Tensor]) -> list[Tensor]:
     carry, xs, shared = body.split(inputs)
     parts = span._replace(checkpoints=max(span.checkpoints, fewest_checkpoints(span.length, _DEEPEST))).split()
-    ys = []
+    ys, start = [], next_sequence_number()
     for part, its_xs in zip(parts, span.split_xs(xs, parts), strict=True):
         if part.length > 1:
             outputs: Any = call(_Rolled(_Loop(body, part), is_in_a_row=True), [*carry, *its_xs, *shared])
@@ -64,7 +65,10 @@ def _row(body: Body, span: Span, inputs: Sequence[Tensor]) -> list[Tensor]:
             part.report(0)
             part.progress.follow(part.start, outputs)
         carry = outputs[: body.carried]
-    return [*carry, *map(torch.cat, zip(*(ys[::-1] if span.reverse else ys), strict=True))]
+    results = [*carry, *map(torch.cat, zip(*(ys[::-1] if span.reverse else ys), strict=True))]
+    if any(each.dtype in HALF for each in shared):
+        widen_sums(results, start, len(parts))
+    return results
 
 
 class _Loop(NamedTuple):

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ftcheck._guard.failures import RunAsIs
+from ftcheck._guard.signature import Meta, is_plain, meta_of
+from ftcheck._guard.watch import traced_by
 from ftcheck._jit.arguments import Arguments
 from ftcheck._jit.cache import Cache
-from ftcheck._jit.failures import RunAsIs
 from ftcheck._jit.jit import check_derivable, must_see_each_op, split_jit, to_save
-from ftcheck._jit.signature import Meta, is_plain, meta_of
-from ftcheck._jit.state.watch import Options, current_watch, traced_by
+from ftcheck._jit.watch import Options, current_watch
 from ftcheck._program.program import Mask
 from ftcheck._program.writes import watch_inputs
 from ftcheck._scan import checks, structure

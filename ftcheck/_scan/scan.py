@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from ftcheck._jit.state.watch import current_watch
+from ftcheck._jit.watch import current_watch
 from ftcheck._plan.binomial import fewest_checkpoints
 from ftcheck._scan import structure
 from ftcheck._scan.op import carries_held
@@ -13,7 +13,7 @@ from ftcheck._scan.roller import Roller
 from ftcheck._scan.span import Span
 from ftcheck._scan.unrolled import unrolled
 from ftcheck._torch import functorch
-from ftcheck._torch.compiler import graph_break
+from ftcheck._torch.compilers.dynamo import graph_break
 from ftcheck._transforms.common import check_callable, is_int
 from ftcheck._util.trees import Flat
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ftcheck._torch.tracing import NEEDS_DATA, fake_tensors
+from ftcheck._torch.compilers.tracing import NEEDS_DATA, fake_tensors
 from ftcheck._transforms.common import is_array, is_collection
 from ftcheck._util.objects import is_record
 from ftcheck._util.trees import Flat

@@ -15,6 +15,7 @@ from ftcheck._jit.randomness import draws_differ
 from ftcheck._jit.staged import packed
 from ftcheck._plan.binomial import first_segment
 from ftcheck._program.program import Mask, Results
+from ftcheck._rules.forms.precision import wide
 from ftcheck._scan import flow
 from ftcheck._scan.body import Body
 from ftcheck._scan.pullbacks import Pullback, add_at, pullbacks
@@ -117,6 +118,9 @@ class Sweeps:
             del carry, residuals, flowing, gradients
         if end is not None and end.random is not None:
             end.random.rewind()
+        totals = [
+            x if x is None else x.to(meta.dtype) for x, meta in zip(totals, body.operand_metas, strict=True)
+        ]
         return list(compress([*of_carry, *totals[body.carried :]], self._first.mask))
 
     def _pullbacks(self, transposed: Transposed) -> dict[Mask, Pullback] | None:
@@ -191,7 +195,7 @@ class Sweeps:
                     totals[at] = torch.zeros_like(self._xs[at - carried])
                 totals[at][self._span.index_of(step)] = gradient
             else:
-                totals[at] = gradient.clone() if totals[at] is None else totals[at].add_(gradient)
+                totals[at] = wide(gradient.clone()) if totals[at] is None else totals[at].add_(gradient)
 
 
 def _at_offset_zero(tensor: Tensor) -> Tensor:

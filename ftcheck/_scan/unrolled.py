@@ -4,7 +4,9 @@ from typing import Any
 
 from ftcheck._scan import structure
 from ftcheck._scan.span import Span
+from ftcheck._torch.autograd import next_sequence_number
 from ftcheck._transforms.remat import rematerialize
+from ftcheck._transforms.rounding import widen_sums
 from ftcheck._util.trees import Flat
 from ftcheck.policies import save_nothing
 
@@ -33,6 +35,9 @@ class _Loop:
 
 
 def unrolled(step: structure.Step, init: Any, xs: Flat, span: Span) -> tuple[Any, Any]:
+    start = next_sequence_number()
     loop = _Loop(step, init, xs, span)
     loop.sweep(span)
-    return loop.carry, structure.stack(loop.ys, span.reverse)
+    results = loop.carry, structure.stack(loop.ys, span.reverse)
+    widen_sums(results, start, span.length)
+    return results

@@ -20,7 +20,7 @@ from ftcheck._tape.tape import Ref
 from ftcheck._tape.tasks import Task, current_task
 from ftcheck._tape.wrappers import Load, save_wrapped
 from ftcheck._torch.autograd import Hooks, graph_task_id, in_custom_backward, with_attributes
-from ftcheck._torch.compiler import never_compile
+from ftcheck._torch.compilers.dynamo import never_compile
 from ftcheck._torch.dispatch import (
     Bare,
     WithoutModes,

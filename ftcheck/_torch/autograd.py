@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ftcheck._torch import optional, private
-from ftcheck._torch.compiler import never_compile
+from ftcheck._torch.compilers.dynamo import never_compile
 from ftcheck._torch.dispatch import Context, WithoutModes, no_modes, without_transforms
 from ftcheck._torch.nodes import sequence_number
 
@@ -22,7 +22,7 @@ _pop = private("torch._C:_autograd._pop_saved_tensors_default_hooks")
 _allow = private("torch._C:_autograd._saved_tensors_hooks_enable")
 _ban = private("torch._C:_autograd._saved_tensors_hooks_disable")
 _ban_message = private("torch._C:_autograd._saved_tensors_hooks_get_disabled_error_message")
-_current_node = private("torch._C:_current_autograd_node")
+running_node: Callable[[], Any] = private("torch._C:_current_autograd_node")
 _will_execute = private("torch._C:_will_engine_execute_node")
 _keeps_graph = private("torch._C:_autograd._get_current_graph_task_keep_graph")
 _engine = private("torch.autograd:Variable._execution_engine")
@@ -88,7 +88,7 @@ def hooks_removed() -> Iterator[list[Hooks]]:
 
 def running_sequence_number() -> int:
     """The sequence number of the autograd node that this thread is running, or -1."""
-    node = _current_node()
+    node = running_node()
     return -1 if node is None else sequence_number(node)
 
 
@@ -187,7 +187,7 @@ def save_edge(tensor: Tensor) -> Callable[[Tensor], Tensor]:
 
 def in_custom_backward() -> bool:
     """That of a user's Function."""
-    cls = custom_function_of(_current_node())
+    cls = custom_function_of(running_node())
     return cls is not None and cls.__module__.partition(".")[0] not in ("torch", "ftcheck")
 
 

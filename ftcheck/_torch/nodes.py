@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
@@ -35,6 +36,11 @@ def cotangent_bytes(node: Any, position: int) -> int:
     """The size of the cotangent that an autograd node expects at `position`."""
     expected = node._input_metadata[position]
     return 0 if expected.is_nested_tensor else int(math.prod(expected.shape) * expected.dtype.itemsize)
+
+
+def cotangent_dtype(node: Any, position: int) -> torch.dtype:
+    dtype: torch.dtype = node._input_metadata[position].dtype
+    return dtype
 
 
 def temporaries(node: Any) -> int:
@@ -118,7 +124,8 @@ def _saved_names(cls: type) -> list[str]:
 
 def saved_by(node: Any) -> list[Tensor]:
     """The tensors that it has saved, but for those in the hands of hooks. Nothing is unpacked."""
-    fields = (getattr(node, name) for name in _saved_names(type(node)))
+    cls: type = type(node)
+    fields = (getattr(node, name) for name in _saved_names(cls))
     saved = (each for field in fields for each in (field if type(field) is tuple else (field,)))
     return [
         each.data for each in saved if each is not None and each.unpack_hook is None and each.data is not None

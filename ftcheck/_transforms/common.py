@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ftcheck._torch import functorch
-from ftcheck._torch.compiler import graph_break
+from ftcheck._torch.compilers.dynamo import graph_break
 from ftcheck._util.trees import Flat, is_inexact
 
 F = TypeVar("F", bound=Callable[..., Any])

@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 from torch import UntypedStorage
 
+from ftcheck._guard.repeats import Refuse
 from ftcheck._tape.ops import rng
 from ftcheck._tape.ops.opclass import classify, targets_of
 from ftcheck._torch import ops
@@ -13,8 +14,6 @@ from ftcheck._torch.dispatch import Mode, no_torch_function, restore_math_bits
 from ftcheck._torch.ops import aten
 from ftcheck._torch.tensors import dense_tensors
 from ftcheck._util.sites import Site, user_site
-
-Refuse = Callable[[str, str], NoReturn]  # from what the function does, and what to do about it
 
 
 def refuse_draw(refuse: Refuse) -> NoReturn:

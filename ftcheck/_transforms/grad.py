@@ -8,7 +8,7 @@ from typing import Any, Literal, ParamSpec, get_args
 from torch import Tensor
 
 from ftcheck._torch import functorch
-from ftcheck._torch.compiler import graph_break
+from ftcheck._torch.compilers.dynamo import graph_break
 from ftcheck._transforms.common import (
     Argnums,
     Differentiated,

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ftcheck._torch import functorch
+from ftcheck._transforms.batching.vmap import Randomness, check_randomness, vmap
 from ftcheck._transforms.common import (
     Argnums,
     Differentiated,
@@ -19,7 +20,6 @@ from ftcheck._transforms.common import (
 )
 from ftcheck._transforms.grad import check_differentiable
 from ftcheck._transforms.levels import Call, Forward, Reverse
-from ftcheck._transforms.vmap import Randomness, check_randomness, vmap
 from ftcheck._util.trees import Flat
 
 P = ParamSpec("P")

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ftcheck._torch.compiler import graph_break
+from ftcheck._torch.compilers.dynamo import graph_break
 from ftcheck._transforms.common import Differentiated, check_callable, derivative_leaves, matching_tensors
 from ftcheck._transforms.levels import Call, Forward, reverse_gradient
 from ftcheck._util.trees import Flat

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ftcheck._torch.compiler import graph_break
+from ftcheck._torch.compilers.dynamo import graph_break
 from ftcheck._transforms.common import Differentiated, check_callable, derivative_leaves, matching_tensors
 from ftcheck._transforms.custom.graphs import check_linear, opaque_backwards, refuse_opaque
 from ftcheck._transforms.custom.rules import is_linearizing

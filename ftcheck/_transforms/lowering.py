@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
-from ftcheck._torch.compiler import transforms_are_active
+from ftcheck._torch.compilers.dynamo import transforms_are_active
 from ftcheck.policies import Always, Both, Either, Matmuls, MinCut, Not, OpCall, Ops, Policy
 
 

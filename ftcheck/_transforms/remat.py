@@ -11,7 +11,7 @@ from torch import nn
 from ftcheck._tape import scopes
 from ftcheck._tape.ops import opclass
 from ftcheck._torch import ops
-from ftcheck._torch.compiler import graph_break
+from ftcheck._torch.compilers.dynamo import graph_break
 from ftcheck._transforms.common import check_callable
 from ftcheck._transforms.lowering import NotCompiled, can_lower, lowered
 from ftcheck._transforms.refusals import explaining_refusals

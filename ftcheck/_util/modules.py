@@ -13,7 +13,7 @@ from typing import Any
 
 from torch import nn
 
-from ftcheck._torch.tracing import MODULE_TABLES
+from ftcheck._torch.compilers.tracing import MODULE_TABLES
 
 # Stands in for `forward(*args, **kwargs)`, where `args` starts with the module. It must hash and pickle.
 Caller = Any

@@ -35,8 +35,9 @@ def tensors_in(value: object) -> Iterator[Tensor]:
         if isinstance(each, Tensor):
             yield each
             continue
-        is_table = isinstance(each, dict) or (isinstance(each, Mapping) and not is_only_attributes(each))
-        items = each.values() if is_table else each if isinstance(each, _CONTAINERS) else ()
+        items: Any = each if isinstance(each, _CONTAINERS) else ()
+        if isinstance(each, dict) or (isinstance(each, Mapping) and not is_only_attributes(each)):
+            items = each.values()
         stack += [item for item in (*items, *attributes_of(each).values()) if not isinstance(item, _ATOMS)]
 
 

@@ -8,7 +8,7 @@ from functools import cache, lru_cache
 from types import FrameType
 from typing import NamedTuple
 
-from ftcheck._torch.compiler import INDUCTOR_MODULES
+from ftcheck._torch.compilers.dynamo import INDUCTOR_MODULES
 
 
 class Site(NamedTuple):

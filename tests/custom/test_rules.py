@@ -220,7 +220,7 @@ NESTS_OF_RULES = [
         lambda x, t: t * t,
         lambda x, t: t.abs(),
         lambda x, t: (x * t).clamp(-100, 100),
-        lambda x, t: t.clone().relu_(),
+        lambda x, t: t.tanh(),
         lambda x, t: t / t.norm(),
         lambda x, t: t + x * t.detach(),
         lambda x, t: ft.jit(torch.sin)(t),

@@ -15,7 +15,7 @@ from ftcheck._jit.passes.partition import partition
 from ftcheck._jit.passes.products import rewrite_products
 from ftcheck._jit.passes.simplify import simplify
 from ftcheck._jit.passes.zeros import fold_zeros
-from ftcheck._jit.state.watch import Options
+from ftcheck._jit.watch import Options
 
 aten = torch.ops.aten
 X = torch.arange(6.0).view(2, 3)

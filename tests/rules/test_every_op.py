@@ -47,6 +47,8 @@ REFUSALS = {
     "linalg.lu_solve": "bdim < tensor.dim()",
     "lu_solve": "bdim < tensor.dim()",
     "native_layer_norm": "Expected a proper Tensor",
+    "nn.functional.alpha_dropout": "ZeroTensors are immutable",
+    "nn.functional.feature_alpha_dropout": "ZeroTensors are immutable",
     "nn.functional.conv_transpose1d": "output_padding is not supported",
     "nn.functional.conv_transpose2d": "output_padding is not supported",
     "nn.functional.conv_transpose3d": "output_padding is not supported",

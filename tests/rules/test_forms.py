@@ -184,6 +184,26 @@ def test_a_hessian_vector_product_solves_no_more_often_than_in_torch():
     assert 0 < ours <= op_count(lambda: torch.func.jvp(torch.func.grad(loss), (a,), (a,)), "_linalg_solve_ex")
 
 
+def derivative(fn, order):
+    return derivative(ft.grad(fn), order - 1) if order else fn
+
+
+def test_a_fifth_derivative_of_a_determinant_of_rank_zero(float64):
+    a = square(5)
+    assert_equal(derivative(lambda t: (t * a).det(), 5)(torch.zeros(())), 120 * a.det(), 1e-12)
+
+
+@pytest.mark.slow
+def test_a_seventh_derivative_of_the_nuclear_norm(float64):
+    """For a row it is the 2-norm."""
+    row = lambda t: torch.stack([t + 1, 2 * t + 0.5])[None]
+    nuclear, plain = (
+        (lambda t: torch.linalg.matrix_norm(row(t), "nuc")),
+        (lambda t: row(t).square().sum().sqrt()),
+    )
+    assert_equal(*(derivative(each, 7)(torch.zeros(())) for each in (nuclear, plain)), 1e-10)
+
+
 def test_a_large_determinant_stays_in_range(device):
     q = torch.linalg.qr(torch.randn(100, 100))[0]
     assert_equal(ft.value_and_grad(torch.det)(q), (q.det(), q.det() * q), 1e-3)
@@ -326,6 +346,7 @@ MAPPED = {
     "eigvals": lambda: (lambda a: torch.linalg.eigvals(a).abs().sum(), square()),
     "lu_solve": lambda: (lambda a, b: torch.linalg.lu_solve(*torch.linalg.lu_factor(a), b), square(), square()),
     "prelu": lambda: (F.prelu, torch.randn(3, 3), torch.tensor([0.2])),
+    "masked_select": lambda: (lambda x: x.masked_select(torch.arange(3) != 1), torch.tensor(0.5)),
     "roll": lambda: (lambda x: x.roll(1), torch.tensor(0.5)),
     "index_fill": lambda: (lambda x, y: x.index_fill(0, torch.tensor([1]), y), ramp(3), torch.tensor(0.5)),
     "mse_loss": lambda: (F.mse_loss, ramp(3), torch.randn(3)),

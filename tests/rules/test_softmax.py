@@ -92,6 +92,16 @@ def test_a_compiled_function_stays_in_one_graph():
     assert_equal(ft.hvp(torch.compile(loss, backend="eager", fullgraph=True), x, v), ft.hvp(loss, x, v), 1e-12)
 
 
+def test_a_compiled_function_stops_at_no_grad_too():
+    def loss(x):
+        with torch.no_grad():
+            target = x.cos()
+        return (x - target).square().sum()
+
+    x, v = torch.randn(2, 3)
+    assert_equal(ft.hvp(torch.compile(loss, backend="eager", fullgraph=True), x, v), 2 * v)
+
+
 def test_a_policy_sees_the_same_op_in_forward_mode():
     x, v = torch.randn(2, 3)
     seen = set()

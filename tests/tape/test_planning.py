@@ -16,7 +16,7 @@ from torch import nn
 import ftcheck as ft
 
 aten = torch.ops.aten
-ROWS = 256
+ROWS = 512  # a smaller input would be copied
 
 
 @st.composite

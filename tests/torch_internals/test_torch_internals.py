@@ -10,16 +10,18 @@ import weakref
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.autograd.graph import disable_saved_tensors_hooks, saved_tensors_hooks
+from torch.distributed.tensor import DTensor, init_device_mesh
 from torch.overrides import TorchFunctionMode
 
 from ftcheck._torch import (
     autograd,
     backends,
-    compiler,
     dispatch,
+    distributed,
     functorch,
     messages,
     nodes,
@@ -28,8 +30,8 @@ from ftcheck._torch import (
     profiler,
     pytree,
     tensors,
-    tracing,
 )
+from ftcheck._torch.compilers import dynamo, script, tracing
 
 aten = torch.ops.aten
 
@@ -156,7 +158,17 @@ def escaped(x):
     leaked[0].sin()
 
 
+def dual_dtensor(x):
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        shared = DTensor.from_local(x, init_device_mesh("cpu", (1,)))
+        torch.func.jvp(torch.sin, (shared,), (shared,))
+    finally:
+        dist.destroy_process_group()
+
+
 FAILURES = {
+    "NO_TANGENT_FOR_A_DTENSOR": dual_dtensor,
     "ARMED_IN_A_LOOP": armed_in_a_loop,
     "HOOKS_REFUSED": beside_hooks,
     "NO_SETUP_CONTEXT": torch.func.grad(OldStyle.apply),
@@ -354,7 +366,7 @@ def test_a_switch_moves_one_of_torchs_flags_and_back(switch):
 
 def test_dynamo_stays_out():
     probe = lambda: torch.compiler.is_compiling()
-    hidden = compiler.graph_break(probe)
+    hidden = dynamo.graph_break(probe)
     assert torch.compile(lambda x: (x + 1, probe(), hidden()), backend="eager")(torch.ones(1))[1:] == (
         True,
         False,
@@ -485,9 +497,10 @@ def test_a_node_names_its_custom_function():
 
 def test_hooks_are_seen_after_their_tensor_is_gone():
     y = torch.ones(1, requires_grad=True) * 2
-    is_observed = autograd.observers_of(y)
-    assert not is_observed() and not autograd.hooks_of(y)
+    is_observed = autograd.observers_of(y, but=y.register_hook(id).id)
+    assert not is_observed() and len(autograd.hooks_of(y)) == 1
     y.register_hook(torch.neg)
+    z = y * 2  # noqa: F841
     del y
     assert is_observed()
 
@@ -594,3 +607,75 @@ def test_attention_takes_the_kernel_that_torch_names(shape, dropout_p):
     x = torch.ones(shape, requires_grad=True)
     args = x, x, x, torch.zeros(3, 3), dropout_p, False
     assert backends.picks_flash(*args) == ("Flash" in F.scaled_dot_product_attention(*args).grad_fn.name())
+
+
+def test_the_engine_says_which_nodes_it_will_run():
+    x, y, seen = torch.ones((), requires_grad=True), torch.ones((), requires_grad=True), []
+    product = x.sin() * y.sin()
+    below = [node for node, _ in product.grad_fn.next_functions]
+    asked = [*below, nodes.edge_of(x)[0], None]
+    product.register_hook(lambda _: seen.extend(map(autograd.will_run, asked)))
+    torch.autograd.grad(product, x)
+    assert seen == [True, False, True, False]
+
+
+def test_a_node_knows_the_dtype_of_each_result():
+    y = torch.ones(2, requires_grad=True).bfloat16()
+    assert nodes.cotangent_dtype(*nodes.edge_of(y)) is torch.bfloat16
+    assert tensors.is_view(y[0]) and not tensors.is_view(y)
+
+
+def test_a_jvp_level_remembers_whether_forward_mode_was_on():
+    seen, x = [], torch.ones(())
+    note = lambda x: seen.append((functorch.hands_on_tangents(1), functorch.derivative_count())) or x
+    torch.func.jvp(note, (x,), (x,))
+    with autograd.set_forward_grad_enabled(False):
+        torch.func.jvp(torch.vmap(note), (x[None],), (x[None],))
+    assert seen == [(True, 1), (False, 1)]
+
+
+def test_vmaps_can_be_entered_again_under_their_numbers():
+    with functorch.vmaps_at({2: (3, "different")}):
+        assert functorch.active_levels() == [("Vmap", 1), ("Vmap", 2)]
+        assert functorch.data_of(torch.rand(())).numel() == 3
+    assert not functorch.current_level()
+
+
+def test_a_mode_is_not_watching_while_it_handles_a_call():
+    class Watch(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            return overrides.is_watching(self)
+
+    with Watch() as mode:
+        assert overrides.is_watching(mode) and not torch.ones(())
+        with dispatch.no_torch_function():
+            assert not overrides.is_watching(mode)
+
+
+def test_a_subclass_can_be_passed_over():
+    x = torch.ones(2).as_subclass(type("Marked", (torch.Tensor,), {}))
+    with dispatch.no_subclass_functions():
+        assert type(x.sin()) is torch.Tensor
+    assert type(x.sin()) is type(x)
+
+
+def test_a_warm_script_is_found_and_loses_its_fused_plan():
+    wave = torch.jit.CompilationUnit("def wave(x):\n    return (x * x).sin() * x + x\n").wave
+    assert any(each is wave for each in script.live_scripts())
+    assert script.calls_any(wave, ["sin"]) and not script.calls_any(wave, ["cos"])
+    x = torch.ones(2, requires_grad=True)
+    is_fused = lambda: "DifferentiableGraph" in wave(x).grad_fn.name()
+    assert [is_fused() for _ in range(4)][-1] and script.has_run_fused()
+    script.drop_fused_plans([wave])
+    with script.optimized_execution(False):
+        assert not any(is_fused() for _ in range(4)) and not script.has_run_fused()
+
+
+def test_collectives_and_scopes_are_known_by_their_ops():
+    functional = torch.ops._c10d_functional
+    assert {functional.all_reduce, torch.ops.c10d.allreduce_.default} <= set(distributed.collective_ops())
+    assert functional.wait_tensor not in distributed.collective_ops()
+    assert distributed.is_collective(torch.ops.c10d.allreduce_.default)
+    with Spy(lambda op, args: (op.overloadpacket, args[0])) as spy, torch.profiler.record_function("FSDP::x"):
+        pass
+    assert spy.seen[0] == (distributed.open_scope, "FSDP::x") and distributed.is_fsdp_scope("FSDP::x")

@@ -95,19 +95,3 @@ def test_a_weight_under_autocast_gets_the_gradient_of_every_chunk(wrap, device):
         gradient = weight_gradient(torch.ones(2, 2), wrap, chunk_size=1, reduce="sum")
         assert torch.is_autocast_cache_enabled()
     assert gradient.unique().tolist() == [600]
-
-
-@pytest.mark.parametrize(
-    "dtype, reduce", [(torch.bfloat16, "sum"), (torch.bfloat16, None), (torch.float32, None)], ids=str
-)
-def test_a_gradient_that_many_chunks_add_up_in_half_precision_warns(dtype, reduce):
-    with torch.autocast("cpu", torch.bfloat16):
-        with pytest.warns(UserWarning, match="100 chunks share a tensor"):
-            weight_gradient(torch.ones(2, 2, dtype=dtype), chunk_size=6, reduce=reduce)
-        assert weight_gradient(torch.ones(2, 2, dtype=dtype), chunk_size=200, reduce=reduce).min() == 600
-
-
-@pytest.mark.parametrize("wrap", [no_remat, ft.jit])
-def test_half_precision_that_no_two_chunks_share_does_not_warn(wrap):
-    total = ft.vmap(lambda x: (x * x).sum(), chunk_size=1, reduce="sum")
-    assert wrap(ft.grad(total))(torch.ones(65, 2, dtype=torch.bfloat16)).unique().tolist() == [2]

@@ -1,7 +1,7 @@
 """grad(mode="mixed") equals reverse over reverse, or says why it cannot."""
 
+import queue
 import random
-from collections import deque
 from functools import partial
 
 import numpy as np
@@ -251,17 +251,17 @@ def test_exact(program, device):
     assert_same_as_reverse(program)
 
 
-def test_autocast_is_restored_for_the_second_call():
-    weight, p, seen = torch.randn(3, 3).float(), torch.randn(2, 3).float().requires_grad_(), deque()
+def test_autocast_is_restored_for_the_second_call(capsys):
+    weight, p = torch.randn(3, 3).float(), torch.randn(2, 3).float().requires_grad_()
 
     def loss(p):
-        seen.append((p @ weight).dtype)
+        print((p @ weight).dtype)
         return (p @ weight).float().sin().sum()
 
     with torch.autocast("cpu"):
         total = mixed(loss)(p).sum()
     total.backward()
-    assert list(seen) == [torch.bfloat16] * 2
+    assert capsys.readouterr().out.split() == ["torch.bfloat16"] * 2
 
 
 class Reversal(torch.autograd.Function):
@@ -277,8 +277,11 @@ def hooked(p):
 
 
 def changing(values):
-    values = iter(values)
-    return lambda p: (p * next(values)).sin().sum()
+    """The state is in C, where nothing can put it back."""
+    waiting = queue.SimpleQueue()
+    for each in values:
+        waiting.put(each)
+    return lambda p: (p * waiting.get()).sin().sum()
 
 
 @pytest.mark.parametrize(
@@ -363,5 +366,5 @@ def after_an_array_changes(size, dtype, mode):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_small_array_is_handed_to_the_second_call_and_a_large_one_is_checked(dtype):
     assert_equal(after_an_array_changes(1, dtype, "mixed"), after_an_array_changes(1, dtype, "reverse"), 0.02)
-    with pytest.raises(ft.RematError, match="not what it had been"):
+    with pytest.raises(ft.RematError, match="had other contents"):
         after_an_array_changes(2**17, dtype, "mixed")

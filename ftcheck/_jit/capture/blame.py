@@ -4,8 +4,8 @@ import inspect
 import traceback
 from types import FrameType
 
-from ftcheck._jit.failures import Uncapturable
-from ftcheck._torch import tracing
+from ftcheck._guard.failures import Uncapturable
+from ftcheck._torch.compilers import tracing
 from ftcheck._torch.messages import NO_NUMPY
 from ftcheck._util.sites import Site, is_library, user_site
 

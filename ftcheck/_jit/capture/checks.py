@@ -9,17 +9,18 @@ import torch
 from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
+from ftcheck._guard.failures import RunAsIs, Uncapturable
+from ftcheck._guard.watch import traced_by
 from ftcheck._jit.capture import blame
-from ftcheck._jit.failures import RunAsIs, Uncapturable
 from ftcheck._jit.passes import nodes
 from ftcheck._jit.passes.nodes import newest
 from ftcheck._jit.randomness import GeneratorChecks
-from ftcheck._jit.state.watch import traced_by
 from ftcheck._tape import scopes
 from ftcheck._tape.ops.settings import all_flags
 from ftcheck._tape.tape import results_of
-from ftcheck._torch import ops, tracing
+from ftcheck._torch import ops
 from ftcheck._torch.autograd import graph_task_id
+from ftcheck._torch.compilers import tracing
 from ftcheck._torch.distributed import is_collective
 from ftcheck._torch.functorch import data_of
 from ftcheck._torch.ops import aten

@@ -8,18 +8,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx, nn
 
+from ftcheck._guard.failures import RunAsIs, Uncapturable
+from ftcheck._guard.guard import Guard
+from ftcheck._guard.signature import Meta, atom_key, is_plain, meta_of, signature_of
+from ftcheck._guard.walk import Reads
+from ftcheck._guard.watch import holds_a_fake, traced_by
 from ftcheck._jit.arguments import Arguments, Settings
 from ftcheck._jit.capture.edges import Edges, extent
 from ftcheck._jit.capture.trace import Trace
-from ftcheck._jit.failures import RunAsIs, Uncapturable
 from ftcheck._jit.graph import Graph, graph_of
 from ftcheck._jit.passes import nodes
-from ftcheck._jit.signature import Meta, atom_key, is_plain, meta_of, signature_of
-from ftcheck._jit.state.guard import Guard
-from ftcheck._jit.state.walk import Reads
-from ftcheck._jit.state.watch import Options, Watch, current_watch, holds_a_fake, traced_by
+from ftcheck._jit.watch import CaptureWatch, Options, current_watch
 from ftcheck._program.program import Results
-from ftcheck._torch import tracing
+from ftcheck._torch.compilers import tracing
 from ftcheck._util.trees import Flat, is_inexact
 from ftcheck.errors import RematError
 
@@ -132,7 +133,7 @@ class FirstCapture:
 
     def _call(self) -> Results:
         arguments = self._arguments
-        watch = Watch(self._reads, self._fake_of, self._trace.generators.add, self._options)
+        watch = CaptureWatch(self._reads, self._fake_of, self._trace.generators.add, self._options)
         given = arguments.rebuild([self._fake_of(each) for each in arguments.tensors], arguments.roots)
         before = Flat(given, "arguments")
         watch.walk.words.update(each for each in before.leaves if type(each) is str)

@@ -1,43 +1,29 @@
 """One trace, from fake inputs to a simplified graph."""
 
-import gc
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from typing import NoReturn
 
 import torch
 from torch import Tensor, fx
 
+from ftcheck._guard.failures import RunAsIs
+from ftcheck._guard.signature import Meta
+from ftcheck._guard.watch import no_collections, traced_by
 from ftcheck._jit.capture import blame
 from ftcheck._jit.capture.checks import CheckCalls, CheckOps, out_of_sight, uses_grad
-from ftcheck._jit.failures import RunAsIs
 from ftcheck._jit.graph import LOCK
 from ftcheck._jit.passes import nodes
 from ftcheck._jit.passes.nodes import newest
 from ftcheck._jit.passes.simplify import simplify
 from ftcheck._jit.passes.zeros import fold_zeros
 from ftcheck._jit.randomness import GeneratorChecks
-from ftcheck._jit.signature import Meta
-from ftcheck._jit.state.watch import traced_by
 from ftcheck._program.program import Results
 from ftcheck._tape.scopes import CannotTrace
-from ftcheck._torch import tracing
+from ftcheck._torch.compilers import tracing
 from ftcheck._torch.dispatch import Bare, below_user_modes
 from ftcheck._torch.functorch import down_to
 from ftcheck._torch.ops import aten
 from ftcheck.errors import RematError
-
-
-@contextmanager
-def _no_collections() -> Iterator[None]:
-    """The garbage collector runs other people's Python, which would be taken for the function's own."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 class Trace:
@@ -95,7 +81,7 @@ class Trace:
                 raise out_of_sight(each)
             return results
 
-        with LOCK, _no_collections(), tracing.outside_everything(), self.generators.checking():
+        with LOCK, no_collections(), tracing.outside_everything(), self.generators.checking():
             try:
                 self.module = tracing.trace(checked)
             except CannotTrace as error:

@@ -141,7 +141,7 @@ def fused_attention(
     dropout_p: float = 0.0,
     is_causal: bool = False,
     **options: Any,
-) -> Tensor:
+) -> Any:
     """torch's kernels, with what their first derivative needs of a mask."""
     if attn_mask is not None and not query.is_cpu and functorch.batch_size() is not None:
         # The batching rules need the query and a mask both to have every batch dimension.
@@ -149,7 +149,7 @@ def fused_attention(
         query, attn_mask = query + zero.to(query.dtype), attn_mask + zero.to(attn_mask.dtype)
         if query.dim() == 4 and attn_mask.dim() <= 4:
             attn_mask = attn_mask.expand(len(query), *(1, 1, 1, *attn_mask.shape)[-3:])
-    attend = partial(F.scaled_dot_product_attention, dropout_p=dropout_p, is_causal=is_causal, **options)
+    attend: Any = partial(F.scaled_dot_product_attention, dropout_p=dropout_p, is_causal=is_causal, **options)
     is_tracked = torch.is_grad_enabled() and any(map(functorch.is_tracked, (query, key, value)))
     if not (is_tracked and attn_mask is not None and attn_mask.is_floating_point() and attn_mask.numel()):
         return attend(query, key, value, attn_mask)

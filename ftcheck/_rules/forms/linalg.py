@@ -5,8 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_CORNER = 3  # the largest determinant that is written out
-_SQUARE_ROOT_STEPS = 6  # each makes one more order of derivative exact
+from ftcheck._torch import functorch
 
 
 def _written_out(m: Tensor) -> Tensor:
@@ -14,16 +13,22 @@ def _written_out(m: Tensor) -> Tensor:
         return m[..., 0, 0]
     if m.shape[-1] == 2:
         return m[..., 0, 0] * m[..., 1, 1] - m[..., 0, 1] * m[..., 1, 0]
-    return torch.sum(m[..., 0, :] * torch.linalg.cross(m[..., 1, :], m[..., 2, :]), -1)
+    if m.shape[-1] == 3:
+        return torch.sum(m[..., 0, :] * torch.linalg.cross(m[..., 1, :], m[..., 2, :]), -1)
+    minors = [torch.cat([m[..., 1:, :i], m[..., 1:, i + 1 :]], -1) for i in range(m.shape[-1])]
+    terms = m[..., 0, :] * _written_out(torch.stack(minors, -3))
+    return terms[..., ::2].sum(-1) - terms[..., 1::2].sum(-1)
 
 
 def det(A: Tensor) -> Any:
     """A polynomial, so smooth at singular matrices too.
 
     In the basis of the singular vectors at this point, whatever is singular lies in the last corner. The rest
-    is eliminated, and the corner's determinant is written out with no division.
+    is eliminated, and the corner's determinant is written out with no division. At any rank, that is exact
+    to one order more than the corner's size, which leaves one for plain autograd outside the transforms.
     """
-    if A.shape[-1] <= _CORNER:
+    size = max(3, functorch.derivative_count())
+    if A.shape[-1] <= size:
         return _written_out(A) if A.numel() else NotImplemented
     logarithm: Any = 0
     for dim in (-1, -2):  # a rotation would lose the small rows and columns among the large
@@ -31,7 +36,7 @@ def det(A: Tensor) -> Any:
         largest = largest.where(largest > 0, 1)
         A, logarithm = A / largest, logarithm + largest.log().sum((-1, -2))
     u, values, vh = torch.linalg.svd(A.detach().nan_to_num(0))
-    change, k = u.mH @ (A - A.detach()) @ vh.mH, A.shape[-1] - _CORNER
+    change, k = u.mH @ (A - A.detach()) @ vh.mH, A.shape[-1] - size
     pivots = values[..., :k].clamp_min(torch.finfo(values.dtype).eps)
     leading = torch.eye(k, dtype=A.dtype, device=A.device) + change[..., :k, :k] / pivots[..., None]
     eliminated = (
@@ -79,7 +84,7 @@ def nuclear_norm(A: Tensor, dim: Any = (-2, -1), keepdim: bool = False) -> Any:
     linear = positive[..., None] * (u.mH @ change)
     growth, sums = linear + linear.mH + change.mH @ change, positive[..., None] + positive[..., None, :]
     d = growth / sums
-    for _ in range(_SQUARE_ROOT_STEPS - 1):
+    for _ in range(functorch.derivative_count() + 3):  # each makes one more order exact
         d = (growth - d @ d) / sums
     result = (values + d.diagonal(0, -2, -1).real).sum(-1)
     return result[..., None, None].movedim((-2, -1), tuple(dim)) if keepdim else result

@@ -138,3 +138,8 @@ def roll_a_scalar(input: Tensor, shifts: Any, dims: Any = ()) -> Any:
 def to_dense(input: Tensor, dtype: torch.dtype | None = None, *, masked_grad: bool | None = None) -> Any:
     """torch 2.14 drops the tangent of a tensor that is dense already."""
     return input.to(dtype=dtype) if input.layout is torch.strided else NotImplemented
+
+
+def masked_select(input: Tensor, mask: Tensor) -> Tensor:
+    """Its batching rules would broadcast the batch dimension against the mask."""
+    return torch.masked_select(*torch.broadcast_tensors(input, mask))

@@ -18,7 +18,7 @@ from ftcheck._tape.stack import RegionStack
 from ftcheck._tape.storages import rearm_all
 from ftcheck._tape.tape import results_of
 from ftcheck._torch import dispatch
-from ftcheck._torch.compiler import never_compile
+from ftcheck._torch.compilers.dynamo import never_compile
 from ftcheck._torch.ops import Op
 from ftcheck._torch.tensors import has_own_dispatch
 

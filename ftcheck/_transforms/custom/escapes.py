@@ -37,7 +37,7 @@ class Escaped(Tensor):
             for each in (each for each in optree.tree_leaves(arguments) if type(each) is cls):
                 is_running, is_one_examples = _states[each]
                 if not is_running():
-                    each.__class__ = Tensor
+                    each.__class__ = Tensor  # type: ignore[assignment]
                 else:
                     is_mapped, is_tracked = is_mapped or is_one_examples, True
         if is_mapped and name_of_call(func) not in _HARMLESS:
@@ -59,7 +59,7 @@ class Escaped(Tensor):
     def __deepcopy__(self, memo: Any) -> Any:
         return copy.deepcopy(self.as_subclass(Tensor), memo)
 
-    def __repr__(self, **options: Any) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return repr(self.as_subclass(Tensor))
 
 

@@ -115,7 +115,8 @@ def _tracked(example: Example) -> list[Tensor]:
 def _with_an_intermediate(example: Example, results: Sequence[Tensor]) -> str | None:
     """The name of a custom Function that has saved an intermediate result, which has no derivative."""
     for node in filter(runs_users_backward, all_nodes(results) if example.unrecorded else ()):
-        saved = optree.tree_leaves([*saved_by(node), *vars(node).values()])
+        held: Any = [*saved_by(node), *vars(node).values()]
+        saved: list[Any] = optree.tree_leaves(held)
         if any(id(each) in example.unrecorded and not each.requires_grad for each in saved):
             return str(node.name()).removesuffix("Backward")
     return None

@@ -11,13 +11,14 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ftcheck._torch.autograd import forward_grad_enabled
+from ftcheck._torch.compilers.tracing import outside_everything
 from ftcheck._torch.dispatch import is_tracing, no_torch_function
 from ftcheck._torch.ops import is_custom
 from ftcheck._torch.overrides import custom_function_call, function_modes
-from ftcheck._torch.tracing import outside_everything
 from ftcheck._transforms.custom.levels import Level, levels_of
 from ftcheck._transforms.mixed.calls import name_of_call
 from ftcheck._util.caches import LRUCache
+from ftcheck._util.objects import tensors_in
 from ftcheck._util.refuse import refusing_if
 from ftcheck._util.sites import Site, is_called_by_the_user, user_site
 from ftcheck._util.state import RandomState
@@ -64,10 +65,10 @@ def _is_affine(func: Any, leaves: list[Any], spec: optree.PyTreeSpec, moving: li
             x * (scale if moves else 1) if is_inexact(x) else x
             for x, moves in zip(examples, moving, strict=True)
         )
-        args, kwargs = spec.unflatten(scaled)  # type: ignore[misc]
+        arguments: Any = spec.unflatten(scaled)
         with RandomState([]).rewound():
-            result = func(*args, **kwargs)  # type: ignore[has-type]
-        results = filter(is_inexact, optree.tree_leaves(args[0] if result is None else result))  # type: ignore[has-type]
+            result = func(*arguments[0], **arguments[1])
+        results = filter(is_inexact, tensors_in(arguments[0][0] if result is None else result))
         return torch.cat([each.flatten() for each in results])
 
     with suppress(Exception), outside_everything(), torch.no_grad():
@@ -139,7 +140,7 @@ class Linear(TorchFunctionMode):
         if name.endswith("_like") or name.startswith("new_") or not made:
             return result
         if any(id(each) in self._lost for each in leaves) or (
-            any(moving) and cuts and not self._moves(made[0])
+            any(moving) and is_lost and not self._moves(made[0])
         ):
             self._cut = self._cut or user_site()
             self._lost.update({id(each): each for each in made})

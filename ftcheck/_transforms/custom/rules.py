@@ -13,7 +13,7 @@ from ftcheck._program.program import merged
 from ftcheck._rules.routing import ExactLayers, exact_layers
 from ftcheck._tape.scopes import name_of
 from ftcheck._torch.autograd import next_sequence_number
-from ftcheck._torch.compiler import graph_break
+from ftcheck._torch.compilers.dynamo import graph_break
 from ftcheck._torch.overrides import find_mode
 from ftcheck._transforms.common import check_callable, derivative_leaves
 from ftcheck._transforms.custom import levels

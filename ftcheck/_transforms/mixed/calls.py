@@ -6,6 +6,7 @@ function's variables and modules hold by then.
 """
 
 import copy
+import zlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
@@ -44,6 +45,7 @@ class TorchCall(NamedTuple):
     spec: optree.PyTreeSpec
     constants: dict[int, Any]  # by index among the arguments' leaves
     outside: dict[int, int]  # likewise: which outside tensor
+    checksums: dict[int, int]  # likewise, of the arrays that are too large to copy
 
 
 def refuse_changed(evidence: str) -> NoReturn:
@@ -57,6 +59,11 @@ def refuse_changed(evidence: str) -> NoReturn:
 def _is_small_array(leaf: Any) -> bool:
     """A numpy array or scalar."""
     return type(leaf).__module__ == "numpy" and hasattr(leaf, "ndim") and leaf.size <= STATE_SIZE
+
+
+def _checksums(leaves: Sequence[Any]) -> dict[int, int]:
+    arrays = {i: x.__array__() for i, x in enumerate(leaves) if is_array(x) and not _is_small_array(x)}
+    return {i: zlib.crc32(x if x.flags.c_contiguous else x.tobytes()) for i, x in arrays.items()}
 
 
 def name_of_call(func: Function) -> str:
@@ -133,11 +140,12 @@ class FirstCall(_CallMode):
             leaves[i] = functorch.wrap_tracking(stand_in, self._level)
         constants = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, _CONSTANTS)}
         constants |= {i: copy.copy(leaf) for i, leaf in enumerate(leaves) if _is_small_array(leaf)}
-        is_large_array = lambda leaf: is_array(leaf) and not _is_small_array(leaf)
-        self.is_opaque |= is_custom(func) or any(map(is_large_array, leaves))
+        self.is_opaque |= is_custom(func)
         args, kwargs = spec.unflatten(leaves)
         constants = {} if func is torch.autograd.grad else constants  # its options depend on the levels
-        self.calls.append(TorchCall(name_of_call(func), torch.is_grad_enabled(), spec, constants, outside))
+        self.calls.append(
+            TorchCall(name_of_call(func), torch.is_grad_enabled(), spec, constants, outside, _checksums(leaves))
+        )
         self._random_state.add_from(leaves)
         for tensor in (leaf for leaf in leaves if isinstance(leaf, Tensor)):
             self.dtypes.add(tensor.dtype)
@@ -172,6 +180,8 @@ class SecondCall(_CallMode):
         before, seen = next(self._calls, None), (name_of_call(func), torch.is_grad_enabled(), spec)
         if before is None or before[:3] != seen or [*before.outside] != self._outside(leaves):
             refuse_changed(f"it took another path, at {user_site()}")
+        if _checksums(leaves) != before.checksums:
+            refuse_changed(f"the array at {user_site()} had other contents")
         for i, value in (before.constants | {i: self._tensors[k] for i, k in before.outside.items()}).items():
             if isinstance(leaves[i], Tensor) != isinstance(value, Tensor):
                 refuse_changed(f"it took another path, at {user_site()}")

@@ -8,11 +8,12 @@ and that needs nothing saved but the inputs.
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
+from ftcheck._guard.repeats import Repeat
 from ftcheck._program.writes import watch_inputs
 from ftcheck._torch import functorch, messages
 from ftcheck._torch.autograd import graph_is_retained, in_dual_level
@@ -78,6 +79,12 @@ class _Inputs:
                 )
 
 
+def _refuse_effect(what: str, advice: str) -> NoReturn:
+    raise RematError(
+        f'grad(mode="mixed") calls fn again in the backward pass, and fn {what}. {advice} {USE_REVERSE}'
+    )
+
+
 class _SavedFunction:
     """How to call the function again. The inputs are saved apart, so that an outer region can drop them."""
 
@@ -125,7 +132,9 @@ class _SavedFunction:
                 self.random_state.rewound(),
                 nullcontext() if is_same else self.default_device,
             ):
-                returned = SecondCall(self.torch_calls, tensors).around(frozen(self.fn))(*args, **kwargs)
+                copy = frozen(self.fn)
+                with Repeat((copy, args, kwargs), _refuse_effect).undone():
+                    returned = SecondCall(self.torch_calls, tensors).around(copy)(*args, **kwargs)
             return result(*split_aux(returned, self.has_aux, self.transform))
 
         args = [tensors[index] for index in wanted], tensors

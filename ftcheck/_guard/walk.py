@@ -23,11 +23,11 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from ftcheck._jit.failures import RunAsIs
-from ftcheck._jit.signature import atom_key, is_plain
-from ftcheck._jit.state import boxes
-from ftcheck._jit.state.boxes import MISSING, Box, Contents
-from ftcheck._jit.state.lines import Label, is_followed, words_in
+from ftcheck._guard import boxes
+from ftcheck._guard.boxes import MISSING, Box, Contents
+from ftcheck._guard.failures import RunAsIs
+from ftcheck._guard.lines import Label, is_followed, words_in
+from ftcheck._guard.signature import atom_key, is_plain
 
 LONGEST = 10_000  # a longer container is guarded by its length alone
 LARGEST = 2**20  # and an array of more bytes by its identity
@@ -106,13 +106,13 @@ def _part(value: Any, index: int) -> Any:
 class Walk:
     """Visits each object once, and goes further whenever it is given more names.
 
-    `on_tensor` says what is to stand for each tensor, and `on_replaced` hears where.
+    `on_tensor` says what is to stand for each tensor, and `on_replaced` hears where. None leaves tensors alone.
     """
 
     def __init__(
         self,
         reads: Reads,
-        on_tensor: Callable[[Tensor, Source], Any],
+        on_tensor: Callable[[Tensor, Source], Any] | None,
         on_generator: Callable[[Any], None],
         on_replaced: Callable[[Box, Contents], None] = lambda box, replaced: None,
     ) -> None:
@@ -207,6 +207,8 @@ class Walk:
             self.fingerprint.append(key)
             return value
         if issubclass(type(value), Tensor):
+            if self._on_tensor is None:
+                return value
             if source is None or source[0] is None:
                 self._fail("fn looks into a dict or a set whose keys are tensors", "Use names as the keys.")
             if nn.parameter.is_lazy(value):

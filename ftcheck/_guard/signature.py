@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from ftcheck._tape.memory.layout import Layout
+from ftcheck._torch.compilers.tracing import attributes_of, is_parameter
 from ftcheck._torch.functorch import data_of
 from ftcheck._torch.tensors import FakeTensor, kind_of
-from ftcheck._torch.tracing import attributes_of, is_parameter
 
 _ATOMS = {type(None), bool, int, str, bytes, range, type(...), torch.dtype, torch.device, torch.Size}
 _NUMBERS = {"builtins", "numpy", "fractions", "decimal"}

@@ -6,8 +6,9 @@ from typing import Any, Literal, ParamSpec, TypeVar, get_args
 from torch import Tensor, nn
 
 from ftcheck._torch import functorch
+from ftcheck._torch.autograd import next_sequence_number
 from ftcheck._torch.dispatch import is_tracing
-from ftcheck._transforms.batches import (
+from ftcheck._transforms.batching.batches import (
     Batch,
     Reduce,
     add_up,
@@ -18,9 +19,9 @@ from ftcheck._transforms.batches import (
     sums,
     with_batch_sizes,
 )
+from ftcheck._transforms.batching.groups import by_groups
 from ftcheck._transforms.common import check_callable, check_chunk_size, is_array, is_collection, is_int, wraps
-from ftcheck._transforms.groups import by_groups
-from ftcheck._transforms.rounding import warning_of_rounding
+from ftcheck._transforms.rounding import widen_sums
 from ftcheck._util.objects import is_only_attributes, is_record
 from ftcheck._util.state import RandomState, is_capturing
 from ftcheck._util.trees import Flat
@@ -151,7 +152,9 @@ def vmap(
             can_rewind = randomness == "same" and not (is_tracing() or any(map(is_capturing, devices)))
             start = RandomState(devices) if can_rewind else None
             run_group = lambda group: Batch(run, group, dims, out_dims, randomness)
-            return regrouped(*by_groups(run_group, chunk, dims, functorch.current_level() + 1, start))
+            return regrouped(
+                *by_groups(run_group, chunk, dims, functorch.current_level() + 1, start, (fn, args, kwargs))
+            )
 
         if chunk_size is None or size <= chunk_size:
             return (
@@ -159,14 +162,16 @@ def vmap(
                 if reduce is None
                 else add_up([batch_of(tensors).summed()], reduce, size)
             )
+        start = next_sequence_number()
         chunks = zip(*(t.split(chunk_size, dim) for t, dim in zip(tensors, dims, strict=True)), strict=True)
-        batch_of = warning_of_rounding(batch_of, -(-size // chunk_size))  # type: ignore[assignment]
         if randomness == "same":
             batch_of = repeating_draws(batch_of, tensors)  # type: ignore[assignment]
-        return (
+        result = (
             join(list(map(batch_of, chunks)))
             if reduce is None
             else add_up(sums(batch_of, chunks), reduce, size)
         )
+        widen_sums(result, start, -(-size // chunk_size))
+        return result
 
     return vectorized

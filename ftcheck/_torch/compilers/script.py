@@ -17,6 +17,7 @@ from ftcheck._torch import private
 
 _KINDS = torch.ScriptFunction, torch.ScriptMethod
 _last_graph = private("torch._C:_last_executed_optimized_graph")
+optimized_execution = private("torch.jit:optimized_execution")
 _FUSED, _FALLBACK = "prim::DifferentiableGraph", "prim::CallFunction"  # a fallback has a plan of its own
 _IDLE = torch.jit.CompilationUnit("def idle():\n    return 0\n")
 
@@ -39,8 +40,9 @@ def live_scripts() -> list[Any]:
 def _may_be_fused(script: Any) -> bool:
     if type(script) is torch.ScriptMethod and script.name != "forward":
         return True  # only that one's plan can be seen
+    holder: Any = script.owner if type(script) is torch.ScriptMethod else script
     try:
-        state = (script.owner if type(script) is torch.ScriptMethod else script).get_debug_state()
+        state = holder.get_debug_state()
     except RuntimeError:  # it has no plan yet
         return False
     return any(

@@ -10,9 +10,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ftcheck._jit.state.boxes import MISSING, Box, Contents
-from ftcheck._jit.state.walk import Reads, Source, Visit, Walk, is_same, parts_of, with_parts
-from ftcheck._torch.tracing import MODULE_TABLES
+from ftcheck._guard.boxes import MISSING, Box, Contents
+from ftcheck._guard.walk import Reads, Source, Visit, Walk, is_same, parts_of, with_parts
+from ftcheck._torch.compilers.tracing import MODULE_TABLES
 
 
 @dataclass

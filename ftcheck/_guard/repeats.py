@@ -1,0 +1,80 @@
+"""A transform calls a function once more than its user did. That call must not advance their Python state."""
+
+import numbers
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+from torch import Generator
+
+from ftcheck._guard import boxes
+from ftcheck._guard.boxes import Contents
+from ftcheck._guard.failures import RunAsIs
+from ftcheck._guard.generators import PythonGenerators
+from ftcheck._guard.walk import Reads, Visit, Walk
+from ftcheck._guard.watch import Watch, is_fill, no_collections, traced_by
+from ftcheck._torch.dispatch import is_tracing
+
+Refuse = Callable[[str, str], NoReturn]  # from what the function does, and what to do about it
+
+
+class Repeat(Watch):
+    """Follows one such call. An iterator cannot be put back, so to reach one is refused before it advances."""
+
+    def __init__(self, roots: Sequence[Any], refuse: Refuse) -> None:
+        self._roots, self._refuse, self._generators = roots, refuse, PythonGenerators()
+        add = lambda each, add=self._generators.add: None if isinstance(each, Generator) else add(each)
+        super().__init__(Walk(Reads(), None, add))
+
+    @contextmanager
+    def _following(self) -> Iterator[None]:
+        try:
+            self.walk.start(self._roots)
+            with no_collections(), traced_by(self._on_call):
+                yield
+        except RunAsIs as failure:
+            if failure is not self.walk.failure:
+                raise
+        if self.walk.failure is not None:
+            self._refuse(self.walk.failure.cause.removeprefix("fn "), self.walk.failure.advice)
+
+    def _put_back(self) -> None:
+        self._generators.rewind()
+        for visit in reversed(self.walk.visits):
+            self._undo(visit, keep_logs=False)
+
+    @contextmanager
+    def undone(self) -> Iterator[None]:
+        """For a call that is handed all that it reads. Whatever it writes is put back."""
+        if is_tracing():  # a capture refuses any such write itself
+            yield
+            return
+        try:
+            with self._following():
+                yield
+        finally:
+            self._put_back()
+
+    @contextmanager
+    def without_progress(self) -> Iterator[None]:
+        """For a call that must read what the first one did. It may log, fill a cache or store a result."""
+        with self._following():
+            yield
+        for visit in self.walk.visits:
+            if (changes := self._changes(visit)) and self._is_progress(visit, changes):
+                where = self._where(visit, changes)
+                self._put_back()
+                self._refuse(f"changes {where}", "Change that outside the function, and pass its value in.")
+        if self._generators.rewind():
+            self._refuse("draws from Python's or numpy's generator", "Draw outside, and pass the numbers in.")
+
+    def _is_progress(self, visit: Visit, changes: Contents) -> bool:
+        if isinstance(visit.box, boxes.Items):
+            return not self._is_log(visit, changes)
+        now = visit.box.read()
+        advanced = {
+            key: x
+            for key, x in changes.items()
+            if key not in now or isinstance(x, numbers.Number | str | bytes)
+        }
+        return not is_fill(advanced)

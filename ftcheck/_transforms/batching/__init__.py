@@ -1,0 +1,1 @@
+"""`vmap`, with its chunks and its groups of examples."""

@@ -16,7 +16,7 @@ from torch import nn
 import ftcheck as ft
 
 aten = torch.ops.aten
-ROWS = 512  # a smaller input would be copied
+ROWS = 1024  # so that a column is larger than the checksum of an input
 
 
 @st.composite
@@ -87,8 +87,8 @@ def tagged(x):
     ],
 )
 def test_min_cut_obeys_tags(tags, columns, products, erfs):
-    x, fn = leaf(ROWS * 8, 4), ft.remat(tagged, policy=ft.min_cut(**tags))
-    assert held_bytes(lambda: fn(x)) // (4 * ROWS * 8) == columns
+    x, fn = leaf(ROWS * 2, 4), ft.remat(tagged, policy=ft.min_cut(**tags))
+    assert held_bytes(lambda: fn(x)) // (4 * ROWS * 2) == columns
     assert [op_count(lambda: fn(x).backward(), op) for op in ("mm", "erf")] == [products, erfs]
 
 

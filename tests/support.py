@@ -13,11 +13,16 @@ import ftcheck as ft
 MIB = 2**20
 
 # For a property whose examples take a second each. The profiles other than "quick" leave it all of them.
-FEWER_EXAMPLES = settings(max_examples=25) if settings.get_current_profile_name() == "quick" else settings()
+IS_QUICK = settings.get_current_profile_name() == "quick"
+FEWER_EXAMPLES = settings(max_examples=25) if IS_QUICK else settings()
 
 needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a C++ compiler")
 INDUCTOR = pytest.param("inductor", marks=needs_compiler)
 BACKENDS = ["eager", pytest.param("inductor", marks=[needs_compiler, pytest.mark.slow])]
+
+
+def slow(*values):
+    return [pytest.param(each, marks=pytest.mark.slow) for each in values]
 
 
 def rotated(**axes):

@@ -187,6 +187,7 @@ def worker(rank, folder):
     dist.destroy_process_group()
 
 
+@pytest.mark.slow
 def test_two_processes(tmp_path):
     torch.multiprocessing.spawn(worker, args=(tmp_path,), nprocs=2)
 

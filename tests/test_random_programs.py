@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import example, given, reject
 from hypothesis import strategies as st
-from support import FEWER_EXAMPLES, POLICIES, assert_equal, no_remat
+from support import FEWER_EXAMPLES, IS_QUICK, POLICIES, assert_equal, no_remat
 
 import ftcheck as ft
 from ftcheck._torch.functorch import current_level
@@ -154,8 +154,11 @@ NAMES = ["grad", "vjp", "jvp", "jacrev", "jacfwd", "hvp", "vmap", "chunks", "sto
 NAMES += ["scan", "sum", "budget", "linearize", "from_autograd", "custom_jvp", *["remat", "jit"] * 3]
 
 
+LAYER = st.tuples(st.sampled_from(NAMES), st.sampled_from(POLICIES))
+
+
 @FEWER_EXAMPLES
-@given(st.lists(st.tuples(st.sampled_from(NAMES), st.sampled_from(POLICIES)), min_size=1, max_size=4), POLICY)
+@given(st.lists(LAYER, min_size=1, max_size=3 if IS_QUICK else 4), POLICY)
 @example(stack=[("hvp", ft.save_nothing), ("jit", ft.save_nothing)], policy=ft.save_nothing)
 @example(stack=[("jit", ft.save_nothing), ("hvp", ft.save_nothing)], policy=ft.save_nothing)
 def test_stacks_of_transforms(device, float64, stack, policy):

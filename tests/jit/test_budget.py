@@ -91,6 +91,7 @@ def test_it_holds_when_compiled(backend):
     assert_holds(step, problem(), 8 * MIB, backend=backend, tolerance=1e-4)
 
 
+@pytest.mark.slow
 def test_work_grows_as_the_budget_shrinks():
     step, args = NESTS["meta"](loss(dense)), problem()
     fitted = [assert_holds(step, args, mib * MIB) for mib in (64, 16, 12)]
@@ -98,6 +99,7 @@ def test_work_grows_as_the_budget_shrinks():
     assert roomy <= plain and roomy < middle < tight < 2 * plain
 
 
+@pytest.mark.slow
 def test_a_refusal_names_a_budget_that_works():
     step, args = NESTS["hvp"](loss(dense)), problem()
     with pytest.raises(ft.RematError, match=r"cannot run in 100\.0 KiB") as caught:
@@ -152,6 +154,7 @@ def test_an_input_that_is_overwritten_before_its_readers_run_again():
 
 @pytest.mark.parametrize("nest", ["grad", pytest.param("hvp", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("jits_the_step", [False, True])
+@pytest.mark.slow
 def test_a_rolled_scan_takes_its_checkpoints_from_the_budget(nest, jits_the_step):
     wrap = ft.jit if jits_the_step else lambda fn: fn
     total = lambda w, x: ft.scan(wrap(lambda x, _: ((x @ w).tanh(), None)), x, length=200)[0].sum()

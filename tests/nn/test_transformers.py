@@ -83,6 +83,7 @@ def test_a_model_output_is_a_pytree(problem):
 
 
 @pytest.mark.parametrize("mode", ["reverse", "mixed"])
+@pytest.mark.slow
 def test_second_order(problem, mode):
     problem.turn_remat_on()
     loss = lambda params: problem.loss(params, problem.tokens[:1])

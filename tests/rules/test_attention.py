@@ -50,6 +50,7 @@ def test_inside_remat_and_jit(wrap, nest, small_chunks, device, float64):
 
 
 @rotated(wrap=[ft.remat, no_remat], outside=[no_remat, ft.jit])
+@pytest.mark.slow
 def test_dropout_is_the_same_in_every_derivative(wrap, outside, small_chunks, float64):
     x, v = torch.randn(2, 1, 2, 7, 3)
     loss = lambda x: wrap(attend(is_causal=True, dropout_p=0.4))(x).sin().sum()

@@ -149,10 +149,16 @@ SMOOTH = {
 
 
 @pytest.mark.parametrize("name", SMOOTH)
-def test_three_orders_match_finite_differences(name, device, float64):
+def test_two_orders_match_finite_differences(name, device, float64):
     fn, *points = SMOOTH[name]()
-    line, estimates = smooth_line(fn, points)
-    assert disagreements(line, estimates, NESTS) | third_order_disagreements(line) == {}
+    assert disagreements(*smooth_line(fn, points), NESTS) == {}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SMOOTH)
+def test_the_third_order_matches_finite_differences(name, device, float64):
+    fn, *points = SMOOTH[name]()
+    assert third_order_disagreements(smooth_line(fn, points)[0]) == {}
 
 
 @pytest.mark.parametrize("name", SMOOTH)

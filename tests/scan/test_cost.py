@@ -40,7 +40,7 @@ def test_small_carries_are_repeated_once_at_most():
         (lambda f: ft.grad(ft.jit(f)), 9),
         (lambda f: lambda x: ft.vmap(ft.grad(f))(x[None]), 16),
         (lambda f: lambda x: ft.hvp(f, x, x), 64),
-        (lambda f: ft.grad(lambda x: ft.grad(f)(x).sum()), 64),
+        pytest.param(lambda f: ft.grad(lambda x: ft.grad(f)(x).sum()), 64, marks=pytest.mark.slow),
     ],
 )
 def test_checkpoints_bound_the_carries_in_every_nest(nest, bound, device):

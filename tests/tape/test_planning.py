@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from measure import held_bytes, matmul_flops, op_count, peak_bytes
-from support import FEWER_EXAMPLES, MIB, assert_equal, assert_exact, big_leaf, leaf, no_remat, sines
+from support import FEWER_EXAMPLES, MIB, assert_equal, assert_exact, big_leaf, leaf, no_remat, sines, slow
 from torch import nn
 
 import ftcheck as ft
@@ -186,11 +186,7 @@ def smallest_budget(run):
     [
         mlp,
         convnet,
-        transformer,
-        wide_at_the_end,
-        recurrent,
-        unusual_ops,
-        lambda: (UNet(), torch.randn(512, 64)),
+        *slow(transformer, wide_at_the_end, recurrent, unusual_ops, lambda: (UNet(), torch.randn(512, 64))),
     ],
 )
 def test_a_budget_holds_from_the_smallest_up(make, device):

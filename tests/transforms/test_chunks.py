@@ -90,6 +90,7 @@ def weight_gradient(weight, wrap=no_remat, **options):
 
 
 @pytest.mark.parametrize("wrap", [no_remat, ft.remat])
+@pytest.mark.slow
 def test_a_weight_under_autocast_gets_the_gradient_of_every_chunk(wrap, device):
     with torch.autocast(device, torch.bfloat16):
         gradient = weight_gradient(torch.ones(2, 2), wrap, chunk_size=1, reduce="sum")

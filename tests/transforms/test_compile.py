@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from measure import held_bytes, matmul_flops
-from support import MIB, assert_equal, leaf, no_remat
+from support import MIB, assert_equal, leaf, no_remat, slow
 from torch import nn
 from torch.func import functional_call
 
@@ -50,7 +50,7 @@ def check(fn, plain, most_held):
     ],
     ids=str,
 )
-@pytest.mark.parametrize("wrapped", ["outside", "inside"])
+@pytest.mark.parametrize("wrapped", ["outside", *slow("inside")])
 def test_adjacent_regions_compile_without_a_break(wrapped, policy, held, work):
     region = ft.remat(block, policy=policy)
     fns = {
@@ -66,6 +66,7 @@ def test_nested_regions_compile_without_a_break(policy):
     check(compiled(nest(ft.remat), fullgraph=True), nest(no_remat), 5)
 
 
+@pytest.mark.slow
 def test_modules_compile_without_a_break():
     make = lambda: nn.Sequential(nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh())
     plain = nn.Sequential(make(), make())
@@ -123,6 +124,7 @@ def test_compiling_a_gradient_is_exact(grad):
 
 
 @pytest.mark.parametrize("wrap", [no_remat, ft.jit])
+@pytest.mark.slow
 def test_a_test_time_training_layer_breaks_the_graph_and_runs(wrap):
     class Layer(nn.Module):
         def __init__(self):

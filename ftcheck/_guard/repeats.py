@@ -3,14 +3,16 @@
 import numbers
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from types import FrameType
 from typing import Any, NoReturn
 
-from torch import Generator
+from torch import Generator, Tensor
 
 from ftcheck._guard import boxes
 from ftcheck._guard.boxes import Contents
 from ftcheck._guard.failures import RunAsIs
 from ftcheck._guard.generators import PythonGenerators
+from ftcheck._guard.lines import Line
 from ftcheck._guard.walk import Reads, Visit, Walk
 from ftcheck._guard.watch import Watch, is_fill, no_collections, traced_by
 from ftcheck._torch.dispatch import is_tracing
@@ -23,8 +25,14 @@ class Repeat(Watch):
 
     def __init__(self, roots: Sequence[Any], refuse: Refuse) -> None:
         self._roots, self._refuse, self._generators = roots, refuse, PythonGenerators()
+        self._is_read_first: dict[str, bool] = {}  # by name: whether the first line that has it reads it
         add = lambda each, add=self._generators.add: None if isinstance(each, Generator) else add(each)
         super().__init__(Walk(Reads(), None, add))
+
+    def _add(self, line: Line, frame: FrameType, is_torchs: bool) -> None:
+        super()._add(line, frame, is_torchs)
+        for name in (*(name for _, name in line.inspected), *line.stored):
+            self._is_read_first.setdefault(name, not is_torchs and any(name == x for _, x in line.inspected))
 
     @contextmanager
     def _following(self) -> Iterator[None]:
@@ -75,6 +83,8 @@ class Repeat(Watch):
         advanced = {
             key: x
             for key, x in changes.items()
-            if key not in now or isinstance(x, numbers.Number | str | bytes)
+            if key not in now
+            or isinstance(x, numbers.Number | str | bytes)
+            or (isinstance(x, Tensor) and self._is_read_first.get(visit.label_of(key)[1]))
         }
         return not is_fill(advanced)

@@ -60,7 +60,8 @@ class _Earlier:
         if (gradient := cotangents[self._slot]) is None or graph_task_id() not in self._markers:
             return None
         with no_torch_function():  # a view would keep its base alive
-            copy = Tensor.clone if torch.is_grad_enabled() or in_dual_level() else Tensor.detach
+            is_bare = not (torch.is_grad_enabled() or in_dual_level() or functorch.is_legacy_batched(gradient))
+            copy = Tensor.detach if is_bare else Tensor.clone
             own = None if gradient is self._markers[graph_task_id()] else copy(gradient)
         return *cotangents[: self._slot], own, *cotangents[self._slot + 1 :]
 
@@ -88,7 +89,7 @@ class _Later(SingleLevelFunction):  # type: ignore[misc]
 
 
 def _renewed(result: Tensor) -> Tensor:
-    """A new tensor to this level alone. One that must not be written to stays a view."""
+    """Another tensor for this level to give a node to. A view stays a view, which must not be written to."""
     level = functorch.level_of(result)
     own = result.detach() if level < 0 else functorch.wrap_tracking(functorch.unwrap(result), level)
     if not is_view(result):

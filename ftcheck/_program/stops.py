@@ -4,6 +4,7 @@ torch's forward mode goes on through `no_grad`, `create_graph=False` and an embe
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import optree
@@ -15,8 +16,8 @@ from torch.overrides import TorchFunctionMode
 from ftcheck._torch import functorch
 from ftcheck._torch.autograd import forward_grad_enabled, in_dual_level, set_forward_grad_enabled
 from ftcheck._torch.dispatch import Context, no_torch_function
-from ftcheck._torch.overrides import function_modes, spellings
-from ftcheck._util.sites import user_site
+from ftcheck._torch.overrides import function_modes, set_grad_enabled, spellings
+from ftcheck._util.sites import is_called_by_the_user, user_site
 from ftcheck.errors import RematError
 
 _EMBEDDINGS = {F.embedding, *spellings("embedding")}
@@ -36,12 +37,26 @@ class StopsTangents(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.level = functorch.current_level()
+        self.level, self._pause = functorch.current_level(), ExitStack()
+
+    def __exit__(self, *exception: Any) -> None:
+        self._pause.close()
+        super().__exit__(*exception)
+
+    def _follow_grad_mode(self, is_enabled: bool) -> None:
+        """The user's `no_grad` turns forward mode off too, for the ops of TorchScript, which no mode sees."""
+        if not any(level > self.level for level in functorch.jvp_levels()) and is_called_by_the_user():
+            self._pause.close()
+            if not is_enabled:
+                self._pause.enter_context(set_forward_grad_enabled(False))
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if torch.compiler.is_dynamo_compiling():  # the graph's calls come here again when it runs
             return func(*args, **kwargs)
+        if func is set_grad_enabled:
+            self._follow_grad_mode(*args)
+            return func(*args)
         if not (kwargs["create_graph"] if func is torch.autograd.grad else torch.is_grad_enabled()):
             return self.without_tangents(func, args, kwargs)
         if functorch.current_level() > self.level and functorch.started_under_no_grad(self.level):

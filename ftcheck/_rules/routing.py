@@ -31,6 +31,7 @@ from ftcheck.errors import RematError
 Function = Callable[..., Any]
 
 _signature = cache(inspect.signature)
+_get_data = Tensor.data.__get__  # type: ignore[attr-defined]
 _SUSPECTS = {
     *LAYERS,
     *CHOICES,
@@ -42,6 +43,7 @@ _SUSPECTS = {
     *branches.WRITES,
     torch.autograd.grad,
     Tensor.data_ptr,
+    _get_data,
 }
 _DEFAULT_OVERRIDES = Tensor.__torch_function__.__func__, nn.Parameter.__torch_function__  # type: ignore[attr-defined]
 _NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
@@ -103,6 +105,8 @@ class ExactLayers(TorchFunctionMode):
             self.questions += 1
             result = branches.answer(func, args, kwargs, self.splittable)
             return func(*args, **kwargs) if result is NotImplemented else result
+        if func == _get_data:  # torch would detach it from the innermost level alone
+            return func(args[0].detach() if functorch.level_of(args[0]) > 0 else args[0])
         if func is Tensor.data_ptr:
             # An RNN leaves its weights alone if their addresses are equal. A wrapper has no address.
             return (
@@ -157,7 +161,7 @@ class ExactLayers(TorchFunctionMode):
         plain = torch.is_grad_enabled() and any(functorch.data_of(each).requires_grad for each in tensors)
         by_tangent = layer.trust in (Trust.REVERSE, Trust.REVERSE_ONLY)
         is_at_risk = by_tangent and (
-            self._meets_a_wrong_tangent(layer.trust, plain) or (layer.calls_lu_solve and self._may_nest_vmaps())
+            self._meets_a_wrong_tangent(layer.trust, plain) or (layer.calls_lu_solve and self.may_nest_vmaps())
         )
         if by_tangent and not (is_at_risk and _is_differentiated(tensors)):
             return fused(*args, **kwargs)  # rule 1
@@ -200,7 +204,7 @@ class ExactLayers(TorchFunctionMode):
         inner = levels if plain or trust is Trust.REVERSE_ONLY else levels[1:]
         return not self.grad_levels.issuperset(inner)
 
-    def _may_nest_vmaps(self) -> bool:
+    def may_nest_vmaps(self) -> bool:
         """Whether a derivative of the op may run under two. A pullback may be called under one more."""
         levels = functorch.active_levels()
         later = any(kind == "Grad" and level not in self.grad_levels for kind, level in levels)
@@ -319,7 +323,7 @@ def exact_layers(*, is_grad: bool = False, resume: ExactLayers | None = None) ->
     if is_grad:
         mode.grad_levels.add(level)
     try:
-        with nullcontext() if active else mode, exact_scripts(mode, is_outermost=not active):
+        with nullcontext() if active else mode, exact_scripts(mode, not active, mode.may_nest_vmaps):
             yield mode
     finally:
         if is_grad:

@@ -12,6 +12,7 @@ from ftcheck._jit.passes import nodes
 from ftcheck._scan.body import Body
 from ftcheck._scan.op import is_recorded
 from ftcheck._torch import functorch
+from ftcheck._transforms.rounding import HALF
 from ftcheck._util.trees import Flat
 
 
@@ -23,6 +24,12 @@ def carry(body: Body, before: Flat, after: Flat) -> None:
             raise RunAsIs(f"{before.path(index)} changes, and is not a tensor", "Make it one.")
     if body.metas[: body.carried] != body.operand_metas[: body.carried]:
         raise RunAsIs("it moves the carry to another device", "Start it there.")
+    unchanged = (i for i, at in enumerate(body.outputs[: body.visible]) if at == i)
+    if any(body.metas[i].dtype in HALF and functorch.is_tracked(before.tensors[i]) for i in unchanged):
+        raise RunAsIs(
+            "it hands on a half-precision weight in its carry, whose gradient each step would round",
+            "Close over it.",
+        )
     if body.captured.new_leaves:
         raise RunAsIs("it returns a new leaf tensor", "Use ftcheck.grad in place of requires_grad_().")
 

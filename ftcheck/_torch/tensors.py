@@ -158,3 +158,8 @@ def record_stream(tensor: Tensor, stream: torch.Stream) -> None:
         tensor.record_stream(stream)
     if was_armed:
         arm(tensor)
+
+
+def base_of(tensor: Tensor) -> Tensor | None:
+    """What it is a view of."""
+    return tensor._base

@@ -43,7 +43,8 @@ class _Sum:
     def __init__(self) -> None:
         self.senders: list[tuple[Any, int]] = []  # each with the position of the edge
         self.hooked = 0
-        # The sequence numbers of the senders that run last. Each sends what is due, as the next may not send.
+        # The sequence numbers of the senders that run last. Each sends all that has been held back, because the
+        # next may have no gradient, and a hook cannot put one in its place.
         self.last: Sequence[int] = ()
         self.total: Tensor | None = None  # of all terms so far, in float32
         self.sent: Tensor | None = None  # as the engine has added it up
@@ -51,17 +52,18 @@ class _Sum:
 
     def take(self, number: int, term: Tensor) -> Tensor | None:
         """What the node with this sequence number is to send in place of `term`."""
-        if not self.last or term.layout is not torch.strided:
+        is_sparse = term.layout is not torch.strided
+        if not self.last or (is_sparse and self.total is None):
             return term
-        total = self.total = term.float() if self.total is None else self.total + term
-        self.is_due = number not in self.last
+        total = self.total = term.float() if self.total is None else self.total + term.float()
+        self.is_due = number not in self.last and self.sent is not None
         if self.is_due:
             return None
         due = (total if self.sent is None else total - self.sent.nan_to_num(0, 0, 0)).to(term.dtype)
         self.sent = due if self.sent is None else self.sent + due
         if number == self.last[0]:
             self.total = self.sent = None
-        return due
+        return due.to_sparse(term.sparse_dim()) if is_sparse else due
 
 
 class _Pass:

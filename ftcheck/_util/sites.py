@@ -8,6 +8,8 @@ from functools import cache, lru_cache
 from types import FrameType
 from typing import NamedTuple
 
+import torch
+
 from ftcheck._torch.compilers.dynamo import INDUCTOR_MODULES
 
 
@@ -58,18 +60,23 @@ def is_called_by(fn: Callable[..., object]) -> bool:
     return any(frame.f_code is fn.__code__ for frame, _ in frames)
 
 
+_GRAD_MODES = torch.no_grad.__module__, torch.no_grad.__call__.__module__  # as a context and as a decorator
+
+
 def is_called_by_the_user() -> bool:
     """Whether the torch call that the function modes are handling came from outside torch and ftcheck."""
     on_the_way = (
         "is_called_by_the_user",
         "check",
         "without_tangents",
+        "_follow_grad_mode",
         "__torch_function__",
         "handle_torch_function",
     )
     in_python = ("__dlpack__", "__format__", "__repr__", "storage", "register_hook", "grad")
     for frame, _ in traceback.walk_stack(sys._getframe()):  # noqa: SLF001
         name, module = frame.f_code.co_name, frame.f_globals.get("__name__") or "ftcheck"
-        if not (name in on_the_way or (name in in_python and module.startswith("torch."))):
+        is_torchs = module in _GRAD_MODES or (name in in_python and module.startswith("torch."))
+        if not (name in on_the_way or is_torchs):
             return not is_library(module)
     return False

@@ -91,3 +91,9 @@ def test_returning_the_logits_beside_the_loss_costs_nothing():
     assert peak_bytes(steps[0]) < peak_bytes(steps[1]) + MIB / 100
     for name in ("add", "mul"):
         assert op_count(steps[0], name) == op_count(steps[1], name)
+
+
+def test_batched_gradients_go_through_results_that_depend_on_each_other():
+    fn, x = lambda x: (hidden := x.sin(), hidden.cos()), torch.randn(3)
+    jacobian = lambda fn: torch.autograd.functional.jacobian(fn, x, vectorize=True)
+    assert_equal(jacobian(ft.jit(fn)), jacobian(fn), 1e-6)

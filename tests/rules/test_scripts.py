@@ -103,3 +103,42 @@ def test_an_inner_gradient_for_a_tensor_from_outside_is_refused():
         with pytest.raises(ft.RematError, match=r"from outside the transform.*from_autograd"):
             ft.grad(fn)(x)
     assert_equal(ft.grad(ft.from_autograd(outer))(x), torch.autograd.grad(outer(x), x)[0], 1e-12)
+
+
+def test_plain_autograd_is_refused_only_once_it_takes_a_scripted_norm_too_far():
+    module, x = Radial(has_a_norm=True), torch.rand(3)
+    scripted = torch.jit.script(module)
+    assert_equal(ft.jacfwd(scripted)(x), ft.jacfwd(module)(x), 1e-9)
+    for nest in (ft.jacfwd, ft.hessian, lambda fn: ft.jacrev(ft.jacrev(fn))):
+        result = nest(scripted)(x)
+        with pytest.raises(ft.RematError, match=r"TorchScript at .* calls aten.native_layer_norm"):
+            result.sum().backward()
+
+
+@pytest.mark.parametrize("jacobian", [ft.jacfwd, ft.jacrev])
+def test_a_scripted_solve_is_refused_under_two_vmaps(jacobian):
+    solve, a = lambda a: torch.linalg.solve(a, a[0]), torch.eye(2) + torch.rand(3, 2, 2) / 3
+    scripted = torch.jit.trace(solve, a[0])
+    assert_equal(jacobian(scripted)(a[0]), jacobian(solve)(a[0]), 1e-9)
+    with pytest.raises(ft.RematError, match=r"TorchScript at .* calls aten._linalg_solve_ex"):
+        ft.vmap(jacobian(scripted))(a)
+
+
+class Frozen(nn.Module):
+    def forward(self, x):
+        with torch.no_grad():
+            return x.cos()
+
+
+def test_a_hessian_stops_at_no_grad_around_a_script_and_refuses_one_inside():
+    teacher, x = torch.jit.script(Radial()), torch.rand(3)
+    loss = lambda target: lambda x: (x - target(x)).square().sum()
+    assert_equal(ft.hessian(loss(torch.no_grad()(lambda x: teacher(x))))(x), 2 * torch.eye(3))
+    with pytest.raises(ft.RematError, match="has a no_grad"):
+        ft.hessian(loss(torch.jit.script(Frozen())))(x)
+
+
+@pytest.mark.parametrize("outer", [ft.jacfwd, ft.jacrev])
+def test_data_is_a_constant_at_every_order(outer):
+    x = torch.rand(3)
+    assert_equal(outer(ft.grad(lambda x: (x.sin().data * x).sum()))(x), torch.zeros(3, 3))

@@ -622,7 +622,7 @@ def test_the_engine_says_which_nodes_it_will_run():
 def test_a_node_knows_the_dtype_of_each_result():
     y = torch.ones(2, requires_grad=True).bfloat16()
     assert nodes.cotangent_dtype(*nodes.edge_of(y)) is torch.bfloat16
-    assert tensors.is_view(y[0]) and not tensors.is_view(y)
+    assert tensors.is_view(y[0]) and not tensors.is_view(y) and tensors.base_of(y[0]) is y
 
 
 def test_a_jvp_level_remembers_whether_forward_mode_was_on():

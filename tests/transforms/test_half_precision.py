@@ -3,6 +3,7 @@
 import gc
 import weakref
 
+import pytest
 import torch
 from support import no_remat, rotated
 
@@ -74,3 +75,17 @@ def test_the_hooks_keep_no_graph_alive():
         assert alive() is None
     finally:
         gc.enable()
+
+
+def test_a_weight_in_the_carry_is_not_rolled():
+    step = ft.jit(lambda w, x: (w, (w * x).sum()))
+    w, xs = torch.ones((), dtype=torch.bfloat16), torch.ones(COUNT, dtype=torch.bfloat16)
+    with pytest.warns(UserWarning, match="half-precision weight in its carry"):
+        assert ft.grad(lambda w: ft.scan(step, w, xs)[1].sum())(w) == COUNT
+
+
+def test_sparse_and_dense_terms_together():
+    table = torch.nn.Embedding(2, 1, sparse=True, dtype=torch.bfloat16)
+    step = lambda carry, i: (carry, table.weight[1] * 1 if i else table(i))
+    ft.scan(step, None, torch.tensor([0] * 5 + [1] * 12))[1].sum().backward()
+    assert table.weight.grad.tolist() == [[5], [12]]

@@ -117,3 +117,23 @@ def test_a_split_may_log_fill_a_cache_and_store_a_result():
         return y * state.cache.setdefault("scale", 2)
 
     assert ft.vmap(fn)(torch.tensor([1.0, -1.0])).tolist() == [2, 2] and state.cache == {"scale": 2}
+
+
+def test_a_split_refuses_a_counter_that_is_a_tensor():
+    state = types.SimpleNamespace(step=torch.zeros(()))
+
+    def fn(x):
+        state.step = state.step + 1
+        return x * state.step if x > 0 else x
+
+    with pytest.raises(ft.RematError, match="changes `step`"):
+        ft.vmap(fn)(torch.tensor([1.0, -1.0]))
+    assert state.step == 1
+
+
+def test_the_check_of_a_rules_shapes_leaves_no_trace():
+    log = []
+    fn = ft.custom_vjp(lambda x: log.append(random.random()) or x)
+    fn.defvjp(lambda x: (x, None), lambda _, g: (g,))
+    before = random.getstate()
+    assert ft.grad(fn)(torch.ones(())) == 1 and (log, random.getstate()) == ([], before)

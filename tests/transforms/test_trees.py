@@ -119,7 +119,7 @@ def test_a_mapping_that_cannot_be_copied_is_refused():
     with_a_tensor.lengths = x
     for tree in (Lowered({"a": x}), with_a_tensor):
         with pytest.raises(TypeError, match=r"args\[1\] is a \w+ with tensors inside.*None in in_dims"):
-            ft.vmap(lambda x, tree: x * tree["a"])(x, tree)
+            ft.vmap(lambda x, tree: x * tree["a"], (0, 0))(x, tree)
 
 
 def test_a_mapping_that_contains_itself_is_refused():
@@ -148,13 +148,10 @@ def test_examples_may_order_their_keys_differently(wrap, options):
     assert_equal(dict(ft.vmap(wrap(fn), **options)(x)), want)
 
 
-@pytest.mark.parametrize("in_dims", [0, (0, 0)])
-def test_a_dataclass_is_mapped_and_scanned(in_dims):
+def test_a_dataclass_is_mapped_and_scanned():
     xs = torch.randn(2, 3)
     nested = Record({"inner": types.SimpleNamespace(value=xs)})
-    assert_equal(
-        ft.vmap(lambda x, r: x @ r.value["inner"].value, in_dims)(xs, nested), xs.square().sum(1), 1e-6
-    )
+    assert_equal(ft.vmap(lambda x, r: x @ r.value["inner"].value, (0, 0))(xs, nested), xs.square().sum(1), 1e-6)
     assert_equal(ft.vmap(lambda r: r.value.sum())(Record(xs)), xs.sum(1))
     _, ys = ft.scan(lambda carry, r: (carry, Record(0 * r.value)), None, Record(xs))
     assert_equal(ys.value, 0 * xs)
@@ -165,6 +162,8 @@ def test_one_dimension_for_all_leaves_constants_alone():
     xs, model, settings = torch.randn(2, 2), nn.Linear(2, 2), Record(torch.ones(5))
     fn = lambda x, model, settings, dims: model(x) * settings.value.sum() * len(dims)
     assert_equal(ft.vmap(fn)(xs, model, settings, range(2)), 10 * model(xs), 1e-5)
+    with pytest.raises(TypeError, match=r"args\[2\] is a Record .* mapped or shared"):
+        ft.vmap(fn)(torch.ones(5, 2), model, settings, range(2))
     with pytest.raises(TypeError, match=r"args\[1\] is a Linear"):
         ft.vmap(fn, (0, 0, None, None))(xs, model, settings, range(2))
     with pytest.raises(TypeError, match=r"args\[3\] must be a tensor to be mapped, got range"):

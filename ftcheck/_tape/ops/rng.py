@@ -80,8 +80,8 @@ def _same_state(left: Generator, right: Generator) -> bool:
 
 
 def draws(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-    """False for fused attention without dropout, which is tagged as random all the same."""
-    dropout = _parameter_named(op, "dropout_p")
+    """False for fused attention without dropout and `rrelu` outside training, which are tagged as random."""
+    dropout = _parameter_named(op, "training" if op.name().startswith("aten::rrelu") else "dropout_p")
     return dropout is None or bool(_argument(dropout, args, kwargs))
 
 

@@ -65,3 +65,7 @@ def has_run_fused() -> bool:
 def calls_any(script: Any, names: Sequence[str]) -> bool:
     graph = script.inlined_graph
     return any(graph.findNode(f"aten::{name}") for name in names)
+
+
+def sets_grad_mode(script: Any) -> bool:
+    return calls_any(script, ["set_grad_enabled"]) or script.inlined_graph.findNode("prim::Enter") is not None

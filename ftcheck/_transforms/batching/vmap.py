@@ -46,17 +46,22 @@ def _check_dims(dims: Any, name: str) -> None:
 def _dims_of_leaves(args: Flat, in_dims: Any) -> list[int | None]:
     """One for each leaf, once the dataclasses that are to be mapped have been taken apart.
 
-    One int for all arguments leaves modules alone, and other objects if no tensor in them has the batch's size.
+    With one int for all arguments, an object beside a mapped tensor is a constant, unless it could be a batch.
     """
     dims = args.match(tuple(in_dims) if isinstance(in_dims, list) else in_dims, "in_dims", prefix=True)
-    size_of = lambda tensor: tensor.size(in_dims) if -tensor.dim() <= in_dims < tensor.dim() else None
-    wanted: Callable[[Tensor], bool] = lambda tensor: True
-    if is_int(in_dims) and args.indices:
-        first = args.leaves[args.indices[0]]
-        wanted = lambda tensor: size_of(tensor) == size_of(first)
     may_be_mapped = lambda leaf: not (is_int(in_dims) and isinstance(leaf, nn.Module))
+    if is_int(in_dims) and args.indices:
+        size_of = lambda tensor: tensor.size(in_dims) if -tensor.dim() <= in_dims < tensor.dim() else None
+        size = size_of(args.leaves[args.indices[0]])
+        for i in args.holders(lambda tensor: size is not None and size_of(tensor) == size, may_be_mapped):
+            raise TypeError(
+                f"vmap: {args.path(i)} is a {type(args.leaves[i]).__name__} that holds a tensor of the batch's "
+                f"size, {size}, so it could be mapped or shared. Give it a dimension or None of its own in "
+                "in_dims, as in (0, None)."
+            )
+        return dims
     ancestors: list[tuple[int, ...]] = [()] * len(dims)
-    while chosen := [i for i in args.holders(wanted, may_be_mapped) if dims[i] is not None]:
+    while chosen := [i for i in args.holders(lambda _: True, may_be_mapped) if dims[i] is not None]:
         for i, leaf in ((i, args.leaves[i]) for i in chosen):
             if not (is_record(leaf) and is_only_attributes(leaf)) or id(leaf) in ancestors[i]:
                 args.refuse(i, "vmap", "If all examples share it, give it None in in_dims.")

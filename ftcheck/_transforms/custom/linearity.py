@@ -10,11 +10,13 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from ftcheck._torch import functorch
 from ftcheck._torch.autograd import forward_grad_enabled
 from ftcheck._torch.compilers.tracing import outside_everything
 from ftcheck._torch.dispatch import is_tracing, no_torch_function
 from ftcheck._torch.ops import is_custom
 from ftcheck._torch.overrides import custom_function_call, function_modes
+from ftcheck._torch.tensors import base_of
 from ftcheck._transforms.custom.levels import Level, levels_of
 from ftcheck._transforms.mixed.calls import name_of_call
 from ftcheck._util.caches import LRUCache
@@ -25,9 +27,8 @@ from ftcheck._util.state import RandomState
 from ftcheck._util.trees import is_inexact
 from ftcheck.errors import RematError
 
-_COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge", "equal", "isclose", "allclose"}
 _CONVERSIONS = {"bool", "__bool__", "__float__", "item", "tolist", "numpy", "__array__"}
-_READS = {*_COMPARISONS, *(f"__{each}__" for each in _COMPARISONS), *_CONVERSIONS, "any", "all", "nonzero"}
+_READS = {*_CONVERSIONS, "equal", "allclose"}  # beside those that give a tensor of booleans or integers
 _CUTS = {"detach", "data"}
 # These need no trial. The first are linear in any one operand, and the second in all together.
 _PRODUCTS = {
@@ -112,7 +113,7 @@ class Linear(TorchFunctionMode):
         self._tangents.update({id(each): each for each in leaves if self._moves(each)})
 
     def follows(self, tensors: Iterable[Tensor]) -> bool:
-        return any(id(each) in self._tangents for each in tensors)
+        return any(id(layer) in self._tangents for each in tensors for layer in functorch.layers(each))
 
     @contextmanager
     def in_the_function(self) -> Iterator[None]:
@@ -126,7 +127,7 @@ class Linear(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         arguments: Any = tuple(args), kwargs or {}
         leaves, spec = optree.tree_flatten(arguments)
-        name, moving = name_of_call(func), [id(each) in self._tangents for each in leaves]
+        name, moving = name_of_call(func), [isinstance(x, Tensor) and self.follows([x]) for x in leaves]
         is_off = torch.is_grad_enabled() < self._is_grad_enabled
         may_look = is_off and not forward_grad_enabled()  # in a custom Function
         cuts = name in _CUTS or (is_off and not may_look)
@@ -136,8 +137,12 @@ class Linear(TorchFunctionMode):
         if any(moving) and name in _READS and not may_look:
             self._refuse(f"looks at the value of a tangent at {user_site()}")
         result = func(*args, **arguments[1])
-        made = list(filter(is_inexact, optree.tree_leaves(args[0] if result is None and args else result)))
-        if name.endswith("_like") or name.startswith("new_") or not made:
+        if name.endswith("_like") or name.startswith("new_"):
+            return result
+        returned: list[Any] = optree.tree_leaves(args[0] if result is None and args else result)
+        if not (made := list(filter(is_inexact, returned))):
+            if any(moving) and not may_look and any(isinstance(each, Tensor) for each in returned):
+                self._refuse(f"looks at the value of a tangent at {user_site()}")
             return result
         if any(id(each) in self._lost for each in leaves) or (
             any(moving) and is_lost and not self._moves(made[0])
@@ -148,7 +153,9 @@ class Linear(TorchFunctionMode):
             if not _is_linear_call(func, leaves, spec, moving):
                 self._refuse(f"applies {name} to a tangent at {user_site()}")
             self._may_have_a_constant |= name not in _PRODUCTS and not all(moving)
-        self._follow(made if any(moving) else ())
+        if any(moving):
+            with no_torch_function():
+                self._follow([*made, *(base_of(each) for each in made if each is leaves[0])])
         return result
 
     def _check_outer_levels(self, leaves: Sequence[Any]) -> None:

@@ -6,6 +6,7 @@ from typing import Any, NoReturn, TypeVar
 
 import torch
 
+from ftcheck._guard.repeats import Repeat
 from ftcheck._torch.dispatch import below_user_modes, no_torch_function
 from ftcheck._transforms.effects import Repeatable
 from ftcheck._util.caches import LRUCache
@@ -49,8 +50,11 @@ class Shapes:
         want = got = _shapes_of(output)
         if got == self._known.get(_key(args)):
             return
+        given = args.rebuild(each.detach() for each in args.tensors)
         with suppress(Exception), torch.no_grad(), below_user_modes(Repeatable(_give_up)):
-            want = _shapes_of(Flat(fn(*args.rebuild(each.detach() for each in args.tensors)), "output"))
+            with Repeat((fn, given), _give_up).undone():
+                trial = fn(*given)
+            want = _shapes_of(Flat(trial, "output"))
         self._known[_key(args)] = want
         for path in (path for path in want | got if want.get(path) != got.get(path)):
             theirs, ours = (f"has shape {list(x[path])}" if path in x else "is no tensor" for x in (got, want))

@@ -86,6 +86,6 @@ def test_a_weight_in_the_carry_is_not_rolled():
 
 def test_sparse_and_dense_terms_together():
     table = torch.nn.Embedding(2, 1, sparse=True, dtype=torch.bfloat16)
-    step = lambda carry, i: (carry, table.weight[1] * 1 if i else table(i))
+    step = lambda carry, i: (carry, (table.weight[1] if i else table(i)) * 1)
     ft.scan(step, None, torch.tensor([0] * 5 + [1] * 12))[1].sum().backward()
     assert table.weight.grad.tolist() == [[5], [12]]

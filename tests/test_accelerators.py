@@ -125,7 +125,8 @@ def test_a_training_step_never_waits_for_the_device(device):
 
 
 @on_cuda
-def test_mixed_mode_gives_nan_after_an_unseen_write(device):
+def test_mixed_mode_gives_nan_after_a_change_that_nothing_else_shows(device, monkeypatch):
+    monkeypatch.setattr("ftcheck._transforms.mixed.gradient.watch_inputs", lambda inputs, results: None)
     x, w = leaf(), torch.ones(2**17)
     gradient = ft.grad(lambda x: (x * w[:5]).sin().sum(), mode="mixed")(x)
     w.data.add_(1)

@@ -117,7 +117,10 @@ class _Pass:
     def _finish(self) -> None:
         for handle in self._handles:
             handle.remove()
-        if any(each.is_due for each in self._sums.values()):
+        is_due = any(each.is_due for each in self._sums.values())
+        self._seen.clear()  # a device's thread may hold on to this pass for a moment longer
+        self._sums.clear()
+        if is_due:
             raise RematError(
                 "many chunks or steps share a tensor in half precision, and the first of them give it no "
                 "gradient, so its sum could not be taken in float32. Keep that tensor in float32, and use "

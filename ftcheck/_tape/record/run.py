@@ -84,7 +84,9 @@ def _operand(call: Call, i: int, stack: RegionStack, region: Region) -> Operand:
     # Memory that numpy or DLPack can reach is not resizable. Large tensors are spared the copy, as
     # mapped weights and data sets look the same.
     shared = kind.cpu and tensor.nbytes <= writes.SMALL_BYTES and not storage.resizable()
-    is_a_bias = is_at_risk and storage.nbytes() <= _COPIED and not stack.storages.is_saved(tensor, storage)
+    # Off the CPU, even one that is saved is copied, since a check could have to wait for the device.
+    is_small = is_at_risk and storage.nbytes() <= _COPIED
+    is_a_bias = is_small and not (kind.cpu and stack.storages.is_saved(tensor, storage))
     if shared or is_a_bias or (known is not None and known.exposed) or not kind.versioned:
         kept = _snapshot(tensor, known, call.site)
     else:

@@ -49,7 +49,7 @@ class Repeat(Watch):
     def _put_back(self) -> None:
         self._generators.rewind()
         for visit in reversed(self.walk.visits):
-            self._undo(visit, keep_logs=False)
+            self._undo(visit)
 
     @contextmanager
     def undone(self) -> Iterator[None]:

@@ -154,9 +154,7 @@ class Watch:
             all(before is MISSING for before in changes.values()) or getattr(visit.box.owner, "maxlen", 0) > 0
         )
 
-    def _undo(self, visit: Visit, keep_logs: bool) -> None:
-        if keep_logs:
-            return visit.swap_back()
+    def _undo(self, visit: Visit) -> None:
         changes = self._changes(visit)
         if visit.before is None and (changes or visit.replaced):
             visit.box.write(visit.found)

@@ -70,7 +70,10 @@ class CaptureWatch(Watch):
         finally:
             _local.watch = outer
             for visit in reversed(self.walk.visits):
-                self._undo(visit, keep_logs)
+                if keep_logs:
+                    visit.swap_back()
+                else:
+                    self._undo(visit)
             self._empty_caches()
 
     def absorb(self, reads: Reads) -> None:
@@ -113,11 +116,14 @@ class CaptureWatch(Watch):
             self._has_swapped_a_cell = frame.f_locals is None
         return next_function
 
-    def _on_each_run(self, line: Line, frame: types.FrameType) -> None:
-        """What the line reads by way of its variables, which may differ each time that it runs."""
-        for name in line.attributes & _DIFFER_IN_A_CAPTURE:
+    def _add(self, line: Line, frame: types.FrameType, is_torchs: bool) -> None:
+        super()._add(line, frame, is_torchs)
+        for name in () if is_torchs else line.attributes & _DIFFER_IN_A_CAPTURE:
             site = Site(frame.f_code.co_filename, frame.f_lineno)
             self._fail(f"{site} calls {name}, which gives another result in a capture", "Pass that result in.")
+
+    def _on_each_run(self, line: Line, frame: types.FrameType) -> None:
+        """What the line reads by way of its variables, which may differ each time that it runs."""
         for chain in line.reflected:
             self.walk.add_reflected(_class_of(chain, frame))
         for cls in (_class_of(chain, frame) for chain in line.identified if "id" not in frame.f_globals):

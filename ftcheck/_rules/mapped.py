@@ -46,6 +46,11 @@ def lu_solve(op: Function, /, *args: Any, **kwargs: Any) -> Any:
         return op(*args, **kwargs)
 
 
+def mapped_zero(tensors: Sequence[Tensor]) -> Any:
+    """A zero that has the batch dimensions of all these tensors, and gives them to whatever it is added to."""
+    return sum(each.new_zeros((), dtype=torch.int8) for each in tensors)
+
+
 def alike(op: Function, /, *args: Any, **kwargs: Any) -> Any:
     """For a rule that is right only if each vmap maps all of the floating-point arguments, or none."""
     arguments: Any = args, kwargs
@@ -54,6 +59,6 @@ def alike(op: Function, /, *args: Any, **kwargs: Any) -> Any:
     vmaps = lambda tensor: [functorch.level_of(x) for x in functorch.layers(tensor) if functorch.is_batched(x)]
     if all(vmaps(each) == vmaps(floats[0]) for each in floats):
         return op(*args, **kwargs)
-    zero: Any = sum(each.new_zeros((), dtype=torch.int8) for each in floats)
+    zero = mapped_zero(floats)
     arguments = optree.tree_map(lambda each: each + zero.to(each) if is_float(each) else each, arguments)
     return op(*arguments[0], **arguments[1])

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ftcheck._program.function import Recomputed
 from ftcheck._rules.forms.precision import wide, without_autocast
+from ftcheck._rules.mapped import mapped_zero
 from ftcheck._rules.programs import as_a_program
 from ftcheck._rules.softmax import softmax
 from ftcheck._torch import functorch
@@ -145,7 +146,7 @@ def fused_attention(
     """torch's kernels, with what their first derivative needs of a mask."""
     if attn_mask is not None and not query.is_cpu and functorch.batch_size() is not None:
         # The batching rules need the query and a mask both to have every batch dimension.
-        zero: Any = sum(each.new_zeros((), dtype=torch.int8) for each in (query, key, value, attn_mask))
+        zero = mapped_zero((query, key, value, attn_mask))
         query, attn_mask = query + zero.to(query.dtype), attn_mask + zero.to(attn_mask.dtype)
         if query.dim() == 4 and attn_mask.dim() <= 4:
             attn_mask = attn_mask.expand(len(query), *(1, 1, 1, *attn_mask.shape)[-3:])

@@ -108,12 +108,10 @@ def _is_at_risk(call: Call, i: int, stack: RegionStack, region: Region) -> bool:
 
     `verify` has a check of its own, and what a backward region reads is saved or is the engine's.
     """
-    tensor = call.tensors[i]
-    if not needs_a_checksum(tensor, stack.storages.is_saved(tensor, call.storages[i])):
+    if i in call.written or region.verify or region.forward or not call.kinds[i].versioned:
         return False
-    return call.kinds[i].versioned and not (
-        i in call.written or region.verify or region.forward or is_tracing()
-    )
+    tensor = call.tensors[i]
+    return needs_a_checksum(tensor, stack.storages.is_saved(tensor, call.storages[i])) and not is_tracing()
 
 
 def _snapshot(tensor: Tensor, known: Input | None, site: Site) -> Kept:

@@ -1,6 +1,7 @@
 """What a GPU brings: raw kernels, streams, fused attention, cuDNN, and waiting for the device."""
 
 import contextlib
+import functools
 
 import pytest
 import torch
@@ -353,3 +354,67 @@ def test_a_budget_sees_what_only_the_allocator_knows(device):
     x, held, before = big_leaf(), [], torch.cuda.memory_allocated() + MIB
     ft.remat(lambda x: fn(x.cos()), policy=ft.memory_budget(10 * MIB))(x)
     assert held[0] <= 10 * MIB
+
+
+def seeded_gradient(fn, x):
+    torch.manual_seed(0)
+    return with_leaf(lambda x: fn(x).float().sin().sum(), x)
+
+
+@pytest.mark.filterwarnings("error:jit", "ignore::UserWarning:torch")
+@pytest.mark.parametrize("backend", KERNELS[1:], ids=lambda backend: backend.name)
+@pytest.mark.parametrize("rolled", [False, True])
+def test_jitted_attention_has_the_same_dropout(backend, rolled, device):
+    step = lambda h, _: (F.scaled_dot_product_attention(h, h, h, dropout_p=0.2).contiguous(), None)
+    twice = lambda step: lambda h: step(step(h, None)[0], None)[0]
+    fn = (lambda h: ft.scan(ft.jit(step), h, length=2)[0]) if rolled else twice(ft.jit(ft.remat(step)))
+    x = torch.randn(1, 2, 16, 64).half()
+    with attention_kernel(backend, torch.float16):
+        assert_equal(seeded_gradient(fn, x), seeded_gradient(twice(step), x), 1e-2)
+
+
+@pytest.mark.parametrize("rolled", [False, True])
+def test_jacrev_of_jitted_dropout_sees_the_forward_mask(rolled, device):
+    jitted, x = ft.jit(lambda h, _=None: (F.dropout(h), None)), torch.rand(16) + 1
+    fn = (lambda h: ft.scan(jitted, h, length=2)[0]) if rolled else lambda h: jitted(h)[0]
+    jacobian, y = ft.jacrev(lambda x: (fn(x),) * 2, has_aux=True)(x)
+    assert_equal(jacobian, (y / x).diag(), 1e-6)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_capture_leaves_the_dropout_of_an_rnn_alone(device):
+    def program(jit):
+        model, x, results = nn.LSTM(4, 4, 2, dropout=0.5), leaf(3, 2, 4), []
+        for _ in range(3):
+            hidden = jit(lambda x: F.dropout(x).sin())(model(x)[0])
+            results.append(torch.autograd.grad(hidden.sum(), x))
+        return results
+
+    assert_exact(program, ft.jit, 1e-6)
+
+
+@on_cuda
+def test_a_function_that_waits_for_a_stream_is_not_captured(device):
+    side = torch.Stream(device=device)
+    jitted = ft.jit(lambda x: (torch.accelerator.current_stream().wait_stream(side), 2 * x)[1])
+    with pytest.warns(UserWarning, match="runs as it is, .* because fn uses"):
+        jitted(torch.ones(2))
+
+
+@on_cuda
+def test_a_loop_that_draws_runs_as_it_is_in_a_graph_capture(device, monkeypatch):
+    loss = logged(lambda h: ft.scan(lambda h, _: (F.dropout(h.tanh()), None), h, length=4)[0].sum())
+    (jitted := ft.jit(ft.grad(loss)))(x := torch.ones(8))
+    loss.log.clear()
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    jitted(x)
+    assert len(loss.log) == 1
+
+
+def test_custom_root_allows_for_the_rounding_of_convolutions(device):
+    kernel, x = torch.randn(8, 8, 3, 3) / 10, torch.randn(2, 8, 8, 8)
+    layer = lambda z, x: (F.conv2d(z, kernel, padding=1) + x).tanh()
+    iterate = lambda z, x: functools.reduce(layer, [x] * 40, z)
+    implicit = ft.custom_root(lambda z, x: layer(z, x) - z)(iterate)
+    want, got = (ft.grad(lambda x: solve(0 * x, x).square().sum())(x) for solve in (iterate, implicit))
+    assert (got - want).norm() <= 1e-2 * want.norm()

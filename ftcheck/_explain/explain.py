@@ -6,10 +6,10 @@ from typing import Any
 
 from ftcheck._explain.collector import Collector
 from ftcheck._explain.report import Report
-from ftcheck._torch.compilers.dynamo import graph_break
 from ftcheck._torch.dispatch import below_user_modes
 from ftcheck._torch.profiler import Change, allocations
 from ftcheck._transforms.common import check_callable
+from ftcheck._util.interrupts import entry_point
 
 
 def _busiest_timeline(changes: list[Change]) -> list[tuple[float, int]]:
@@ -19,7 +19,7 @@ def _busiest_timeline(changes: list[Change]) -> list[tuple[float, int]]:
     return max(timelines.values(), key=lambda timeline: max(size for _, size in timeline), default=[(0.0, 0)])
 
 
-@graph_break
+@entry_point
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     """Call `fn` once, and report what it kept for the backward pass, what it recomputed, and its peak.
 

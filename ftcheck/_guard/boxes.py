@@ -6,6 +6,7 @@ import threading
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from contextvars import ContextVar
 from typing import Any
 
 MISSING: Any = object()
@@ -191,3 +192,23 @@ class ArrayBytes(Box):
     def write(self, contents: Contents) -> None:
         if contents["elements"] != self.owner.tobytes():
             self.owner.flat = sys.modules["numpy"].frombuffer(contents["elements"], self.owner.dtype)
+
+
+def is_array(cls: type) -> bool:
+    return any((base.__module__, base.__name__) == ("numpy", "ndarray") for base in cls.__mro__)
+
+
+def box_of(value: Any) -> Box | None:
+    """None if it is no mutable container."""
+    cls = type(value)
+    if issubclass(cls, dict):
+        return Entries(value)
+    if issubclass(cls, list | deque):
+        return Items(value)
+    if issubclass(cls, set):
+        return Members(value)
+    if issubclass(cls, functools.partial):
+        return Partial(value)
+    if cls is ContextVar:
+        return ContextValue(value)
+    return ArrayBytes(value) if is_array(cls) and not value.dtype.hasobject else None

@@ -22,19 +22,27 @@ def _set_state(generator: Any, state: Any) -> None:
 
 
 class PythonGenerators:
-    """The global ones as they are now, and others as they are when they are added."""
+    """Some generators, each as it was when it was added. A module stands for its global one."""
 
     def __init__(self) -> None:
-        self._states: list[tuple[Any, bytes]] = []
+        self._states: dict[int, tuple[Any, bytes]] = {}
+
+    @classmethod
+    def of_the_process(cls) -> "PythonGenerators":
+        generators = cls()
         for module in filter(None, (random, sys.modules.get("numpy.random"))):
-            self.add(module)
+            generators.add(module)
+        return generators
 
     def add(self, generator: Any) -> None:
-        self._states.append((generator, pickle.dumps(_state_of(generator))))
+        if id(generator) not in self._states:
+            self._states[id(generator)] = generator, pickle.dumps(_state_of(generator))
+
+    def moved(self) -> list[Any]:
+        return [each for each, state in self._states.values() if pickle.dumps(_state_of(each)) != state]
 
     def rewind(self) -> bool:
         """Returns whether any had moved."""
-        moved = [(each, state) for each, state in self._states if pickle.dumps(_state_of(each)) != state]
-        for generator, state in reversed(moved):
-            _set_state(generator, pickle.loads(state))
+        for generator in reversed(moved := self.moved()):
+            _set_state(generator, pickle.loads(self._states[id(generator)][1]))
         return bool(moved)

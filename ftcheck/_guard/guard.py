@@ -11,7 +11,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from ftcheck._guard.boxes import MISSING, Box, Contents
-from ftcheck._guard.walk import Reads, Source, Visit, Walk, is_same, parts_of, with_parts
+from ftcheck._guard.reads import Reads, is_same, is_same_answer
+from ftcheck._guard.walk import Source, Visit, Walk, parts_of, with_parts
 from ftcheck._torch.compilers.tracing import MODULE_TABLES
 
 
@@ -59,7 +60,9 @@ class Guard:
         known = {} if beyond is None else {_identity(each.box): each.found for each in beyond.visits}
         for visit in walk.visits:
             self._add_checks(visit, known.get(_identity(visit.box)))
-        self.is_empty = not (self._values or self._outlines)
+        asked = set() if beyond is None else {id(getter) for getter in beyond.reads.getters.values()}
+        self._answers = [(getter, answer) for getter, answer in walk.answers if id(getter) not in asked]
+        self.is_empty = not (self._values or self._outlines or self._answers)
         # By column, so that `holds` runs in C.
         self._values, self._outlines = (
             defaultdict(list, {function: list(zip(*rows, strict=True)) for function, rows in checks.items()})
@@ -95,9 +98,17 @@ class Guard:
                     all(map(operator.is_, map(get, owners, keys), then))
                     for get, (owners, keys, then) in self._values.items()
                 )
+                and self.new_answer() is None
             )
         except (AttributeError, ValueError):  # a slot or a variable has been deleted
             return False
+
+    def new_answer(self) -> str | None:
+        """The name of some getter that now gives another result."""
+        for getter, answer in self._answers:
+            if not is_same_answer(getter(), answer):
+                return getter.name
+        return None
 
     def changed(self) -> str | None:
         """The name of some value that is not as it was."""
@@ -106,7 +117,7 @@ class Guard:
             for key, value in visit.found.items():
                 if key not in visit.replaced and not is_same(value, now.get(key, MISSING)):
                     return visit.label_of(key)[1]
-        return None
+        return self.new_answer()
 
     def tensors(self) -> list[Any]:
         """What is now where the tensors were."""

@@ -10,10 +10,11 @@ from torch import Generator, Tensor
 
 from ftcheck._guard import boxes
 from ftcheck._guard.boxes import Contents
+from ftcheck._guard.code.lines import Line
 from ftcheck._guard.failures import RunAsIs
 from ftcheck._guard.generators import PythonGenerators
-from ftcheck._guard.lines import Line
-from ftcheck._guard.walk import Reads, Visit, Walk
+from ftcheck._guard.reads import Reads
+from ftcheck._guard.walk import Visit, Walk
 from ftcheck._guard.watch import Watch, is_fill, no_collections, traced_by
 from ftcheck._torch.dispatch import is_tracing
 
@@ -24,7 +25,7 @@ class Repeat(Watch):
     """Follows one such call. An iterator cannot be put back, so to reach one is refused before it advances."""
 
     def __init__(self, roots: Sequence[Any], refuse: Refuse) -> None:
-        self._roots, self._refuse, self._generators = roots, refuse, PythonGenerators()
+        self._roots, self._refuse, self._generators = roots, refuse, PythonGenerators.of_the_process()
         self._is_read_first: dict[str, bool] = {}  # by name: whether the first line that has it reads it
         add = lambda each, add=self._generators.add: None if isinstance(each, Generator) else add(each)
         super().__init__(Walk(Reads(), None, add))

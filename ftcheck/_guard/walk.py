@@ -4,56 +4,37 @@ Containers and closures are entered whole. Attributes and globals are followed o
 their name, so a model's unread settings, and a trainer's other fields, are left alone.
 """
 
-import functools
 import gc
 import io
 import operator
 import random
 import re
-import sys
 import threading
 import types
 import weakref
-from collections import OrderedDict, defaultdict, deque
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from contextvars import ContextVar
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from ftcheck._guard import boxes
 from ftcheck._guard.boxes import MISSING, Box, Contents
-from ftcheck._guard.failures import RunAsIs
-from ftcheck._guard.lines import Label, is_followed, words_in
+from ftcheck._guard.code.libraries import home_of, is_followed, is_standard, is_users
+from ftcheck._guard.code.lines import Label, words_in
+from ftcheck._guard.failures import RunAsIs, Uncapturable
+from ftcheck._guard.large import Lookups, is_large
+from ftcheck._guard.reads import Getter, Reads
 from ftcheck._guard.signature import atom_key, is_plain
 
-LONGEST = 10_000  # a longer container is guarded by its length alone
-LARGEST = 2**20  # and an array of more bytes by its identity
-
-_CALLED_FROM_C = ("forward", "backward", "setup_context", "jvp", "vjp", "vmap", "__wrapped__")
 _BOUND = (types.BuiltinMethodType, types.MethodWrapperType)
 _VIEWS: tuple[type, ...] = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
 _NO_LABEL: Label = (False, "")
-
-
-def is_same(left: Any, right: Any) -> bool:
-    return left is right or ((key := atom_key(left)) is not None and key == atom_key(right))
-
-
-@dataclass
-class Reads:
-    """The names on the lines that a capture executed."""
-
-    attributes: set[str] = field(default_factory=lambda: set(_CALLED_FROM_C))
-    globals: dict[int, tuple[dict[str, Any], set[str]]] = field(default_factory=dict)  # by the scope's id
-    reflected: set[type] = field(default_factory=set)  # any attribute of their instances may have been read
-    logs: set[Label] = field(default_factory=set)  # lists that were only appended to
-
-    def copy(self) -> "Reads":
-        scopes = {key: (scope, set(names)) for key, (scope, names) in self.globals.items()}
-        return Reads(set(self.attributes), scopes, set(self.reflected), set(self.logs))
+_ROOT: Label = (False, "an argument")
+_ANNOTATIONS = ("__annotate__", "__annotate_func__")  # these functions close over their whole class
 
 
 @dataclass(eq=False)
@@ -103,6 +84,16 @@ def _part(value: Any, index: int) -> Any:
     return tuple.__getitem__(value, index) if issubclass(type(value), tuple) else value()
 
 
+class Judge(Protocol):
+    """Decides about the values that a walk cannot guard by looking into them."""
+
+    def named(self, value: Any, label: Label, is_replaceable: bool) -> Any:
+        """Sees each value that a line could use. Returns what is to stand for it."""
+
+    def opaque(self, value: Any, label: Label) -> None:
+        """Sees each object that has more to it than attributes, and is no container."""
+
+
 class Walk:
     """Visits each object once, and goes further whenever it is given more names.
 
@@ -115,28 +106,34 @@ class Walk:
         on_tensor: Callable[[Tensor, Source], Any] | None,
         on_generator: Callable[[Any], None],
         on_replaced: Callable[[Box, Contents], None] = lambda box, replaced: None,
+        judge: Judge | None = None,
     ) -> None:
-        self.reads, self._on_tensor, self._on_replaced = reads, on_tensor, on_replaced
+        self.reads, self._on_tensor, self._on_replaced, self._judge = reads, on_tensor, on_replaced, judge
+        self.answers: list[tuple[Getter, Any]] = []
         self.visits: list[Visit] = []
         self.fingerprint: list[Hashable] = []  # equal for two walks that no executed line could tell apart
         self.by_identity: list[Any] = []  # the objects whose ids it holds
+        self.scopes_reached: set[int] = set()  # the ids of the globals of the functions that it has met
         self.words: set[str] = set()  # in the strings that it has met, which a line may use as attributes
         self.labels: defaultdict[int, set[Label]] = defaultdict(set)  # every name of an object, by its id
-        self.failure: RunAsIs | None = None
+        self.failure: RunAsIs | Uncapturable | None = None
         self._on_generator = on_generator
         self._seen: dict[int, tuple[int, Any, Any]] = {}
         self._waiting: defaultdict[str, list[Visit]] = defaultdict(list)
         self._scopes: dict[int, Visit] = {}
 
     def start(self, roots: Iterable[Any]) -> None:
+        self._visit(Tensor, _NO_LABEL, None)
         for root in roots:
             if issubclass(cls := type(root), nn.Module) and id(root) not in self._seen:
                 self._seen[id(root)] = len(self._seen), root, root  # no box may keep it alive
                 self._visit(cls, _NO_LABEL, None)
                 self._enter_some(boxes.Entries(vars(root)), cls)
-            self._visit(root, _NO_LABEL, None)
+            self._visit(root, _ROOT, None)
         for scope, names in list(self.reads.globals.values()):
             self._follow_globals(scope, names)
+        for getter in list(self.reads.getters.values()):
+            self._ask(getter)
 
     def add_attributes(self, names: frozenset[str] | set[str]) -> None:
         new = names - self.reads.attributes
@@ -150,6 +147,27 @@ class Walk:
         if new := set(names) - known:
             known |= new
             self._follow_globals(scope, new)
+
+    def add_getter(self, getter: Getter) -> None:
+        code = getattr(getter.function, "__code__", getter.function)
+        if (key := (code, *(atom_key(arg) or id(arg) for arg in getter.args))) not in self.reads.getters:
+            self.reads.getters[key] = getter
+            self._ask(getter)
+
+    def add_result(self, result: Any, name: str) -> None:
+        """Go on from what a library has returned. A tensor in there cannot be replaced."""
+        if issubclass(type(result), Tensor):
+            self._by_identity(result)
+        elif issubclass(type(result), tuple) and not is_large(result):
+            self.fingerprint.append(tuple.__len__(result))
+            for part in tuple.__iter__(result):
+                self.add_result(part, name)
+        else:
+            self._visit(result, (True, name), None)
+
+    def _ask(self, getter: Getter) -> None:
+        self.answers.append((getter, answer := getter()))
+        self.add_result(answer, getter.name)
 
     def add_reflected(self, cls: type) -> None:
         if cls not in self.reads.reflected:
@@ -180,6 +198,10 @@ class Walk:
             self.words.update(words_in(value) if type(value) is str else ())
             if key == "__dict__" and isinstance(box, boxes.Fields):
                 self._enter_some(boxes.Entries(value), type(box.owner))
+            elif key == "__class__" and isinstance(box, boxes.Fields):
+                self._visit(value, _NO_LABEL, None)
+            elif type(value) is types.ModuleType and (box.is_variable or visit.cls is types.ModuleType):
+                self._visit(value, _NO_LABEL, None)  # the lines will show what is used of it
             elif (new := self._visit(value, visit.label_of(key), (box.get, box.owner, key))) is not value:
                 replaced[key] = new
         if replaced:
@@ -215,13 +237,19 @@ class Walk:
                 self._fail("a lazy module has no weights yet", "Call it once first.", may_pass=True, quiet=True)
             self.fingerprint.append(Tensor)
             return self._on_tensor(value, source) if is_plain(value) else self._by_identity(value)
+        value = value.real if type(value) is Lookups else value
+        is_judged = self._judge is not None and label is not _NO_LABEL
+        stand_in = self._judge.named(value, label, source is not None) if self._judge and is_judged else value
         if (seen := self._seen.get(id(value))) is not None:
             self.fingerprint.append((seen[0],))
-            return seen[2]
+            return seen[2] if stand_in is value else stand_in
         self._seen[id(value)] = (index := len(self._seen)), value, value
         if type(value) is not type:
             self._visit(type(value), _NO_LABEL, None)
-        if (parts := parts_of(value)) is None or len(parts) > LONGEST:
+        if is_large(value):
+            self._by_identity(value)
+            return stand_in
+        if (parts := parts_of(value)) is None:
             self._open(value, label)
             return value
         self.fingerprint.append(len(parts))
@@ -267,20 +295,26 @@ class Walk:
         elif issubclass(cls, type):
             self._open_class(self._by_identity(value))
         elif issubclass(cls, types.ModuleType):
-            if is_followed(name := vars(self._by_identity(value)).get("__name__", "")) and name[:6] != "torch.":
+            if is_users(vars(self._by_identity(value)).get("__name__", "")):
                 self._enter_some(boxes.Entries(vars(value)), cls)
+        elif cls in weakref.ProxyTypes:
+            with suppress(ReferenceError):
+                self._visit(value.__init__.__self__, label, None)
         elif cls is frozenset:
             for member in value:
                 self._visit(member, label, None)
-        elif cls in (torch.Generator, random.Random) or cls.__module__.startswith("numpy.random"):
+        elif issubclass(cls, torch.Generator | random.Random) or home_of(cls).startswith("numpy.random"):
             self._on_generator(self._by_identity(value))
-        elif issubclass(cls, Iterator) and not is_followed(cls.__module__) and not issubclass(cls, io.IOBase):
+        elif issubclass(cls, Iterator) and not is_followed(home_of(cls)) and not issubclass(cls, io.IOBase):
             self._fail(f"fn uses the iterator `{label[1]}`", "Take its next value outside, and pass that in.")
         else:
             self._open_object(value, label)
 
     def _open_function(self, fn: Any) -> None:
-        self._by_identity(fn.__globals__)
+        if not (fn.__closure__ or vars(fn) or is_users(fn.__globals__.get("__name__") or "")):
+            self._by_identity(fn)
+            return
+        self.scopes_reached.add(id(self._by_identity(fn.__globals__)))
         self._enter(boxes.Fields(fn, ("__code__", "__defaults__", "__kwdefaults__", "__dict__")))
         for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):
             if (seen := self._seen.get(id(cell))) is not None:
@@ -292,22 +326,18 @@ class Walk:
     def _open_class(self, cls: type) -> None:
         for base in cls.__bases__:
             self._visit(base, _NO_LABEL, None)
-        if is_followed(cls.__module__) and not (cls.__module__.startswith("torch.") and _is_importable(cls)):
-            is_special = lambda name: name.startswith("__") and type(vars(cls)[name]) is types.FunctionType
-            self._enter_some(boxes.ClassAttributes(cls), cls, is_special)
+        is_a_library = is_standard(home_of(cls)) or not is_followed(home_of(cls))
+        if not is_a_library or cls is Tensor or issubclass(cls, nn.Module):
+            self._enter_some(boxes.ClassAttributes(cls), cls, lambda name: _is_special(name, vars(cls)[name]))
 
     def _open_object(self, value: Any, label: Label) -> None:
-        cls = type(value)
-        box = _container(value)
-        if box is None and not _is_only_attributes(cls):
+        box = boxes.box_of(value)
+        if box is None and not _is_only_attributes(type(value)):
             self._by_identity(value)
+            if self._judge is not None:
+                self._judge.opaque(value, label)
         elif isinstance(box, boxes.Items) and label in self.reads.logs:
             self.fingerprint.append("log")
-        elif isinstance(box, boxes.Items | boxes.Entries | boxes.Members) and len(box.read()) > LONGEST:
-            box.outline = len
-            self.visits.append(Visit(box, label, box.read()))
-            self.fingerprint.append(len(box.read()))
-            self._by_identity(value)
         elif box is not None:
             self._enter(box, label)
         self._open_attributes(value)
@@ -316,18 +346,23 @@ class Walk:
         cls = type(value)
         slots = [name for base in cls.__mro__ if "__slots__" in vars(base) for name in _slots_of(base)]
         has_dict = issubclass(cls, threading.local) or (cls.__dictoffset__ and cls is not OrderedDict)
-        if (slots or has_dict) and not _is_ours(cls):
+        if _is_ours(cls):
+            if names := getattr(cls, "guarded_attributes", ()):
+                self._enter(boxes.Fields(value, names))
+        elif slots or has_dict:
             fields = boxes.Fields(value, [*slots, "__class__", "__dict__"])
             self._enter_some(fields, cls, lambda name: name.startswith("__"))
 
 
 def _is_ours(cls: type) -> bool:
     """The classes that ftcheck makes for modules count as the user's."""
-    return cls.__module__.startswith("ftcheck") and not issubclass(cls, nn.Module)
+    return home_of(cls).startswith("ftcheck") and not issubclass(cls, nn.Module)
 
 
-def _is_importable(cls: type) -> bool:
-    return getattr(sys.modules.get(cls.__module__), cls.__name__, None) is cls
+def _is_special(name: str, value: Any) -> bool:
+    """Whether it is a method of the user's that Python may call with no line naming it."""
+    is_method = name.startswith("__") and name not in _ANNOTATIONS and type(value) is types.FunctionType
+    return is_method and is_users(value.__globals__.get("__name__") or "")
 
 
 def _slots_of(cls: type) -> list[str]:
@@ -336,21 +371,5 @@ def _slots_of(cls: type) -> list[str]:
 
 def _is_only_attributes(cls: Any) -> bool:
     """Whether an instance has no state but its attributes, and no code that reads them unseen."""
-    is_seen = is_followed(cls.__module__) or issubclass(cls, nn.Module)
+    is_seen = is_followed(home_of(cls)) or issubclass(cls, nn.Module)
     return cls is types.SimpleNamespace or (cls.__new__ is object.__new__ and is_seen)
-
-
-def _container(value: Any) -> Box | None:
-    cls = type(value)
-    if issubclass(cls, dict):
-        return boxes.Entries(value)
-    if issubclass(cls, list | deque):
-        return boxes.Items(value)
-    if issubclass(cls, set):
-        return boxes.Members(value)
-    if issubclass(cls, functools.partial):
-        return boxes.Partial(value)
-    if cls is ContextVar:
-        return boxes.ContextValue(value)
-    is_array = any((base.__module__, base.__name__) == ("numpy", "ndarray") for base in cls.__mro__)
-    return boxes.ArrayBytes(value) if is_array and value.nbytes <= LARGEST else None

@@ -11,13 +11,16 @@ from torch import Tensor
 
 from ftcheck._guard import boxes
 from ftcheck._guard.boxes import MISSING, Contents
-from ftcheck._guard.lines import Label, Line, is_followed, is_standard, lines_of
-from ftcheck._guard.walk import Visit, Walk, is_same
+from ftcheck._guard.code.frames import module_of
+from ftcheck._guard.code.libraries import Known, is_followed, is_standard, is_users, known
+from ftcheck._guard.code.lines import Label, Line, lines_of
+from ftcheck._guard.reads import is_same
+from ftcheck._guard.walk import Visit, Walk
+from ftcheck._torch.backends import LAYER_TABLES
 from ftcheck._torch.functorch import data_of
 from ftcheck._torch.tensors import FakeTensor
 from ftcheck._util.sites import Site
 
-_IMPORTERS = ("importlib._bootstrap", "_frozen_importlib")
 # tensordict makes every torch.vmap ask these about a class. They are pure, but keep their answers in globals.
 _MEMOISED = {
     ("tensordict.base", "_is_tensor_collection"),
@@ -74,16 +77,25 @@ class Watch:
         self._is_skipping = False
 
     def _on_call(self, frame: types.FrameType, event: str, arg: Any) -> Any:
-        module = frame.f_globals.get("__name__") or ""
         if self._is_skipping:
             return None
-        # What a module does as it is imported is no part of the function.
-        if module in _IMPORTERS or (module, frame.f_code.co_name) in _MEMOISED:
-            self._is_skipping, frame.f_trace_lines = True, False
-            return self._on_skipped
-        if module == "weakref" and not (frame.f_back and frame.f_back.f_trace):
+        module, name = module_of(frame), frame.f_code.co_name
+        # What a logger's handlers do, or a module as it is imported, is no part of the function.
+        if (not is_users(module) and known(module, name) is Known.EFFECT) or (module, name) in _MEMOISED:
+            return self._skip(frame)
+        is_called_by_a_line = frame.f_back is not None and frame.f_back.f_trace is not None
+        if module == "weakref" and not is_called_by_a_line:
             return None  # a table of ftcheck's or torch's own
+        if not module and id(frame.f_globals) not in self.walk.scopes_reached:
+            if not is_called_by_a_line:
+                return None  # code that a library has generated for itself
+            self.walk.scopes_reached.add(id(frame.f_globals))
         return self._on_line if is_followed(module) else None
+
+    def _skip(self, frame: types.FrameType) -> Any:
+        """Follow nothing until this frame returns."""
+        self._is_skipping, frame.f_trace_lines = True, False
+        return self._on_skipped
 
     def _on_skipped(self, frame: types.FrameType, event: str, arg: Any) -> Any:
         self._is_skipping = event != "return"
@@ -92,7 +104,7 @@ class Watch:
     def _on_line(self, frame: types.FrameType, event: str, arg: Any) -> Any:
         code = frame.f_code
         if event == "line" and (line := lines_of(code, code.co_firstlineno).get(frame.f_lineno)):
-            is_torchs = frame.f_globals.get("__name__", "").startswith("torch.")
+            is_torchs = module_of(frame).startswith("torch.")
             if (key := (id(line), id(frame.f_globals))) not in self._lines:
                 self._lines.add(key)
                 self._add(line, frame, is_torchs)
@@ -106,10 +118,10 @@ class Watch:
         scope = frame.f_globals
         self.walk.by_identity.append(line)
         self.walk.add_attributes(line.attributes)
-        if is_torchs:  # of its globals, only the tables of hooks change
-            self.walk.add_globals(scope, [name for name in line.globals if name.endswith("_hooks")])
+        if is_torchs:  # its other tables are only filled as caches
+            self.walk.add_globals(scope, filter(LAYER_TABLES.fullmatch, line.globals))
             return
-        if not is_standard(scope.get("__name__", "").partition(".")[0]):  # whose globals never change
+        if not is_standard(module_of(frame)):  # whose globals never change
             self.walk.add_globals(scope, line.globals)
         for name in line.imports:
             spellings = name, name.partition(".")[0], f"{scope.get('__package__')}.{name}"

@@ -8,10 +8,18 @@ import torch
 from torch import Tensor, nn
 
 from ftcheck._guard.signature import atom_key, signature_of
+from ftcheck._tape.ops.settings import restored
+from ftcheck._torch.backends import ACCELERATOR_SWITCHES, ATTENTION_SWITCHES, CPU_SWITCHES
 from ftcheck._torch.functorch import unwrap_dead
 from ftcheck._torch.overrides import default_device
 from ftcheck._util.state import Precision
-from ftcheck._util.trees import Flat, key_orders
+from ftcheck._util.trees import Flat, static_parts
+
+_FLAGS = (
+    *ATTENTION_SWITCHES,
+    *CPU_SWITCHES,
+    *(ACCELERATOR_SWITCHES if torch.accelerator.current_accelerator() else ()),
+)
 
 
 class Settings(NamedTuple):
@@ -20,15 +28,34 @@ class Settings(NamedTuple):
     grad_enabled: bool
     precision: Precision
     device: torch.device
+    flags: tuple[Any, ...]  # torch reads some to choose its ops, and a compiler to choose its kernels
+
+    @classmethod
+    def now(cls) -> "Settings":
+        return cls(
+            torch.is_grad_enabled(), Precision(), default_device(), tuple([flag.get() for flag in _FLAGS])
+        )
 
     @contextmanager
     def restored(self) -> Iterator[None]:
         with ExitStack() as exits:
             exits.enter_context(torch.set_grad_enabled(self.grad_enabled))
             exits.enter_context(self.precision.restored())
+            pairs = zip(_FLAGS, self.flags, strict=True)
+            if moved := [(flag, then, now) for flag, then in pairs if (now := flag.get()) != then]:
+                exits.enter_context(restored(moved))
             if self.device != default_device():
                 exits.enter_context(self.device)
             yield
+
+
+def _frozen(context: Any) -> Hashable:
+    """What `==` on two static parts would miss: the order of keys, and 1 against 1.0 or True."""
+    if type(context) in (tuple, list):
+        return tuple(map(_frozen, context))
+    if isinstance(context, dict):
+        return tuple(map(_frozen, context.items()))
+    return atom_key(context)
 
 
 class Arguments:
@@ -38,16 +65,22 @@ class Arguments:
         self._flat = flat = Flat((args, kwargs), "arguments")
         self.tensors = [unwrap_dead(each) for each in flat.tensors]
         self.count = len(self.tensors)
-        self.settings = Settings(torch.is_grad_enabled(), Precision(), default_device())
+        self.settings = Settings.now()
         self.roots: list[Any] = [fn]
         self._root_indices: list[int] = []
-        self._static: list[Any] = [flat.spec, key_orders((args, kwargs))]
+        orders, self._contexts = static_parts((args, kwargs))
+        self._static: list[Any] = [flat.spec, orders, *map(_frozen, self._contexts)]
         for index, leaf in enumerate(flat.leaves):
             key = Tensor if issubclass(type(leaf), Tensor) else atom_key(leaf)
             self._static.append(key or type(leaf))
             if key is None:
                 self.roots.append(leaf)
                 self._root_indices.append(index)
+
+    @property
+    def reachable(self) -> list[Any]:
+        """The roots, and then the static parts of registered classes, which may be changed in place."""
+        return [*self.roots, *self._contexts]
 
     def unhashable(self) -> TypeError | None:
         """Such an object, as a numpy array is, would capture again at each change."""
@@ -68,12 +101,12 @@ class Arguments:
         self._flat.drop_tensors()
         for index in self._root_indices:
             self._flat.leaves[index] = None
-        self.tensors, self.roots = [], []
+        self.tensors, self.roots, self._contexts = [], [], []
         return self
 
     def rebuild(self, tensors: Sequence[Tensor], roots: Sequence[Any]) -> tuple[Any, Any]:
         leaves = list(self._flat.leaves)
-        for index, root in zip(self._root_indices, roots[1:], strict=True):
+        for index, root in zip(self._root_indices, roots[1:], strict=False):
             leaves[index] = root
         args, kwargs = self._flat.rebuild(tensors, leaves)
         return args, kwargs

@@ -13,16 +13,29 @@ from torch import Tensor, fx
 from ftcheck._guard.failures import Warnings
 from ftcheck._guard.guard import Guard
 from ftcheck._guard.signature import Meta
+from ftcheck._guard.watch import traced_by
 from ftcheck._jit.arguments import Arguments
 from ftcheck._jit.capture.first import Captured
 from ftcheck._jit.capture.trace import Trace
 from ftcheck._jit.graph import LOCK, Graph, graph_of
-from ftcheck._jit.nests import Forward, Function, Notes, Transform, Transposed, derived, is_plain_nest
+from ftcheck._jit.nests import (
+    Forward,
+    Function,
+    Notes,
+    Transform,
+    Transposed,
+    derived,
+    is_plain_nest,
+    name_of,
+    repeats_under_a_new_vmap,
+)
 from ftcheck._jit.randomness import Draws, draws_differ
 from ftcheck._jit.watch import CaptureWatch, current_watch
 from ftcheck._program.program import Results
 from ftcheck._torch.compilers import tracing
 from ftcheck._transforms.remat import InRegion
+from ftcheck._util.interrupts import clean_interrupts
+from ftcheck.errors import RematError
 from ftcheck.policies import save_nothing
 
 _NOTHING = torch.empty(0, device="meta")
@@ -77,6 +90,16 @@ class Binding:
     warnings: Warnings
     _own: dict[Hashable, Traced] = field(default_factory=dict)  # those with a guard, which is on its objects
 
+    def check_answers(self) -> None:
+        """Before the function is called again. A guard can put back all other state, but not this."""
+        with self.captured.settings.restored():
+            changed = self.guard.new_answer()
+        if changed is not None:
+            raise RematError(
+                f"jit: `{changed}` has changed since {self.name} was called, and its derivative must call it "
+                "again. Change that after the backward pass, or pass the value in as an argument."
+            )
+
     def cached(
         self, derivative: Derivative, key: Hashable, inputs: Sequence[Tensor], make: Callable[[], Traced | None]
     ) -> Traced | None:
@@ -89,7 +112,8 @@ class Binding:
             if traced is None or traced.graph.fits(inputs):
                 return traced
             key = key, *[inputs[i].storage_offset() for i in traced.graph.offsets]
-        with LOCK:
+        self.check_answers()
+        with clean_interrupts(), LOCK, traced_by(None):
             traced = make()
         self._own.pop((derivative, key), None)
         if traced is not None and traced.guard is not None and traced.is_current():
@@ -182,16 +206,24 @@ class Call:
         with guard.reinstated([_NOTHING] * len(guard.sources)):
             trace.run(body)
             more = Guard(reads, guard.roots, beyond=guard)
-        graphs = (graph_of(trace.module, each, options) for each in split(trace.graph(trace.inputs)))
+        graphs = (
+            graph_of(trace.module, each, options, name_of(nest, self.binding.name))
+            for each in split(trace.graph(trace.inputs))
+        )
         return [
             Traced(graph, notes.unbatched, None if more.is_empty else more, notes.constant or ())
             for graph in graphs
         ]
 
     def run_as_python(self, nest: Sequence[Transform], inputs: Sequence[Tensor], notes: Notes) -> Results:
-        if self.captured.graph.draws_by_level and self.is_plain != is_plain_nest(nest):
+        graph = self.captured.graph
+        if graph.draws_by_level and self.is_plain != is_plain_nest(nest):
             raise draws_differ()
+        if graph.has_fused_dropout and repeats_under_a_new_vmap(nest):
+            raise draws_differ()
+        self.binding.check_answers()
         with (
+            clean_interrupts(),
             self.draws.around(None) if self.captured.graph.draws else nullcontext(),
             LOCK,
             tracing.outside_everything(),

@@ -108,7 +108,7 @@ class Cache:
             if its_key == key:
                 _tell_outer_capture(captured)
                 try:
-                    guard = Guard(captured.reads, arguments.roots)
+                    guard = Guard(captured.reads, arguments.reachable)
                 except RunAsIs:  # a new capture will say why
                     continue
                 if captured.admits(guard) and (tensors := _tensors(captured, guard, arguments)) is not None:

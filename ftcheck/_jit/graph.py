@@ -1,6 +1,9 @@
 """A captured graph as something to call: op by op, compiled, or as one op of an outer graph or tape."""
 
 import hashlib
+import math
+import os
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
@@ -12,10 +15,12 @@ from torch import Tensor, fx
 from ftcheck._guard.signature import meta_of
 from ftcheck._guard.watch import traced_by
 from ftcheck._jit.callees import CALL, DRAW, by_digest, call_as_an_op
-from ftcheck._jit.passes import nodes
+from ftcheck._jit.compiler.check import Checked, Reference, Run, fall_back, summary_of
+from ftcheck._jit.passes import nodes, segments
 from ftcheck._jit.passes.draws import isolate_draws
 from ftcheck._jit.passes.fit import fit
 from ftcheck._jit.passes.fuse import fuse
+from ftcheck._jit.passes.hazards import avoid_hazards
 from ftcheck._jit.passes.layouts import inputs_read_by_offset, laid_out, pin_layouts
 from ftcheck._jit.passes.products import rewrite_products
 from ftcheck._jit.passes.values import Values
@@ -23,25 +28,33 @@ from ftcheck._jit.watch import Options, current_watch
 from ftcheck._plan import evict
 from ftcheck._program.program import Results
 from ftcheck._tape import scopes
+from ftcheck._tape.ops.settings import all_flags
 from ftcheck._torch import ops
 from ftcheck._torch.compilers import tracing
 from ftcheck._torch.dispatch import is_tracing, without_transforms
+from ftcheck._torch.ops import aten
 from ftcheck._torch.tensors import with_counter
+from ftcheck._util.interrupts import clean_interrupts
 from ftcheck.errors import RematError
 
 BACKENDS = ("eager", "inductor")
 
 LOCK = threading.RLock()  # neither torch's tracer nor its compiler is thread-safe, and a capture swaps state
+if sys.platform != "win32":  # a child that was forked during a capture would keep its fakes, and the lock
+    os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release)
 
-Run = Callable[..., Sequence[Tensor]]
+_SLACK = 1 / 32  # of a budget that has been planned in full, for the copies that a check makes
 
 
 class Graph:
     """Equal graphs are one object, so that they compile once. Make one with `graph_of`."""
 
-    def __init__(self, module: fx.GraphModule, options: Options, present: list[bool], digest: str) -> None:
+    def __init__(
+        self, module: fx.GraphModule, options: Options, present: list[bool], digest: str, name: str
+    ) -> None:
         graph = module.graph
         self.module, self.options, self.digest, self._present = module, options, digest, present
+        self.name = name  # that of the first function to have it
         inputs, outputs = nodes.inputs_of(graph), nodes.outputs_of(graph)
         self.inputs = [meta_of(node.meta["val"]) for node in inputs]
         self._outputs = [meta_of(node.meta["val"]) for node in outputs]
@@ -53,7 +66,8 @@ class Graph:
         self._aliased = nodes.aliased(outputs, inputs)
         storages = [nodes.storage_of(node) for node in outputs]
         self._same_storage = [(i, storages.index(storages[i])) for i in self._aliased]
-        has_effects = nodes.written_inputs(graph) or any(map(nodes.has_effect, graph.nodes))
+        self._written = nodes.written_inputs(graph)
+        has_effects = self._written or any(map(nodes.has_effect, graph.nodes))
         # A fake kernel does not know how large its workspace is, and a real one makes it only in grad mode.
         self._has_workspace = any(ops.makes_a_workspace(node.target) for node in graph.nodes)
         self._can_be_an_op = bool(inputs and outputs) and not (
@@ -77,6 +91,19 @@ class Graph:
             for node in self.module.graph.nodes
             if nodes.draws(node)
         )
+
+    @cached_property
+    def has_fused_dropout(self) -> bool:
+        """Under a vmap, that kernel gives way to one that draws another mask."""
+        return any(node.target is aten.native_dropout.default for node in self.module.graph.nodes)
+
+    @cached_property
+    def has_a_drawing_loop(self) -> bool:
+        return any(node.target is DRAW for node in self.module.graph.nodes)
+
+    @cached_property
+    def can_run_twice(self) -> bool:
+        return not any(map(_runs_once, self.module.graph.nodes))
 
     def fits(self, inputs: Sequence[Tensor]) -> bool:
         return all(inputs[i].storage_offset() == offset for i, offset in self.offsets.items())
@@ -108,29 +135,51 @@ class Graph:
 
     @cached_property
     def compiled(self) -> Run:
-        is_empty = all(node.op != "call_function" for node in self.module.graph.nodes)
+        graph, budget = self.module.graph, self.options.budget
+        is_empty = all(node.op != "call_function" for node in graph.nodes)
         is_eager = self.options.backend == "eager" or is_empty or self._has_workspace
-        if (budget := self.options.budget) is not None and not is_empty:
-            with LOCK, tracing.outside_everything():
+        if is_empty or (is_eager and budget is None):
+            return self.op_by_op
+        with clean_interrupts(), LOCK, tracing.outside_everything(), torch.no_grad():
+            room, fitted = math.inf, None
+            if budget is not None:
                 values = self._values(1)
                 # A compiler's own order of ops may need more, so it gets the whole only with room to spare.
-                if evict.unplanned(values.problem)[1] * (1 if is_eager else 2) > budget.limit:
-                    fitted = pin_layouts(fit(values, self.module.graph, budget, self._values))
-                    return self._as_python(fitted if is_eager else fuse(fitted, self._kernel))
-        if is_eager:
-            return self.op_by_op
-        with LOCK, tracing.outside_everything(), torch.no_grad():
-            graph = rewrite_products(self.module.graph)
-            graph = isolate_draws(graph, self._outline) if self.draws else graph
-            try:
-                run = tracing.inductor(
-                    fx.GraphModule(self.module, graph), [each.empty() for each in self.inputs]
+                room = budget.limit - evict.unplanned(values.problem)[1] * (1 if is_eager else 2)
+                fitted = pin_layouts(fit(values, graph, budget, self._values)) if room < 0 else None
+                room = max(room, _SLACK * budget.limit)
+            run = self.op_by_op if fitted is None else self._as_python(fitted)
+            room -= sum(self.inputs[i].nbytes for i in self._written)
+            if is_eager or room < 0:  # what cannot be checked is not compiled
+                return run
+            if not self.can_run_twice:
+                return (
+                    run
+                    if fitted
+                    else self._as_python(segments.between(pin_layouts(graph), _runs_once, self._segment))
                 )
+            try:
+                compiled = self.unchecked if fitted is None else self._as_python(fuse(fitted, self._kernel))
             except FileNotFoundError as error:
                 raise RematError(
                     'jit: backend="inductor" needs a C++ compiler, and found none that works. Install g++, '
                     'point the CXX environment variable at one, or use backend="eager".'
                 ) from error
+            except Exception as error:
+                fall_back(self.name, f"to compile it raised {summary_of(error)}")
+                return run
+            reference = Reference(
+                self.name, self.module, fitted or pin_layouts(graph), run, self._written, room
+            )
+            return Checked(compiled, reference)
+
+    @cached_property
+    def unchecked(self) -> Run:
+        graph = avoid_hazards(rewrite_products(self.module.graph), self._outline)
+        graph = isolate_draws(graph, self._outline) if self.draws else graph
+        run = tracing.inductor(
+            fx.GraphModule(self.module, graph), lambda: [each.empty() for each in self.inputs]
+        )
         count, pairs = len(self._outputs), [(i, first) for i, first in self._same_storage if i != first]
 
         def with_shared_counters(*inputs: Tensor) -> list[Tensor]:
@@ -141,10 +190,15 @@ class Graph:
 
         return with_shared_counters if pairs or self.draws else run
 
-    def _kernel(self, part: fx.Graph) -> Callable[[Sequence[Tensor]], list[Tensor]]:
-        kernel = graph_of(self.module, part, Options(self.options.backend))
-        _ = kernel.compiled  # now, while no memory is held
-        return kernel.as_an_op
+    def _kernel(self, part: fx.Graph) -> Callable[[Sequence[Tensor]], Sequence[Tensor]]:
+        """It is checked with the graph around it, since only that is known to fit the budget."""
+        kernel = graph_of(self.module, part, Options(self.options.backend), self.name)
+        return lambda inputs, run=kernel.unchecked: kernel.as_promised(run(*inputs))  # type: ignore[misc]
+
+    def _segment(self, part: fx.Graph) -> Callable[[Sequence[Tensor]], Sequence[Tensor]]:
+        segment = graph_of(self.module, part, self.options, self.name)
+        _ = segment.compiled  # now, while no memory is held
+        return lambda inputs: segment.compiled(*inputs)
 
     def _values(self, growth: float) -> Values:
         return Values(self.module.graph, partial(_extra, growth))
@@ -159,11 +213,14 @@ class Graph:
         return outer is not None and (own is None or own.limit >= outer.limit)
 
     def _outline(self, graph: fx.Graph, part: fx.Graph, inputs: list[fx.Node]) -> fx.Node:
-        self.callees.append(callee := graph_of(self.module, part, Options("eager")))
+        self.callees.append(callee := graph_of(self.module, part, Options("eager"), self.name))
         return graph.call_function(CALL, (callee.digest, inputs))
 
     def as_an_op(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        outputs = [each.resolve_conj().resolve_neg() for each in self.compiled(*inputs)]
+        return self.as_promised(self.compiled(*inputs))
+
+    def as_promised(self, results: Sequence[Tensor]) -> list[Tensor]:
+        outputs = [each.resolve_conj().resolve_neg() for each in results]
         for i in self._aliased:
             outputs[i] = outputs[i].clone()
         return [laid_out(each, stride) for each, stride in zip(outputs, self._op_strides, strict=True)]
@@ -175,6 +232,13 @@ class Graph:
     def fake_results(self) -> list[Tensor]:
         pairs = zip(self._outputs, self._op_strides, strict=True)
         return [meta._replace(stride=stride, offset=0).empty() for meta, stride in pairs]
+
+
+def _runs_once(node: Any) -> bool:
+    """Whether a check must not repeat it: a custom op may have any effect, and a loop may take hours."""
+    if node.target in (CALL, DRAW):
+        return not (isinstance(callee := by_digest[node.args[0]], Graph) and callee.can_run_twice)
+    return isinstance(node.target, ops.Op) and nodes.is_opaque(node)
 
 
 def _extra(growth: float, node: fx.Node) -> tuple[int, int] | None:
@@ -195,7 +259,7 @@ def _constant(value: Any) -> object:
     return id(value)  # its graph keeps it alive
 
 
-def graph_of(root: fx.GraphModule, graph: fx.Graph, options: Options) -> Graph:
+def graph_of(root: fx.GraphModule, graph: fx.Graph, options: Options, name: str) -> Graph:
     """`root` has the constants that `graph` names. None may stand among its outputs."""
     graph, outputs = nodes.copied(graph), nodes.outputs_of(graph)
     graph.output_node().args = ([node for node in nodes.outputs_of(graph) if node is not None],)
@@ -213,8 +277,9 @@ def graph_of(root: fx.GraphModule, graph: fx.Graph, options: Options) -> Graph:
         options.backend,
         options.budget,
         torch.get_default_dtype(),
+        options.backend == "inductor" and [flag.get() for flag in all_flags()],
     )
     digest = hashlib.sha256(repr(contents).encode()).hexdigest()[:24]
-    found = by_digest.get(digest) or by_digest.setdefault(digest, Graph(module, options, present, digest))
+    found = by_digest.get(digest) or by_digest.setdefault(digest, Graph(module, options, present, digest, name))
     assert isinstance(found, Graph)
     return found

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from functools import partial
+from functools import partial, wraps
 from typing import Any, Literal, ParamSpec, TypeVar, overload
 
 import torch
@@ -26,13 +26,14 @@ from ftcheck._program.writes import watch_inputs
 from ftcheck._tape.scopes import name_of
 from ftcheck._torch import functorch
 from ftcheck._torch.autograd import in_dual_level
-from ftcheck._torch.compilers.dynamo import graph_break
 from ftcheck._torch.dispatch import innermost_mode, is_tracing, no_torch_function
 from ftcheck._torch.overrides import function_modes
-from ftcheck._transforms.common import check_callable, wraps
+from ftcheck._transforms.common import check_callable
+from ftcheck._transforms.copies import copyable, function_of
 from ftcheck._transforms.custom.linearity import Linear, running_rules
 from ftcheck._transforms.custom.rules import is_linearizing
 from ftcheck._transforms.remat import InRegion, split_region
+from ftcheck._util.interrupts import entry_point
 from ftcheck._util.modules import caller_of, with_caller
 from ftcheck._util.sizes import parse_size
 from ftcheck._util.state import is_capturing
@@ -63,7 +64,7 @@ class Jit:
     def verifies(self) -> bool:
         return self._region is not None and self._region.verify and torch.is_grad_enabled()
 
-    @graph_break
+    @entry_point
     def __call__(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         failure = None
         try:
@@ -122,11 +123,14 @@ def _choose(binding: Binding, tensors: list[Tensor]) -> Callable[[], Any] | None
             "inputs was computed from",
             "Use ftcheck.grad, or compute that input inside the jit.",
         )
+    in_a_cuda_graph = bool(captured.graph.draws) and any(map(is_capturing, captured.graph.devices))
+    if in_a_cuda_graph and captured.graph.has_a_drawing_loop:  # its sweeps rewind the generator
+        return None
     if not (functorch.current_level() or captured.is_tracked) and captured.graph.fits(inputs):
         return partial(_run_directly, binding, inputs, tensors)
     check_derivable(captured)
     # No outer graph can rewind a generator, and a view would lose touch with the tangent of its base.
-    cannot_rewind = captured.graph.draws and (is_tracing() or any(map(is_capturing, captured.graph.devices)))
+    cannot_rewind = in_a_cuda_graph or (captured.graph.draws and is_tracing())
     if cannot_rewind or (captured.aliased and in_dual_level()):
         return None
     return partial(_run_as_a_program, binding, inputs, tensors)
@@ -175,6 +179,7 @@ def check_backend(backend: object, caller: str, name: str) -> None:
 def jit(fn: M, *, backend: Backend = ..., budget: float | str | None = ...) -> M: ...
 @overload
 def jit(fn: Callable[P, R], *, backend: Backend = ..., budget: float | str | None = ...) -> Callable[P, R]: ...
+@copyable
 def jit(fn: Any, *, backend: Backend = "eager", budget: float | str | None = None) -> Any:
     """Capture `fn` as a graph, and run that on later calls, under any transform.
 
@@ -201,11 +206,11 @@ def jit(fn: Any, *, backend: Backend = "eager", budget: float | str | None = Non
     if isinstance(fn, nn.Module):
         return with_caller(inner, caller)
 
-    @wraps(fn)
+    @wraps(fn, updated=())
     def jitted(*args: Any, **kwargs: Any) -> Any:
         return caller(inner, args, kwargs)
 
-    vars(jitted)[_JIT] = jitted.__wrapped__, inner, caller  # type: ignore[attr-defined]
+    vars(jitted)[_JIT] = jitted.__wrapped__, inner, caller
     return jitted
 
 
@@ -216,7 +221,9 @@ def split_jit(fn: Any) -> tuple[Any, Jit | None]:
         return partial(inner, *fn.args, **fn.keywords), caller
     if isinstance(of_a_module := caller_of(type(fn)), Jit):
         return fn, of_a_module
-    wrapped, inner, caller = vars(fn).get(_JIT, (None,) * 3) if inspect.isfunction(fn) else (None,) * 3
-    return (
-        (inner, caller) if caller and fn.__wrapped__ is wrapped else (fn, None)
-    )  # `functools.wraps` copies it
+    function = function_of(fn)
+    wrapped, inner, caller = (
+        vars(function).get(_JIT, (None,) * 3) if inspect.isfunction(function) else (None,) * 3
+    )
+    is_jits = caller is not None and function.__wrapped__ is wrapped  # `functools.wraps` copies the mark
+    return (inner, caller) if is_jits else (fn, None)

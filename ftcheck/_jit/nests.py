@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import compress
+from itertools import compress, takewhile
 from typing import Any, NamedTuple
 
 import torch
@@ -47,13 +47,13 @@ class Batched(NamedTuple):
     size: int
     randomness: Any
     maps_all: bool = False  # even the results that are the same for all examples
+    is_new: bool = False  # it began after the forward pass, as jacrev's does
 
     @classmethod
     def of(cls, batch: Batch, exited: int | None) -> "Batched":
         """`exited` is the level of the newest backward pass in the nest so far."""
-        # A vmap that began after the forward pass, as jacrev's does, must repeat its numbers for each example.
         is_new = exited is not None and batch.level >= exited
-        return cls(batch.mask, batch.size, "same" if is_new else batch.randomness)
+        return cls(batch.mask, batch.size, "same" if is_new else batch.randomness, is_new=is_new)
 
     def run(self, fn: Function, notes: Notes, is_differentiated: bool, inputs: Sequence[Tensor]) -> Results:
         results: Results = []
@@ -174,23 +174,49 @@ class Transposed(NamedTuple):
         is_plain = reverse.level == functorch.current_level() == 0
         return cls(reverse.mask, is_plain, used, Precision(), reverse.stops_tangents)
 
-    def run(self, fn: Function, notes: Notes, is_differentiated: bool, inputs: Sequence[Tensor]) -> Results:
+    def run(
+        self,
+        fn: Function,
+        notes: Notes,
+        is_differentiated: bool,
+        inputs: Sequence[Tensor],
+        vmaps: Sequence[Batched] = (),
+    ) -> Results:
+        """`vmaps` map over the cotangents alone."""
         forward = _Pass(fn, inputs[: len(self.mask)], self, self.used)
         results = list(forward.results) if self.joint else []
         notes.end_forward()
+        pull: Function = lambda inputs: results + forward.pull(inputs[len(self.mask) :], is_differentiated)
         with self.precision.restored(), torch.enable_grad() if is_differentiated else nullcontext():
-            return results + forward.pull(inputs[len(self.mask) :], is_differentiated)
+            return derived(pull, vmaps, notes)(inputs)
 
 
 Transform = Batched | Tangent | Forward | Transposed
 
 
+def _vmaps_of_the_pullback(nest: Sequence[Transform], at: int) -> list[Any]:
+    """Those after a backward pass that its forward pass never saw. Under them it would draw other masks."""
+    if type(backward := nest[at]) is not Transposed:
+        return []
+    is_outside = lambda x: type(x) is Batched and x.is_new and not any(x.mask[: len(backward.mask)])
+    return list(takewhile(is_outside, nest[at + 1 :]))
+
+
 def derived(fn: Function, nest: Sequence[Transform], notes: Notes) -> Function:
-    for i, transform in enumerate(nest):
-        fn = partial(
-            transform.run, fn, notes, any(type(later) in (Tangent, Transposed) for later in nest[i + 1 :])
-        )
+    at = 0
+    while at < len(nest):
+        is_differentiated = any(type(later) in (Tangent, Transposed) for later in nest[at + 1 :])
+        fn = partial(nest[at].run, fn, notes, is_differentiated)
+        if vmaps := _vmaps_of_the_pullback(nest, at):
+            fn = partial(fn, vmaps=vmaps)
+        at += 1 + len(vmaps)
     return fn
+
+
+def repeats_under_a_new_vmap(nest: Sequence[Transform]) -> bool:
+    """Whether the function is called again under a vmap that its first call was not under."""
+    new = sum(type(transform) is Batched and transform.is_new for transform in nest)
+    return new > sum(len(_vmaps_of_the_pullback(nest, at)) for at in range(len(nest)))
 
 
 def is_plain_nest(nest: Sequence[Transform]) -> bool:

@@ -1,23 +1,42 @@
 """Random numbers: what a capture may do with generators, and how a derivative draws the forward's again."""
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Generator, Tensor
 
 from ftcheck._guard.failures import Uncapturable
-from ftcheck._guard.generators import PythonGenerators
 from ftcheck._tape.ops import rng
 from ftcheck._tape.ops.opclass import classify
 from ftcheck._tape.tape import tick
 from ftcheck._torch.compilers.tracing import generator_id, outside_everything
 from ftcheck._util.sites import user_site
-from ftcheck._util.state import RandomState, default_generator
+from ftcheck._util.state import RandomState, default_generator, rewound_to
 from ftcheck.errors import RematError
 
 _MARK = 0x5EED << 32  # far from any seed that a user would type
+
+
+class _Marked:
+    """A generator that has been lent a state with a seed of its own. It is not reseeded, as cuDNN would see."""
+
+    def __init__(self, generator: Generator) -> None:
+        self._generator, self._loan = generator, ExitStack()
+        self.renew()
+
+    def renew(self) -> None:
+        self.restore()
+        self._seed = _MARK + tick()
+        marked = Generator(self._generator.device).manual_seed(self._seed)
+        self._loan.enter_context(rewound_to(self._generator, marked))
+
+    def is_intact(self) -> bool:
+        return self._generator.initial_seed() == self._seed
+
+    def restore(self) -> None:
+        self._loan.close()
 
 
 class GeneratorChecks:
@@ -27,27 +46,20 @@ class GeneratorChecks:
     """
 
     def __init__(self, devices: Iterable[torch.device]) -> None:
-        self._marked: dict[int, tuple[Generator, Generator, int]] = {}  # with its state before, and its seed
-        self._others = PythonGenerators()
+        self._marked: dict[int, _Marked] = {}
         self._devices = {torch.device("cpu"), *devices}
 
     def add_device(self, device: torch.device) -> None:
         if (generator := default_generator(device)) is not None:
             self.add(generator)
 
-    def add(self, generator: Any) -> None:
-        if not isinstance(generator, Generator):
-            self._others.add(generator)
-        elif generator_id(generator) not in self._marked:
-            self._mark(generator, generator.clone_state())
-
-    def _mark(self, generator: Generator, before: Generator) -> None:
-        seed = generator.manual_seed(_MARK + tick()).initial_seed()
-        self._marked[generator_id(generator)] = generator, before, seed
+    def add(self, generator: Generator) -> None:
+        if generator_id(generator) not in self._marked:
+            self._marked[generator_id(generator)] = _Marked(generator)
 
     def _check_seeds(self, given: Sequence[Generator] = ()) -> None:
         is_new = any(generator_id(each) not in self._marked for each in given)
-        if is_new or any(generator.initial_seed() != seed for generator, _, seed in self._marked.values()):
+        if is_new or not all(marked.is_intact() for marked in self._marked.values()):
             raise Uncapturable(
                 f"before {user_site()}, fn makes, seeds or rewinds a generator, and a graph only draws afresh",
                 'Seed outside the jit. With random ops, use ftcheck.remat and mode="reverse" in place of '
@@ -57,8 +69,8 @@ class GeneratorChecks:
     def before_op(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         if classify(op).random and rng.draws(op, args, kwargs):
             self._check_seeds([each for each in (*args, *kwargs.values()) if isinstance(each, Generator)])
-            for generator, before, _ in list(self._marked.values()):
-                self._mark(generator, before)
+            for marked in self._marked.values():
+                marked.renew()
 
     @contextmanager
     def checking(self) -> Iterator[None]:
@@ -69,12 +81,8 @@ class GeneratorChecks:
             yield
             self._check_seeds()
         finally:
-            for generator, before, _ in self._marked.values():
-                generator.set_state(before.get_state())
-            moved = self._others.rewind()
-        if moved:
-            cause = "fn draws from Python's or numpy's generator, and a graph would repeat those numbers"
-            raise Uncapturable(cause, "Draw them with torch, or pass them in as tensors.")
+            for marked in self._marked.values():
+                marked.restore()
 
 
 class Draws:

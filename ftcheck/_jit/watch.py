@@ -1,29 +1,28 @@
 """Follow a function as it is captured: swap its tensors for fakes, and refuse what a graph would freeze."""
 
-import functools
-import inspect
+import sys
 import threading
 import types
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import Generator, Tensor
 from torch.autograd import Function
 
 from ftcheck._guard import boxes
-from ftcheck._guard.boxes import MISSING, Box, Contents
+from ftcheck._guard.allowlist import Allowlist, class_of
+from ftcheck._guard.boxes import Box, Contents
+from ftcheck._guard.code.frames import refresh
+from ftcheck._guard.code.lines import Line
 from ftcheck._guard.failures import RunAsIs
-from ftcheck._guard.lines import Chain, Line, words_in
-from ftcheck._guard.walk import Reads, Walk
-from ftcheck._guard.watch import Watch, holds_a_fake, is_fill, traced_by
+from ftcheck._guard.reads import Reads
+from ftcheck._guard.watch import holds_a_fake, is_fill, traced_by
 from ftcheck._jit.passes.fit import Budget
-from ftcheck._util.sites import Site, user_site
+from ftcheck._util.sites import Site
+from ftcheck.errors import RematError
 
-_STARTS_A_THREAD = {("threading", "start"), ("concurrent.futures.thread", "submit")}
 _DIFFER_IN_A_CAPTURE = frozenset(("initial_seed", "is_inference", "is_inference_mode_enabled"))
-_CACHE = type(functools.cache(id))
 _local = threading.local()
 
 
@@ -40,17 +39,18 @@ def current_watch() -> "CaptureWatch | None":
     return getattr(_local, "watch", None)
 
 
-class CaptureWatch(Watch):
+class CaptureWatch(Allowlist):
     """A tensor is swapped before the line that uses it runs."""
 
     def __init__(
         self,
         reads: Reads,
         swap: Callable[[Tensor], Tensor],
-        on_generator: Callable[[Any], None],
+        on_generator: Callable[[Generator], None],
         options: Options,
+        is_first: bool = False,
     ) -> None:
-        super().__init__(Walk(reads, lambda tensor, _: swap(tensor), on_generator, self._swap_in))
+        super().__init__(reads, lambda tensor, _: swap(tensor), on_generator, self._swap_in, is_first)
         self.options, self._has_swapped_a_cell = options, False
 
     @contextmanager
@@ -60,21 +60,37 @@ class CaptureWatch(Watch):
         keep_logs = False
         try:
             self.walk.start(roots)
-            with traced_by(self._on_call):
+            with self._tracing():
                 yield
-            if self.walk.failure is not None:  # a jitted function inside has taken it for its own
-                raise self.walk.failure
+            self._finish()
             self._check_writes()
             self.walk.reads.logs -= self._inspected
             keep_logs = True
         finally:
             _local.watch = outer
+            for lookups in self._lookups.values():
+                lookups.close()
             for visit in reversed(self.walk.visits):
                 if keep_logs:
                     visit.swap_back()
                 else:
                     self._undo(visit)
             self._empty_caches()
+
+    @contextmanager
+    def _tracing(self) -> Iterator[None]:
+        try:
+            with traced_by(tracer := self._on_call):
+                yield
+                is_unbroken = sys.gettrace() is tracer
+        except Exception as error:  # perhaps from compiled code that wanted the real container
+            if self._lookups and not isinstance(error, RematError):
+                next(iter(self._lookups.values())).refuse()
+            raise
+        if self.walk.failure is not None:  # the function has caught it, or a jitted function inside has
+            raise self.walk.failure
+        if not is_unbroken:
+            self.refuse("fn is traced by a debugger", "Remove the breakpoint to capture it.")
 
     def absorb(self, reads: Reads) -> None:
         """Take in the reads of a jitted function whose graph runs in place of its lines."""
@@ -84,60 +100,46 @@ class CaptureWatch(Watch):
             self.walk.add_reflected(cls)
         for scope, names in reads.globals.values():
             self.walk.add_globals(scope, names)
+        for getter in reads.getters.values():
+            self.walk.add_getter(getter)
 
     def has_met_a_custom_function(self) -> bool:
         return any(
             issubclass(type(each), type) and issubclass(each, Function) for each in self.walk.by_identity
         )
 
-    def _fail(self, cause: str, advice: str) -> NoReturn:
-        self.walk.failure = RunAsIs(cause, advice)
-        raise self.walk.failure
-
     def _empty_caches(self) -> None:
-        for each in self.walk.by_identity:
-            if type(each) is _CACHE and holds_a_fake(each):
-                each.cache_clear()
-                self._fail(f"`{each.__name__}` caches a tensor", "Call it outside, and pass its result in.")
+        spoilt = [memo.function for memo in self._memos.values() if holds_a_fake(memo.results())]
+        for function in spoilt:
+            function.cache_clear()
+        if spoilt:
+            self.refuse(f"`{spoilt[0].__name__}` caches a tensor", "Call it outside, and pass its result in.")
 
     def _swap_in(self, box: Box, replaced: Contents) -> None:
         box.update(replaced)
         self._has_swapped_a_cell |= isinstance(box, boxes.Cell)
 
-    def _on_call(self, frame: types.FrameType, event: str, arg: Any) -> Any:
-        called = frame.f_globals.get("__name__"), frame.f_code.co_name
-        if called in _STARTS_A_THREAD and not self._is_skipping and frame.f_back and frame.f_back.f_trace:
-            self._fail(f"fn hands work to another thread at {user_site()}", "Do that outside the jit.")
-        return super()._on_call(frame, event, arg)
-
     def _on_line(self, frame: types.FrameType, event: str, arg: Any) -> Any:
         next_function = super()._on_line(frame, event, arg)
-        if self._has_swapped_a_cell and event == "line":  # before 3.13, Python writes its stale variables back
-            self._has_swapped_a_cell = frame.f_locals is None
+        if self._has_swapped_a_cell and event == "line":
+            self._has_swapped_a_cell = False
+            refresh(frame)
         return next_function
 
     def _add(self, line: Line, frame: types.FrameType, is_torchs: bool) -> None:
         super()._add(line, frame, is_torchs)
         for name in () if is_torchs else line.attributes & _DIFFER_IN_A_CAPTURE:
             site = Site(frame.f_code.co_filename, frame.f_lineno)
-            self._fail(f"{site} calls {name}, which gives another result in a capture", "Pass that result in.")
+            self.refuse(f"{site} calls {name}, which gives another result in a capture", "Pass that result in.")
 
     def _on_each_run(self, line: Line, frame: types.FrameType) -> None:
-        """What the line reads by way of its variables, which may differ each time that it runs."""
-        for chain in line.reflected:
-            self.walk.add_reflected(_class_of(chain, frame))
-        for cls in (_class_of(chain, frame) for chain in line.identified if "id" not in frame.f_globals):
+        super()._on_each_run(line, frame)
+        for cls in (class_of(chain, line, frame) for chain in line.identified if "id" not in frame.f_globals):
             if cls is object or issubclass(cls, Tensor):
                 site = Site(frame.f_code.co_filename, frame.f_lineno)
-                self._fail(
+                self.refuse(
                     f"{site} calls id, which tells a fake tensor from the real one", "Use `is`, or names."
                 )
-        variables = frame.f_locals
-        for value in (variables.get(name) for is_variable, name in line.inspected if is_variable):
-            if issubclass(type(value), list | deque):
-                self._inspected |= self.walk.labels.get(id(value), set())
-            elif type(value) is str:
-                self.walk.words.update(words_in(value))
 
     def _check_writes(self) -> None:
         filled = None
@@ -163,14 +165,3 @@ class CaptureWatch(Watch):
             filled = filled or failure
         if filled:
             raise filled
-
-
-def _class_of(chain: Chain, frame: types.FrameType) -> type:
-    """The class of what the chain names, or that class itself. `object` stands for every class."""
-    value = frame.f_locals.get(chain[0], frame.f_globals.get(chain[0], MISSING)) if chain else MISSING
-    for name in chain[1:]:
-        children = vars(value).get("_modules", {}) if issubclass(type(value), nn.Module) else {}
-        value = inspect.getattr_static(value, name, children.get(name, MISSING))
-        if hasattr(type(value), "__get__"):
-            return object
-    return object if value is MISSING else value if issubclass(type(value), type) else type(value)

@@ -26,6 +26,7 @@ from ftcheck._scan.unrolled import unrolled
 from ftcheck._tape.scopes import name_of
 from ftcheck._torch.dispatch import Bare, no_torch_function
 from ftcheck._torch.functorch import down_to
+from ftcheck._transforms.copies import function_of
 from ftcheck._transforms.remat import split_region
 from ftcheck._util.state import is_capturing
 from ftcheck._util.trees import Flat, key_orders
@@ -53,7 +54,7 @@ class Roller(NamedTuple):
     @classmethod
     def of(cls, step: structure.Step) -> "Roller | None":
         with traced_by(None):
-            inner, region = split_region(step) if inspect.isfunction(step) else (step, None)
+            inner, region = split_region(step) if inspect.isfunction(function_of(step)) else (step, None)
             # A rolled loop recomputes its step in any case.
             fn, jit = split_jit(step if region is None or region.verify else inner)
         if must_see_each_op() or (jit is not None and jit.verifies):

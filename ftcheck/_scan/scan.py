@@ -13,8 +13,8 @@ from ftcheck._scan.roller import Roller
 from ftcheck._scan.span import Span
 from ftcheck._scan.unrolled import unrolled
 from ftcheck._torch import functorch
-from ftcheck._torch.compilers.dynamo import graph_break
 from ftcheck._transforms.common import check_callable, is_int
+from ftcheck._util.interrupts import entry_point
 from ftcheck._util.trees import Flat
 
 Carry = TypeVar("Carry")
@@ -46,7 +46,7 @@ def _check_count(value: Any, name: str, least: int) -> None:
         raise ValueError(f"scan: {name} must be at least {least}, got {value}")
 
 
-@graph_break
+@entry_point
 def scan(
     step: Callable[[Carry, Any], tuple[Carry, Any]],
     init: Carry,

@@ -1,6 +1,7 @@
 """The process-wide switches that change what a kernel computes, and the state of the back ends."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -56,6 +57,43 @@ ACCELERATOR_SWITCHES = (
     *(_reduction(dtype) for dtype in ("fp16", "bf16")),
     _flag("cublas_allow_fp16_accumulation"),
 )
+
+
+_priorities = _flag("sdp_priority_order")
+# These choose among the ops for attention, so a graph keeps what they chose.
+ATTENTION_SWITCHES = (
+    *(
+        Switch(private(f"torch._C:_get_{name}_sdp_enabled"), private(f"torch._C:_set_sdp_use_{name}"))
+        for name in ("flash", "math", "cudnn", "overrideable")
+    ),
+    Switch(private("torch._C:_get_mem_efficient_sdp_enabled"), private("torch._C:_set_sdp_use_mem_efficient")),
+    Switch(lambda: tuple(_priorities.get()), lambda order: _priorities.set(list(order))),
+    _flag("math_sdp_allow_fp16_bf16_reduction"),
+    Switch(torch.backends.mha.get_fastpath_enabled, torch.backends.mha.set_fastpath_enabled),
+)
+
+# Patterns for the guard's allowlist. All of torch that they do not match computes from its arguments.
+READS_THE_OUTSIDE = r"torch\.(serialization|hub|package|from_file|utils\.data|(_C\.)?Script(Module|Object))"
+CONSTANTS = (
+    r"torch(\.\w+)*\.(is_(available|built|\w+_supported|acceptable|\w+_capturing)|version|device_count|current_accelerator)"
+    r"|torch\.cuda\.(get_device_\w+|amp|nvtx|synchronize|memory\.empty_cache)|torch\.accelerator\.synchronize"
+)
+GETTERS = (
+    r"torch\.(get_num_\w*threads|get_float32_matmul_precision|(are|is|get)_deterministic_\w+)"
+    r"|torch\.(is_autocast_cache_enabled|(cuda|accelerator)\.current_device\w*)"
+    r"|torch\.backends(\.\w+)*\.(__get__|__getattr__|get_\w+|\w+_sdp_enabled)"
+    r"|torch\.utils\._config_module\.__getattr__"
+    r"|torch\.distributed\.distributed_c10d\.(get_rank|get_world_size|get_backend|is_initialized)"
+)
+HAS_STATE = r"torch\.(cuda|accelerator|xpu|mps|mtia|Stream|Event|_C\._(cuda_\w+|Cuda\w+|accelerator_\w+))"
+# The only containers among the globals of torch's layers that a result can depend on.
+LAYER_TABLES = re.compile(r"\w+_hooks|_cache")
+
+
+def may_use_tf32(device: torch.device, ops: Iterable[str] = ("matmul", "conv", "rnn")) -> bool:
+    """Whether these ops may round their float32 operands to fewer bits there."""
+    backend = "mkldnn" if device.type == "cpu" else "cuda"
+    return any(_precision(backend, op).get() not in ("ieee", "none") for op in ops)
 
 
 def onednn_has_bfloat16() -> bool:

@@ -154,6 +154,12 @@ class Bare:
         _push_back(self.modes)
 
 
+def aborts_on_errors(module: str, function: str) -> bool:
+    """Whether torch's C++ calls this Python of its own where an exception may end the process."""
+    is_a_handler = function in ("__torch_dispatch__", "__torch_function__") and module.startswith("torch.")
+    return is_a_handler or module == "torch._library.simple_registry"
+
+
 def as_in_a_new_thread() -> Context:
     """The default dispatch keys. Those from before come back on exit, whatever has failed meanwhile."""
     context: Context = _force(key_set("BackendSelect", "ADInplaceOrView"), _AUTOCAST)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ftcheck._torch import functorch
-from ftcheck._torch.compilers.dynamo import graph_break
+from ftcheck._util.interrupts import entry_point
 from ftcheck._util.trees import Flat, is_inexact
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -23,10 +23,10 @@ def check_callable(fn: object, transform: str, name: str = "fn") -> None:
 
 
 def wraps(fn: Callable[..., Any]) -> Callable[[F], F]:
-    """Give a transformed function the name, docstring and signature of `fn`, and keep Dynamo out of it."""
+    """Give a transformed function the name, docstring and signature of `fn`, and make it an `entry_point`."""
     original = fn.forward if isinstance(fn, nn.Module) else fn
     # Copying `__dict__` would make torch.compile mistake the wrapper for a function that it compiled.
-    return lambda wrapper: functools.update_wrapper(graph_break(wrapper), original, updated=())  # type: ignore[return-value]
+    return lambda wrapper: functools.update_wrapper(entry_point(wrapper), original, updated=())  # type: ignore[return-value]
 
 
 def is_int(value: object) -> bool:

@@ -8,7 +8,6 @@ from typing import Any, Literal, ParamSpec, get_args
 from torch import Tensor
 
 from ftcheck._torch import functorch
-from ftcheck._torch.compilers.dynamo import graph_break
 from ftcheck._transforms.common import (
     Argnums,
     Differentiated,
@@ -18,9 +17,11 @@ from ftcheck._transforms.common import (
     matching_tensors,
     wraps,
 )
+from ftcheck._transforms.copies import copyable
 from ftcheck._transforms.levels import Call, Reverse, check_has_tensors, reverse_gradient
 from ftcheck._transforms.mixed.gradient import mixed_gradient
 from ftcheck._transforms.remat import remat
+from ftcheck._util.interrupts import entry_point
 from ftcheck._util.trees import Flat
 from ftcheck.policies import save_everything
 
@@ -63,6 +64,7 @@ def _evaluator(
     return evaluate
 
 
+@copyable
 def grad(
     fn: Callable[P, Any], argnums: Argnums = 0, has_aux: bool = False, *, mode: Mode = "reverse"
 ) -> Callable[P, Any]:
@@ -92,6 +94,7 @@ def grad(
     return gradient
 
 
+@copyable
 def value_and_grad(
     fn: Callable[P, Any], argnums: Argnums = 0, has_aux: bool = False, *, mode: Mode = "reverse"
 ) -> Callable[P, tuple[Any, Any]]:
@@ -119,7 +122,7 @@ def value_and_grad(
     return both
 
 
-@graph_break
+@entry_point
 def vjp(fn: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
     """Run `fn(*primals)`, and get a function that multiplies cotangents by its Jacobian.
 
@@ -140,11 +143,13 @@ def vjp(fn: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[A
     inputs = Differentiated(primals, tuple(range(len(primals))), "vjp", name="primals")
     fn = remat(fn, policy=save_everything) if _may_outlive.get() else fn
     reverse = Reverse(
-        Call(fn, primals, {}, inputs, has_aux, "vjp"), lambda out: check_differentiable(out, "vjp")
+        Call(fn, primals, {}, inputs, has_aux, "vjp"),
+        lambda out: check_differentiable(out, "vjp"),
+        is_kept=True,
     )
     output, shapes = reverse.output.rebuild(reverse.outputs), [each.shape for each in reverse.outputs]
 
-    @graph_break
+    @entry_point
     def pullback(cotangents: Any, retain_graph: bool = True, create_graph: bool | None = None) -> Any:
         tensors = matching_tensors(reverse.output, shapes, cotangents, "cotangents", "vjp")
         return inputs.arrange(reverse.pull(tensors, retain_graph, create_graph))

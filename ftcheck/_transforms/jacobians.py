@@ -18,6 +18,7 @@ from ftcheck._transforms.common import (
     derivative_leaves,
     wraps,
 )
+from ftcheck._transforms.copies import copyable
 from ftcheck._transforms.grad import check_differentiable
 from ftcheck._transforms.levels import Call, Forward, Reverse
 from ftcheck._util.trees import Flat
@@ -63,6 +64,7 @@ def _pull_rows(reverse: Reverse, start: int, stop: int, is_last: bool, batched: 
     return vmap(pull)(basis) if batched else [row[None] for row in pull([each[0] for each in basis])]
 
 
+@copyable
 def jacrev(
     fn: Callable[P, Any], argnums: Argnums = 0, *, has_aux: bool = False, chunk_size: int | None = None
 ) -> Callable[P, Any]:
@@ -116,6 +118,7 @@ def _jacrev(
     return jacobian
 
 
+@copyable
 def jacfwd(
     fn: Callable[P, Any],
     argnums: Argnums = 0,
@@ -182,6 +185,7 @@ def jacfwd(
     return jacobian
 
 
+@copyable
 def hessian(
     fn: Callable[P, Any], argnums: Argnums = 0, *, has_aux: bool = False, chunk_size: int | None = None
 ) -> Callable[P, Any]:

@@ -5,13 +5,13 @@ from typing import Any
 
 from torch import Tensor
 
-from ftcheck._torch.compilers.dynamo import graph_break
 from ftcheck._transforms.common import Differentiated, check_callable, derivative_leaves, matching_tensors
 from ftcheck._transforms.levels import Call, Forward, reverse_gradient
+from ftcheck._util.interrupts import entry_point
 from ftcheck._util.trees import Flat
 
 
-@graph_break
+@entry_point
 def jvp(
     fn: Callable[..., Any],
     primals: Sequence[Any],
@@ -51,7 +51,7 @@ def jvp(
     return (*pair, forward.aux) if has_aux else pair
 
 
-@graph_break
+@entry_point
 def hvp(fn: Callable[[Any], Any], x: Any, v: Any) -> Any:
     """A Hessian-vector product, by forward mode over reverse, with no Hessian formed.
 

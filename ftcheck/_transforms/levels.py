@@ -16,6 +16,8 @@ from ftcheck._tape.tape import tick
 from ftcheck._torch import functorch
 from ftcheck._torch.autograd import hooks_removed, in_dual_level
 from ftcheck._torch.dispatch import no_torch_function
+from ftcheck._torch.nodes import all_nodes, saved_by
+from ftcheck._torch.tensors import kind_of, version
 from ftcheck._transforms.common import Differentiated, check_inexact, flat_result, split_aux
 from ftcheck._transforms.mixed.calls import show_before_wrapping
 from ftcheck._transforms.refusals import (
@@ -24,7 +26,11 @@ from ftcheck._transforms.refusals import (
     explaining_refusals,
     explaining_streams,
 )
+from ftcheck._util.interrupts import clean_interrupts
+from ftcheck._util.sites import user_site
+from ftcheck._util.sizes import describe
 from ftcheck._util.trees import Flat
+from ftcheck.errors import RematError
 
 
 class Call(NamedTuple):
@@ -66,18 +72,43 @@ def _is_tracked(tensors: Sequence[Tensor]) -> bool:
         return any(map(functorch.is_tracked, tensors))
 
 
+class _Saved:
+    """What a level's graph has saved. Its wrappers have version counters of their own, which miss any write."""
+
+    def __init__(self, outputs: Sequence[Tensor], transform: str) -> None:
+        with no_torch_function():
+            level = functorch.current_level()
+            nodes = all_nodes(output for output in outputs if functorch.level_of(output) == level)
+            saved = (functorch.data_of(tensor) for node in nodes for tensor in saved_by(node))
+            self._versions = [(data, version(data)) for data in saved if kind_of(data).versioned]
+        self._transform, self._site = transform, user_site()
+
+    def check(self) -> None:
+        with no_torch_function():
+            for data in (data for data, then in self._versions if version(data) != then):
+                raise RematError(
+                    f"{self._transform}: a {describe(data)} that the derivative needs has been modified in "
+                    f"place since the call at {self._site}. Use the derivative before that write, or pass a "
+                    "clone()."
+                )
+
+
 class Reverse:
     """A forward pass that has been run, and whose level has exited.
 
     Pulling back after the exit leaves only the outer levels to record the backward pass.
     `torch.func.grad` does it before, and so builds a graph that nobody can use.
+    With `is_kept`, the user's code runs between this and a pullback, and may write to what was saved.
     """
 
-    def __init__(self, call: Call, check_output: Callable[[Flat], None], *, is_grad: bool = False) -> None:
+    def __init__(
+        self, call: Call, check_output: Callable[[Flat], None], *, is_grad: bool = False, is_kept: bool = False
+    ) -> None:
         def body(*tensors: Tensor) -> tuple[list[Tensor], list[Tensor]]:
             with scopes.hooks_under_a_transform(hooks), exact_layers(is_grad=is_grad):
                 self.output, self.flat_aux = call.run(tensors)
             check_output(self.output)
+            self._saved = _Saved(self.output.tensors, call.transform) if is_kept else None
             return self.output.tensors, self.flat_aux.tensors
 
         start = tick()
@@ -102,8 +133,15 @@ class Reverse:
                 if stops := active_stops():
                     return [stops[-1].without_tangents(Tensor.clone, [gradient], {}) for gradient in gradients]
                 return [gradient.clone() for gradient in gradients]
+        if self._saved is not None:
+            self._saved.check()
+            self._saved = self._saved if retain_graph else None
         recorded = create_graph and self._has_regions and (self._is_tracked or _is_tracked(cotangents))
-        with scopes.recorded_backward() if recorded else nullcontext(), explaining_streams():
+        with (
+            clean_interrupts(),
+            scopes.recorded_backward() if recorded else nullcontext(),
+            explaining_streams(),
+        ):
             return list(self._pullback(show_before_wrapping(cotangents), retain_graph, create_graph))
 
 

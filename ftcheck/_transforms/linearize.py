@@ -6,16 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ftcheck._torch.compilers.dynamo import graph_break
 from ftcheck._transforms.common import Differentiated, check_callable, derivative_leaves, matching_tensors
 from ftcheck._transforms.custom.graphs import check_linear, opaque_backwards, refuse_opaque
 from ftcheck._transforms.custom.rules import is_linearizing
 from ftcheck._transforms.grad import check_differentiable
 from ftcheck._transforms.levels import Call, Reverse
+from ftcheck._util.interrupts import entry_point
 from ftcheck._util.trees import Flat
 
 
-@graph_break
+@entry_point
 def linearize(fn: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
     """Run `fn(*primals)` once, and get a function that multiplies tangents by its Jacobian.
 
@@ -61,13 +61,15 @@ def linearize(fn: Callable[..., Any], *primals: Any, has_aux: bool = False) -> t
     again = lambda cotangents: forward.pull(list(cotangents), retain_graph=True, create_graph=False)
     checked = check_linear(again, forward.outputs, "linearize")
     transposed = Reverse(
-        Call(pull, ones, {}, Differentiated(ones, 0, "linearize"), False, "linearize"), lambda _: None
+        Call(pull, ones, {}, Differentiated(ones, 0, "linearize"), False, "linearize"),
+        lambda _: None,
+        is_kept=True,
     )
     output, outputs, aux = forward.output, forward.outputs, forward.aux
     given, shapes = Flat(tuple(primals), "primals").drop_tensors(), [each.shape for each in inputs.tensors]
     dtypes = [each.dtype for each in inputs.tensors]
 
-    @graph_break
+    @entry_point
     def jvp_fn(*tangents: Any) -> Any:
         directions = matching_tensors(given, shapes, tangents, "tangents", "linearize")
         directions = [each.to(dtype) for each, dtype in zip(directions, dtypes, strict=True)]

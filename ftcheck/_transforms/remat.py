@@ -11,10 +11,11 @@ from torch import nn
 from ftcheck._tape import scopes
 from ftcheck._tape.ops import opclass
 from ftcheck._torch import ops
-from ftcheck._torch.compilers.dynamo import graph_break
 from ftcheck._transforms.common import check_callable
+from ftcheck._transforms.copies import copyable, function_of
 from ftcheck._transforms.lowering import NotCompiled, can_lower, lowered
 from ftcheck._transforms.refusals import explaining_refusals
+from ftcheck._util.interrupts import entry_point
 from ftcheck._util.modules import caller_of, with_caller, without_caller
 from ftcheck._util.trees import Flat
 from ftcheck.policies import Policy, Predicate, as_policy, save_nothing
@@ -27,7 +28,7 @@ T = TypeVar("T")
 _REGION = "_ftcheck_region"
 
 
-@graph_break
+@entry_point
 def _on_tape(fn: Callable[..., R], policy: Policy, verify: bool, args: Any, kwargs: Any) -> R:
     with explaining_refusals():
         return scopes.run(fn, policy, verify, args, kwargs)
@@ -61,6 +62,7 @@ def remat(fn: M, *, policy: Predicate = ..., verify: bool = ...) -> M: ...
 def remat(fn: Callable[P, R], *, policy: Predicate = ..., verify: bool = ...) -> Callable[P, R]: ...
 @overload
 def remat(*, policy: Predicate = ..., verify: bool = ...) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
+@copyable
 def remat(fn: Any = ..., *, policy: Predicate = save_nothing, verify: bool = False) -> Any:
     """Make `fn` recompute its intermediate results in the backward pass, instead of keeping them.
 
@@ -111,8 +113,10 @@ def split_region(fn: Any) -> tuple[Any, InRegion | None]:
     """What `remat` was given and how it calls that, if `fn` is its result."""
     if isinstance(caller := caller_of(type(fn)), InRegion):
         return without_caller(fn), caller
-    inner, region = vars(fn).get(_REGION, (None, None)) if inspect.isfunction(fn) else (None, None)
-    return (inner, region) if region and fn.__wrapped__ is inner else (fn, None)  # `functools.wraps` copies it
+    function = function_of(fn)
+    inner, region = vars(function).get(_REGION, (None, None)) if inspect.isfunction(function) else (None, None)
+    is_remats = region is not None and function.__wrapped__ is inner  # `functools.wraps` copies the mark
+    return (inner, region) if is_remats else (fn, None)
 
 
 def checkpoint_name(tree: T, name: str) -> T:

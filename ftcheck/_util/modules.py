@@ -5,9 +5,10 @@ So the module gets a subclass of its own class. Hooks, FSDP's among them, stay o
 class holds no module, so copies are independent.
 """
 
+import copy
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
@@ -28,28 +29,44 @@ def _as_class(cls: Any, module: nn.Module) -> nn.Module:
     return alias
 
 
+def _settings_of(module: nn.Module) -> dict[str, Any]:
+    return {name: value for name, value in vars(module).items() if name.startswith("_ftcheck")}
+
+
 def _new_subclass(cls: Any, caller: Caller, method: str, in_place: bool) -> Any:
     """`cls`, with `method` called through `caller`.
 
     A module that takes this class `in_place` copies and pickles as itself. One from `with_caller` does so
     as the original module, wrapped again.
     """
-    original = getattr(cls, method)
+    base, overrides = cls, [(caller, method, in_place)]
+    while _OVERRIDE in vars(base):  # pickle cannot find these classes by name
+        base, overrides = base.__base__, [vars(base)[_OVERRIDE], *overrides]
+    has_own_reduce = base.__reduce__ is not object.__reduce__ or base.__reduce_ex__ is not object.__reduce_ex__
 
-    @functools.wraps(original)
+    @functools.wraps(getattr(cls, method))
     def replacement(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        return caller(original, (self, *args), kwargs)
+        return caller(getattr(cls, method), (self, *args), kwargs)  # the class may have been patched since
 
     def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
         if not in_place:
             return with_caller, (_as_class(cls, self), caller)
-        base, overrides = cls, [(caller, method, in_place)]
-        while _OVERRIDE in vars(base):  # pickle cannot find these classes by name
-            base, overrides = base.__base__, [vars(base)[_OVERRIDE], *overrides]
+        if has_own_reduce:
+            return overridden, (_as_class(base, self), _settings_of(self), *overrides)
         return blank, (base, *overrides), self.__getstate__()
 
+    def deepcopy(self: nn.Module, memo: dict[int, Any]) -> nn.Module:
+        """The base class copies the module itself, so that whatever refers to that gets the copy."""
+        own_class, self.__class__ = type(self), base
+        try:
+            copied = copy.deepcopy(self, memo)
+        finally:
+            self.__class__ = own_class
+        return overridden(copied, copy.deepcopy(_settings_of(self), memo), *overrides)
+
     members = {method: replacement, "__reduce_ex__": reduce, _OVERRIDE: (caller, method, in_place)}
-    members |= {"__module__": cls.__module__} if in_place else {"__deepcopy__": None}
+    members |= {"__module__": cls.__module__} if in_place else {}
+    members |= {"__deepcopy__": None} if not in_place else {"__deepcopy__": deepcopy} if has_own_reduce else {}
     if becomes := getattr(cls, "cls_to_become", None):  # a lazy module changes class at its first call
         members["cls_to_become"] = subclass(becomes, caller, method, in_place)
     return type(cls)(cls.__name__, (cls,), {**members, "__doc__": cls.__doc__})
@@ -64,9 +81,20 @@ def subclass(cls: Any, caller: Caller, method: str, in_place: bool) -> Any:
     return (_shared_subclass if is_stateless else _new_subclass)(cls, caller, method, in_place)
 
 
+def _with_overrides(cls: Any, overrides: Iterable[tuple[Caller, str, bool]]) -> Any:
+    return functools.reduce(lambda base, override: subclass(base, *override), overrides, cls)
+
+
 def blank(cls: Any, *overrides: tuple[Caller, str, bool]) -> Any:
     """Where unpickling starts. Stored models name this function."""
-    return object.__new__(functools.reduce(lambda base, each: subclass(base, *each), overrides, cls))
+    return object.__new__(_with_overrides(cls, overrides))
+
+
+def overridden(module: nn.Module, settings: dict[str, Any], *overrides: tuple[Caller, str, bool]) -> nn.Module:
+    """Where it ends, for a class that copies its instances in its own way. Stored models name this function."""
+    vars(module).update(settings)
+    module.__class__ = _with_overrides(type(module), overrides)
+    return module
 
 
 def caller_of(cls: type) -> Caller | None:

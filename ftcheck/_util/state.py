@@ -63,15 +63,19 @@ def is_under_autocast(tensor: Tensor) -> bool:
     return torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
 
 
+def device_types() -> tuple[str, ...]:
+    accelerator = torch.accelerator.current_accelerator()
+    return ("cpu", accelerator.type) if accelerator and torch.accelerator.is_available() else ("cpu",)
+
+
 class Precision:
     """Autocast and the default dtype, as they are now."""
 
     def __init__(self) -> None:
-        accelerator = torch.accelerator.current_accelerator()
-        devices = ["cpu", *([accelerator.type] if accelerator and torch.accelerator.is_available() else [])]
+        # A dtype matters while autocast is off too, since `torch.autocast(device)` takes it as its default.
         self._autocast = {
-            device: torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
-            for device in devices
+            device: (torch.is_autocast_enabled(device), torch.get_autocast_dtype(device))
+            for device in device_types()
         }
         self._default_dtype = torch.get_default_dtype()
 
@@ -86,19 +90,19 @@ class Precision:
 
     def without_autocast(self) -> "Precision":
         other = copy.copy(self)
-        other._autocast = dict.fromkeys(self._autocast)  # noqa: SLF001
+        other._autocast = {device: (False, dtype) for device, (_, dtype) in self._autocast.items()}  # noqa: SLF001
         return other
 
     @property
     def autocast_dtypes(self) -> list[torch.dtype]:
-        return [dtype for dtype in self._autocast.values() if dtype is not None]
+        return [dtype for is_enabled, dtype in self._autocast.values() if is_enabled]
 
     @contextmanager
     def restored(self) -> Iterator[None]:
         with ExitStack() as exits:
-            for device, dtype in self._autocast.items():
-                if dtype is not None or torch.is_autocast_enabled(device):
-                    exits.enter_context(torch.autocast(device, dtype, enabled=dtype is not None))
+            for device, (is_enabled, dtype) in self._autocast.items():
+                if is_enabled or torch.is_autocast_enabled(device) or dtype != torch.get_autocast_dtype(device):
+                    exits.enter_context(torch.autocast(device, dtype, enabled=is_enabled))
             if (now := torch.get_default_dtype()) != self._default_dtype:
                 exits.callback(torch.set_default_dtype, now)
                 torch.set_default_dtype(self._default_dtype)
@@ -135,7 +139,10 @@ class RandomState:
 
     def rewind(self) -> None:
         for generator, then in self._states.values():
-            generator.set_state(then.get_state())
+            if generator.device.type == "cuda" and generator.initial_seed() == then.initial_seed():
+                generator.set_offset(then.get_offset())
+            else:
+                generator.set_state(then.get_state())
 
     @contextmanager
     def rewound(self) -> Iterator[None]:

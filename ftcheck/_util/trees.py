@@ -1,6 +1,7 @@
 """Pytrees, which are optree's, torch's registered classes and all mappings. Leaves match by key path."""
 
 import numbers
+from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -8,6 +9,7 @@ from typing import Any, NoReturn
 import optree
 from optree import PyTreeSpec
 from torch import Size, Tensor
+from torch.nn import Parameter
 
 from ftcheck._torch import pytree
 from ftcheck._util.mappings import Shell, taken_apart
@@ -15,6 +17,8 @@ from ftcheck._util.objects import attributes_of, is_only_attributes, tensors_in,
 
 NAMESPACE = "ftcheck"
 _NOT_DIFFERENTIATED = "A constant belongs in an argument that is not differentiated."
+
+_WITHOUT_CONTEXT = {Tensor, Parameter, tuple, list, type(None), bool, int, float, str}
 
 Flattened = tuple[list[Any], PyTreeSpec]
 
@@ -139,18 +143,30 @@ def torch_nodes(tree: Any) -> Iterator[Any]:
             yield from [leaf] if type(node) is _TorchNode else ()
 
 
-def key_orders(tree: Any) -> tuple[tuple[Any, ...], ...]:
-    """The order of each dict's keys, which the equality of tree structures ignores."""
+def static_parts(tree: Any) -> tuple[tuple[tuple[Any, ...], ...], list[Any]]:
+    """The order of each dict's keys, and what else than children each registered class is rebuilt from."""
     orders: list[tuple[Any, ...]] = []
+    contexts: list[Any] = []
 
-    def note(node: object) -> bool:
+    def note(node: Any) -> bool:
+        if type(node) in _WITHOUT_CONTEXT:
+            return False
         if isinstance(node, dict):
             orders.append(tuple(node))
+        if type(node) not in (dict, OrderedDict) and not optree.tree_is_leaf(node, namespace=NAMESPACE):
+            context: Any = optree.tree_flatten_one_level(node, namespace=NAMESPACE)[1]
+            contexts.append(context.others if type(node) is _MappingNode else context)
         return False
 
-    for node in filter(None, map(_as_a_node, optree.tree_leaves(tree, note, namespace=NAMESPACE))):
-        orders += key_orders(node)
-    return tuple(orders)
+    pending = [tree]
+    while pending:
+        pending += filter(None, map(_as_a_node, optree.tree_leaves(pending.pop(), note, namespace=NAMESPACE)))
+    return tuple(orders), contexts
+
+
+def key_orders(tree: Any) -> tuple[tuple[Any, ...], ...]:
+    """The equality of tree structures ignores them."""
+    return static_parts(tree)[0]
 
 
 class Flat:

@@ -121,7 +121,7 @@ def in_a_thread(x):
         (lambda x: x * len(f"{x[0]:.2f}"), "prints"),
         (lambda x: x * (id(x) > 0), "calls id"),
         (lambda x: x * (torch.initial_seed() % 7), "initial_seed"),
-        (in_a_thread, "another thread"),
+        (in_a_thread, "uses threading"),
     ],
 )
 def test_what_differs_in_a_capture_runs_as_it_is(fn, words):

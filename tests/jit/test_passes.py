@@ -99,7 +99,7 @@ def test_isolated_draws_give_the_same_numbers():
     fn, callees = lambda x: [F.dropout(x.T), torch.rand(2), *torch.native_dropout(x, 0.5, True)], []
 
     def outline(graph, part, inputs):
-        callees.append(graph_of({}, part, Options("eager")))
+        callees.append(graph_of({}, part, Options("eager"), "draw"))
         return graph.call_function(CALL, (callees[-1].digest, inputs))
 
     graph = purely(lambda graph: isolate_draws(graph, outline), traced(fn, X))

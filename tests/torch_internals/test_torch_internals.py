@@ -3,6 +3,7 @@
 A name that is gone fails the import. These tests are for names that stay and come to mean something else.
 """
 
+import re
 import subprocess
 import sys
 import warnings
@@ -12,9 +13,13 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from measure import op_count
+from support import needs_compiler
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from torch.autograd.graph import disable_saved_tensors_hooks, saved_tensors_hooks
 from torch.distributed.tensor import DTensor, init_device_mesh
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from ftcheck._torch import (
@@ -679,3 +684,44 @@ def test_collectives_and_scopes_are_known_by_their_ops():
     with Spy(lambda op, args: (op.overloadpacket, args[0])) as spy, torch.profiler.record_function("FSDP::x"):
         pass
     assert spy.seen[0] == (distributed.open_scope, "FSDP::x") and distributed.is_fsdp_scope("FSDP::x")
+
+
+def test_the_switches_of_attention_are_all_that_sdpa_kernel_sets():
+    before = [switch.get() for switch in backends.ATTENTION_SWITCHES]
+    with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.MATH], set_priority=True):
+        inside = [switch.get() for switch in backends.ATTENTION_SWITCHES]
+        for switch, value in zip(backends.ATTENTION_SWITCHES, before):
+            switch.set(value)
+        assert [switch.get() for switch in backends.ATTENTION_SWITCHES] == before
+        assert torch.backends.cuda.flash_sdp_enabled() and torch.backends.cuda.mem_efficient_sdp_enabled()
+    assert sum(a != b for a, b in zip(before, inside)) == 4  # three kernels, and the order
+
+
+def test_the_precision_of_matmuls_says_when_they_may_use_tf32():
+    assert not backends.may_use_tf32(cuda := torch.device("cuda"), ["matmul"])
+    torch.set_float32_matmul_precision("high")
+    try:
+        assert backends.may_use_tf32(cuda, ["matmul"])
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+def test_the_tables_that_layers_read_have_the_names_that_the_guard_knows():
+    for module in (nn.modules.module, nn.utils.parametrize):
+        tables = [name for name, value in vars(module).items() if isinstance(value, dict) and name[1] != "_"]
+        assert tables and all(re.match(r"_global_\w*hooks|_cache", name) for name in tables)
+        assert any(map(backends.LAYER_TABLES.fullmatch, tables))
+
+
+def test_the_python_that_torch_calls_from_its_dispatcher_is_known():
+    assert dispatch.aborts_on_errors(FakeTensorMode.__module__, FakeTensorMode.__torch_dispatch__.__name__)
+    lookup = torch._library.simple_registry.find_torch_dispatch_rule
+    assert dispatch.aborts_on_errors(lookup.__module__, lookup.__name__)
+
+
+@needs_compiler
+@pytest.mark.slow
+def test_inductor_compiles_from_fake_examples_and_merges_no_pattern():
+    graph = torch.fx.symbolic_trace(lambda a, b: [aten.add.Tensor(aten.mm.default(a, b), b)])
+    run, x = tracing.inductor(graph, lambda: [torch.empty(64, 64), torch.empty(64, 64)]), torch.ones(64, 64)
+    assert op_count(lambda: run(x, x), "addmm") == 0 and torch.equal(run(x, x)[0], 65 * x)

@@ -10,8 +10,8 @@ from torch import Tensor, fx, nn
 
 from ftcheck._guard.failures import RunAsIs, Uncapturable
 from ftcheck._guard.guard import Guard
+from ftcheck._guard.reads import Reads
 from ftcheck._guard.signature import Meta, atom_key, is_plain, meta_of, signature_of
-from ftcheck._guard.walk import Reads
 from ftcheck._guard.watch import holds_a_fake, traced_by
 from ftcheck._jit.arguments import Arguments, Settings
 from ftcheck._jit.capture.edges import Edges, extent
@@ -20,6 +20,7 @@ from ftcheck._jit.graph import Graph, graph_of
 from ftcheck._jit.passes import nodes
 from ftcheck._jit.watch import CaptureWatch, Options, current_watch
 from ftcheck._program.program import Results
+from ftcheck._tape.scopes import name_of
 from ftcheck._torch.compilers import tracing
 from ftcheck._util.trees import Flat, is_inexact
 from ftcheck.errors import RematError
@@ -114,11 +115,11 @@ class FirstCapture:
                 raise TypeError(f"jit: {path} holds tensors, so {name} must be a pytree node")
         for name in self._new_objects:
             raise RunAsIs(f"fn returns a new {name}, which all calls would share", "Return a pytree.")
-        guard = Guard(self._reads, self._arguments.roots)
+        guard = Guard(self._reads, self._arguments.reachable)
         inputs = [self._inputs.get(id(each)) for each in (*self._arguments.tensors, *guard.tensors())]
         if (outer := current_watch()) is not None:  # an outer capture swaps those for fakes of its own
             outer.absorb(self._reads)
-            guard = Guard(self._reads, self._arguments.roots)
+            guard = Guard(self._reads, self._arguments.reachable)
         return self._summary(inputs, guard), guard
 
     def _fake_of(self, tensor: Tensor) -> Tensor:
@@ -133,12 +134,12 @@ class FirstCapture:
 
     def _call(self) -> Results:
         arguments = self._arguments
-        watch = CaptureWatch(self._reads, self._fake_of, self._trace.generators.add, self._options)
+        watch = CaptureWatch(self._reads, self._fake_of, self._trace.generators.add, self._options, True)
         given = arguments.rebuild([self._fake_of(each) for each in arguments.tensors], arguments.roots)
         before = Flat(given, "arguments")
         watch.walk.words.update(each for each in before.leaves if type(each) is str)
         try:
-            with watch.following(arguments.roots):
+            with watch.following(arguments.reachable):
                 with arguments.settings.restored():
                     self._output = Flat(arguments.roots[0](*given[0], **given[1]), "output")
                 with traced_by(None):
@@ -211,13 +212,13 @@ class FirstCapture:
         written = nodes.written_inputs(graph)
         results = [*self._results, *(inputs[i].fake for i in written)]
         captured = Captured(
-            graph=graph_of(trace.module, graph, self._options),
+            graph=graph_of(trace.module, graph, self._options, name_of(self._arguments.roots[0])),
             settings=self._arguments.settings,
             reads=self._reads,
             fingerprint=guard.fingerprint,
             by_identity=guard.by_identity,
             output=self._output.drop_tensors(),
-            roots=guard.roots if None in map(atom_key, self._output.leaves) else None,
+            roots=list(self._arguments.roots) if None in map(atom_key, self._output.leaves) else None,
             signature=signature_of([*self._arguments.tensors, *guard.tensors()]),
             returned=[each and position[each.node] for each in returned],
             inputs=[position[node] for node in touched],

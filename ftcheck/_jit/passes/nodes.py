@@ -39,9 +39,14 @@ def outputs_of(graph: fx.Graph) -> list[Any]:
     return list(graph.output_node().args[0])  # type: ignore[arg-type]
 
 
+def is_a_pick(node: fx.Node) -> bool:
+    """Whether it takes one result of an op that has several."""
+    return node.target is operator.getitem
+
+
 def op_of(node: fx.Node) -> ops.Op | None:
     """The op that made its value, which may be one result of several."""
-    target = node.all_input_nodes[0].target if node.target is operator.getitem else node.target
+    target = node.all_input_nodes[0].target if is_a_pick(node) else node.target
     return target if isinstance(target, ops.Op) else None
 
 

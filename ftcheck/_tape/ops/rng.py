@@ -8,7 +8,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Generator, Tensor
 
-from ftcheck._torch.ops import Op, Parameter, generator_parameter, overload_with_generator, parameter_named
+from ftcheck._torch.ops import (
+    Op,
+    Parameter,
+    generator_parameter,
+    is_attention_backward,
+    overload_with_generator,
+    parameter_named,
+)
 from ftcheck._util.state import default_generator, is_capturing, rewound_to
 from ftcheck.errors import RematError
 
@@ -80,9 +87,12 @@ def _same_state(left: Generator, right: Generator) -> bool:
 
 
 def draws(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-    """False for fused attention without dropout and `rrelu` outside training, which are tagged as random."""
+    """Some ops are tagged as random and draw nothing.
+
+    They are `rrelu` outside training, fused attention without dropout, and its backward, which is given a seed.
+    """
     dropout = _parameter_named(op, "training" if op.name().startswith("aten::rrelu") else "dropout_p")
-    return dropout is None or bool(_argument(dropout, args, kwargs))
+    return dropout is None or (bool(_argument(dropout, args, kwargs)) and not is_attention_backward(op))
 
 
 def run(op: Op, args: Sequence[Any], kwargs: dict[str, Any], device: torch.device) -> tuple[Any, Draw | None]:

@@ -21,6 +21,7 @@ from ftcheck._transforms.batching.batches import (
 )
 from ftcheck._transforms.batching.groups import by_groups
 from ftcheck._transforms.common import check_callable, check_chunk_size, is_array, is_collection, is_int, wraps
+from ftcheck._transforms.copies import copyable
 from ftcheck._transforms.rounding import widen_sums
 from ftcheck._util.objects import is_only_attributes, is_record
 from ftcheck._util.state import RandomState, is_capturing
@@ -104,6 +105,7 @@ def _batch_size(args: Flat, mapped: dict[int, int]) -> int:
     return size
 
 
+@copyable
 def vmap(
     fn: Callable[P, R],
     in_dims: Any = 0,

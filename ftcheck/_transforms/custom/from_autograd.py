@@ -15,6 +15,7 @@ from ftcheck._torch.autograd import runs_users_backward
 from ftcheck._torch.nodes import all_nodes, leading_to, leaf_of, paths_between, saved_by
 from ftcheck._torch.overrides import find_mode
 from ftcheck._transforms.common import check_callable, wraps
+from ftcheck._transforms.copies import copyable
 from ftcheck._transforms.custom.escapes import mark_escapes
 from ftcheck._transforms.custom.examples import Examples
 from ftcheck._transforms.custom.graphs import ByAutograd, Graph
@@ -32,6 +33,7 @@ R = TypeVar("R")
 _Leaves = dict[tuple[int, bool], tuple[Tensor, Tensor]]
 
 
+@copyable
 def from_autograd(fn: Callable[P, R]) -> Callable[P, R]:
     """Let code that only plain autograd can run go under any transform.
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ftcheck._rules.forms.precision import wide
+from ftcheck._torch.backends import may_use_tf32
 from ftcheck._transforms.common import is_int
 from ftcheck.errors import RematError
 
@@ -61,7 +62,10 @@ class LinearSolver:
         if self.iterations is None:
             # A recurrence's own residual drifts from the true one, which rounding keeps somewhat higher.
             residual = float((unit - product(x)).norm())
-            if not residual <= 10 * tolerance + min(10 * eps * float(product(unit).norm() * x.norm()), 1e-2):
+            rounding = eps * float(product(unit).norm() * x.norm())
+            if residual > 10 * tolerance and dtype is torch.float32 and may_use_tf32(b.device):
+                rounding = max(rounding, float((product(0.7 * x) / 0.7 - product(x)).norm()))  # as it really is
+            if not residual <= 10 * tolerance + min(10 * rounding, 1e-2):
                 raise RematError(
                     f"custom_root: {self.method} stopped at a relative residual of {residual:.2g}, with a "
                     f"tolerance of {tolerance:.2g} and at most {count} iterations. The optimality condition "

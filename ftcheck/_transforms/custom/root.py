@@ -18,6 +18,7 @@ from ftcheck._tape.scopes import CannotTrace, replaying_once
 from ftcheck._torch.autograd import set_forward_grad_enabled
 from ftcheck._torch.dispatch import WithoutModes, below_user_modes, is_tracing, no_torch_function
 from ftcheck._transforms.common import check_callable, wraps
+from ftcheck._transforms.copies import copyable
 from ftcheck._transforms.custom import levels
 from ftcheck._transforms.custom.examples import Examples
 from ftcheck._transforms.custom.graphs import ByAutograd, gradients_of, opaque_backwards, refuse_opaque
@@ -58,21 +59,23 @@ def custom_root(optimality: Callable[..., Any], *, solve: Solve = _DEFAULT) -> C
     check_callable(optimality, "custom_root", "optimality")
     check_callable(solve, "custom_root", "solve")
 
-    def decorate(solver: Any) -> Any:
-        check_callable(solver, "custom_root", "solver")
+    return lambda solver: with_root(solver, optimality, solve)
 
-        @wraps(solver)
-        def solved(init: Any, *args: Any, **kwargs: Any) -> Any:
-            if is_tracing():
-                raise CannotTrace("custom_root iterates until it converges", "Put the jit inside the solver.")
-            levels.refuse_mixed_mode("custom_root")
-            arguments = shown(Flat((args, kwargs), "arguments"))
-            solution = _run(solver, shown(Flat((init, args, kwargs), "arguments")))
-            return _Root(optimality, solution, arguments).with_derivatives(solve)
 
-        return solved
+@copyable
+def with_root(solver: Any, optimality: Callable[..., Any], solve: Solve) -> Any:
+    check_callable(solver, "custom_root", "solver")
 
-    return decorate
+    @wraps(solver)
+    def solved(init: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_tracing():
+            raise CannotTrace("custom_root iterates until it converges", "Put the jit inside the solver.")
+        levels.refuse_mixed_mode("custom_root")
+        arguments = shown(Flat((args, kwargs), "arguments"))
+        solution = _run(solver, shown(Flat((init, args, kwargs), "arguments")))
+        return _Root(optimality, solution, arguments).with_derivatives(solve)
+
+    return solved
 
 
 def _run(solver: Callable[..., Any], arguments: Flat) -> Flat:

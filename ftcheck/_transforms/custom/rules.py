@@ -4,7 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, SupportsIndex, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,9 +13,9 @@ from ftcheck._program.program import merged
 from ftcheck._rules.routing import ExactLayers, exact_layers
 from ftcheck._tape.scopes import name_of
 from ftcheck._torch.autograd import next_sequence_number
-from ftcheck._torch.compilers.dynamo import graph_break
 from ftcheck._torch.overrides import find_mode
 from ftcheck._transforms.common import check_callable, derivative_leaves
+from ftcheck._transforms.copies import global_name
 from ftcheck._transforms.custom import levels
 from ftcheck._transforms.custom.levels import Level, in_the_same_vmaps
 from ftcheck._transforms.custom.linearity import Linear, running_rules
@@ -24,6 +24,7 @@ from ftcheck._transforms.custom.shapes import Shapes
 from ftcheck._transforms.grad import pullbacks_may_outlive_their_levels
 from ftcheck._transforms.mixed.calls import shown
 from ftcheck._transforms.refusals import explaining_escapes
+from ftcheck._util.interrupts import entry_point
 from ftcheck._util.objects import is_record
 from ftcheck._util.trees import Flat, is_inexact
 from ftcheck.errors import RematError
@@ -38,6 +39,7 @@ class _Custom(Generic[R]):
     """A function with a rule in place of its derivative."""
 
     _define = ""
+    guarded_attributes = ("_fn", "_rule")  # of ftcheck's own objects, jit's guard follows only these
 
     def __init__(self, fn: Callable[..., R]) -> None:
         check_callable(fn, type(self).__name__)
@@ -49,7 +51,10 @@ class _Custom(Generic[R]):
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else functools.partial(self, instance)
 
-    @graph_break
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        return global_name(self) or super().__reduce_ex__(protocol)
+
+    @entry_point
     def __call__(self, *args: Any, **kwargs: Any) -> R:
         if self._rule is None:
             raise TypeError(f"{self._name} has no rule yet: call its {self._define} method first")

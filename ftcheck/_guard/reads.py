@@ -1,0 +1,49 @@
+"""What a capture has learnt that its function reads. A walk turns that into a guard."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ftcheck._guard.code.lines import Label
+from ftcheck._guard.signature import atom_key
+
+_CALLED_FROM_C = ("forward", "backward", "setup_context", "jvp", "vjp", "vmap", "__wrapped__")
+
+
+def is_same(left: Any, right: Any) -> bool:
+    return left is right or ((key := atom_key(left)) is not None and key == atom_key(right))
+
+
+def is_same_answer(left: Any, right: Any) -> bool:
+    if type(left) is tuple is type(right):
+        return len(left) == len(right) and all(map(is_same_answer, left, right))
+    return is_same(left, right)
+
+
+class Getter(NamedTuple):
+    """A read of state that is in no box, such as a flag of torch's. It can be repeated, but not undone."""
+
+    name: str
+    function: Callable[..., Any]
+    args: tuple[Any, ...] = ()
+
+    def __call__(self) -> Any:
+        try:
+            return self.function(*self.args)
+        except Exception as error:
+            return type(error)
+
+
+@dataclass
+class Reads:
+    """The names on the lines that a capture executed, and the getters that those called."""
+
+    attributes: set[str] = field(default_factory=lambda: set(_CALLED_FROM_C))
+    globals: dict[int, tuple[dict[Any, Any], set[Any]]] = field(default_factory=dict)  # by the scope's id
+    reflected: set[type] = field(default_factory=set)  # any attribute of their instances may have been read
+    logs: set[Label] = field(default_factory=set)  # lists that were only appended to
+    getters: dict[Hashable, Getter] = field(default_factory=dict)
+
+    def copy(self) -> "Reads":
+        scopes = {key: (scope, set(names)) for key, (scope, names) in self.globals.items()}
+        return Reads(set(self.attributes), scopes, set(self.reflected), set(self.logs), dict(self.getters))

@@ -1,0 +1,95 @@
+"""A transform of a bound method copies and pickles as that method does, together with its object."""
+
+import copy
+import functools
+import operator
+import sys
+from collections.abc import Callable
+from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, MethodType
+from typing import Any, TypeVar
+
+import torch
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_STATELESS = (FunctionType, BuiltinFunctionType, MethodDescriptorType)  # `copy` leaves these as they are
+
+
+def global_name(function: Any) -> str | None:
+    """The name by which pickle finds it, if it is a decorated function at the top of a module."""
+    try:
+        found = operator.attrgetter(function.__qualname__)(sys.modules[function.__module__])
+    except (AttributeError, KeyError):
+        return None
+    return str(function.__qualname__) if found is function else None
+
+
+class _Method:
+    """Pickles a bound method by its function. By its name it would load as the transform that replaced it."""
+
+    def __init__(self, method: MethodType) -> None:
+        self._method = method
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return bind, (self._method.__func__, self._method.__self__)
+
+
+def bind(function: Any, instance: Any) -> MethodType:
+    """Stored models name this function."""
+    return MethodType(function, instance)
+
+
+def apply(transform: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Stored models name this function, and the transform."""
+    return transform(*args, **kwargs)
+
+
+class Transformed:
+    """`function` is what `transform(*args, **kwargs)` made. A copy applies the transform to their copies."""
+
+    guarded_attributes = ("function",)
+
+    def __init__(
+        self, function: Callable[..., Any], transform: Callable[..., Any], args: Any, kwargs: Any
+    ) -> None:
+        functools.update_wrapper(self, function)
+        self.function, self._recipe = function, (transform, args, kwargs)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __repr__(self) -> str:
+        return f"{self._recipe[0].__name__}({getattr(self.function, '__qualname__', '')})"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return self if global_name(self) else apply(*copy.deepcopy(self._recipe, memo))
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        transform, args, kwargs = self._recipe
+        is_bound = lambda arg: type(arg) is MethodType and not isinstance(arg.__self__, type)
+        return global_name(self) or (
+            apply,
+            (transform, [_Method(x) if is_bound(x) else x for x in args], kwargs),
+        )
+
+
+def function_of(fn: Any) -> Any:
+    return fn.function if type(fn) is Transformed else fn
+
+
+def copyable(transform: F) -> F:
+    """For a transform that returns a function, which `copy` and `pickle` would not look into."""
+
+    @functools.wraps(transform)
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        result = transform(*args, **kwargs)
+        if torch.compiler.is_dynamo_compiling() or type(result) is not FunctionType:
+            return result
+        given = (*args[:2], kwargs.get("fn"))
+        has_state = any(callable(arg) and type(arg) not in _STATELESS for arg in given)
+        return Transformed(result, checked, args, kwargs) if has_state else result
+
+    return checked  # type: ignore[return-value]

@@ -1,0 +1,74 @@
+"""Keep Ctrl-C out of the code where it would leave state behind, or where torch cannot survive an exception."""
+
+import _signal  # type: ignore[import-not-found]  # `signal` takes seven times as long to convert its enums
+import _thread
+import functools
+import threading
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from types import FrameType
+from typing import Any, TypeVar, cast
+
+from ftcheck._torch.compilers.dynamo import graph_break
+from ftcheck._torch.dispatch import aborts_on_errors
+from ftcheck._util.sites import is_library
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_ENTERS_OR_EXITS = {"__enter__", "__exit__", "enter_context", "callback"}
+_WEAK_TABLES = ("weakref", "_weakrefset", "torch.utils.weak")
+_RETRY_AFTER = 0.005  # seconds
+
+
+class clean_interrupts:
+    """Inside, Ctrl-C waits for a moment when no context is half entered, and torch's tracer is in no op."""
+
+    __slots__ = ("_handler", "_waiting")
+
+    def __enter__(self) -> None:
+        self._handler = handler = _signal.getsignal(_signal.SIGINT)
+        self._waiting: list[int] = []  # whoever pops a signal from here raises it
+        if callable(handler) and type(handler) is not clean_interrupts:
+            try:
+                _signal.signal(_signal.SIGINT, self)
+                return
+            except ValueError:  # only the main thread is interrupted
+                pass
+        self._handler = None
+
+    def __exit__(self, *_: object) -> None:
+        if self._handler is not None:
+            if _signal.getsignal(_signal.SIGINT) is self:
+                _signal.signal(_signal.SIGINT, self._handler)
+            if self._waiting:
+                self._retry()
+
+    def _retry(self) -> None:
+        with suppress(IndexError):
+            _thread.interrupt_main(self._waiting.pop())  # type: ignore[arg-type]
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        callers = [caller for caller, _ in traceback.walk_stack(frame)] if frame else []
+        if any(map(_must_finish, callers)):
+            self._waiting[:] = [number]
+            threading.Timer(_RETRY_AFTER, self._retry).start()
+        else:
+            self._handler(number, frame)
+
+
+def _must_finish(frame: FrameType) -> bool:
+    module, name = frame.f_globals.get("__name__") or "", frame.f_code.co_name
+    is_a_finalizer = name == "__del__" or module in _WEAK_TABLES  # Python would drop the interrupt there
+    return (name in _ENTERS_OR_EXITS and is_library(module)) or is_a_finalizer or aborts_on_errors(module, name)
+
+
+def entry_point(fn: F) -> F:
+    """For a function that users call. Dynamo stays out of it, and an interrupt leaves nothing behind."""
+
+    @functools.wraps(fn)
+    def entered(*args: Any, **kwargs: Any) -> Any:
+        with clean_interrupts():
+            return fn(*args, **kwargs)
+
+    return graph_break(cast(F, entered))

@@ -104,6 +104,19 @@ def test_an_interrupt_as_the_weights_are_put_back_waits_for_the_last():
     assert kinds() == {nn.Parameter}
 
 
+def test_an_interrupt_does_not_wait_for_a_backward_pass_under_a_default_device():
+    reached = []
+
+    def loss(x):
+        x.register_hook(reached.append)
+        (y := x.sin()).register_hook(lambda _: signal.raise_signal(signal.SIGINT))
+        return y.sum()
+
+    with torch.device("cpu"), pytest.raises(KeyboardInterrupt):
+        ft.grad(loss)(X)
+    assert not reached
+
+
 def test_the_user_s_own_handler_is_called_once_and_stays():
     calls = []
     before = signal.signal(signal.SIGINT, handler := lambda *_: calls.append(None))

@@ -5,6 +5,7 @@ start. Or it can use something compiled, which it must first reach by a name, so
 `code/libraries.py` says what is known of either.
 """
 
+import decimal
 import gc
 import io
 import random
@@ -25,7 +26,7 @@ from ftcheck._guard.code.libraries import Known, is_followed, is_standard, is_us
 from ftcheck._guard.code.lines import Chain, Label, Line, lines_of, words_in
 from ftcheck._guard.failures import RunAsIs, Uncapturable
 from ftcheck._guard.generators import PythonGenerators
-from ftcheck._guard.large import LONGEST, Lookups, can_stand_in_for, is_large
+from ftcheck._guard.large import LONGEST, Lookups, can_be_replaced, is_large
 from ftcheck._guard.memos import CACHED_FUNCTION, Memo
 from ftcheck._guard.reads import Getter, Reads
 from ftcheck._guard.signature import atom_key
@@ -35,6 +36,7 @@ from ftcheck._util.sites import Site
 
 _REFLECTIVE = (getattr, hasattr, vars, dir)
 _WITH_PRIVATE_FIELDS = ("numpy", "string")  # their methods read attributes that no line of the user's names
+_ENTROPY = "the operating system's random numbers"
 _ADVICE = "Do that outside the jit, and pass in what fn needs."
 
 
@@ -77,7 +79,7 @@ class Allowlist(Watch):
 
     # What the walk finds.
 
-    def named(self, value: Any, label: Label, is_replaceable: bool) -> Any:
+    def named(self, value: Any, label: Label, source: Source | None, has_a_name: bool) -> Any:
         cls = type(value)
         self._has_namespaces |= issubclass(cls, types.SimpleNamespace)
         if cls is types.ModuleType:
@@ -90,7 +92,7 @@ class Allowlist(Watch):
             if value in _REFLECTIVE and label != (True, name[1]):
                 self.walk.add_reflected(object)
         elif is_large(value) and value is not sys.modules:
-            return self._stand_in_for(value, label[1], is_replaceable)
+            return self._lookups_in(value, label[1], source is not None and can_be_replaced(value, has_a_name))
         return value
 
     def opaque(self, value: Any, label: Label) -> None:
@@ -105,6 +107,8 @@ class Allowlist(Watch):
             self._refuse_unknown(f"{module}.{name}".removeprefix("builtins."))
         if kind is Known.GETTER:
             self.add_getter(Getter(f"{name}()", function))
+        if module == "decimal":  # torch.einsum uses it, by way of opt_einsum
+            self.add_getter(Getter("decimal.getcontext()", _decimal_rounding))
         if module.startswith("numpy.random") and not isinstance(function, type):  # it may use the global one
             self._generators.add(sys.modules["numpy.random"])
 
@@ -115,20 +119,31 @@ class Allowlist(Watch):
         if name in ("random", "numpy.random"):
             self._generators.add(module)
 
-    def _stand_in_for(self, value: Any, name: str, is_replaceable: bool) -> Any:
+    def _lookups_in(self, value: Any, name: str, is_replaceable: bool) -> Any:
         if id(value) not in self._lookups:
             if type(value) in (tuple, frozenset) and all(map(atom_key, value)):
                 return value
             self._lookups[id(value)] = Lookups(value, name, self)
-        if not (is_replaceable and can_stand_in_for(value)):
+        if not is_replaceable:
             self._lookups[id(value)].refuse()
         return self._lookups[id(value)]
+
+    def _check_escapes(self, line: Line, frame: types.FrameType) -> None:
+        """Refuse a line that could hand a `Lookups` to code that would not take it for the container."""
+        for chain in line.escaping:
+            values = values_along(frame, chain)
+            if len(values) == len(chain) and type(values[-1]) is Lookups:
+                values[-1].refuse()
+            if len(values) < len(chain) - 1:  # its owner is unknown, so it may be any attribute of that name
+                for key, lookups in self._lookups.items():
+                    if (False, chain[-1]) in self.walk.labels[key]:
+                        lookups.refuse()
 
     # Python's and numpy's generators, which other threads may be drawing from too.
 
     def _add_generator(self, generator: Any) -> None:
         if isinstance(generator, random.SystemRandom):
-            self._refuse_unknown("the operating system's random numbers")
+            self._refuse_unknown(_ENTROPY)
         (self._on_generator if isinstance(generator, Generator) else self._generators.add)(generator)
 
     def _check_generators(self) -> None:
@@ -161,6 +176,8 @@ class Allowlist(Watch):
             function = types.FunctionType(code, frame.f_globals)
             self.add_getter(Getter(f"{code.co_name}()", function, arguments_of(frame)))
             return self._skip(frame)
+        elif module == "random" and code.co_name in ("__init__", "seed") and arguments_of(frame)[1] is None:
+            self._refuse_unknown(_ENTROPY)
         elif kind in (Known.UNKNOWN, Known.GETTER):
             self._refuse_unknown(f"{module}.{getattr(code, 'co_qualname', code.co_name)}")
         elif module.startswith(_WITH_PRIVATE_FIELDS) and code.co_varnames[:1] == ("self",):
@@ -177,6 +194,8 @@ class Allowlist(Watch):
     def _add(self, line: Line, frame: types.FrameType, is_torchs: bool) -> None:
         if is_users(module_of(frame)):
             self._site = Site(frame.f_code.co_filename, frame.f_lineno)
+            for name in line.attributes & {"__globals__", "f_globals"}:
+                self._refuse_unknown(name)
             self.walk.add_globals(frame.f_builtins, line.globals - frame.f_globals.keys())
         super()._add(line, frame, is_torchs)
         for chain in line.chains if is_torchs and self._guards_torch else ():
@@ -200,7 +219,7 @@ class Allowlist(Watch):
             if chain[0] in line.imports and chain[0] in line.assigned & sys.modules.keys():
                 self._use_whole(sys.modules[chain[0]])
             if values and is_users(module_of(frame)):
-                self._on_chain(chain, values, line)
+                self._on_chain(chain, values, line, frame)
             if values and line.compares and self._has_namespaces:
                 self._expose(values[-1])
             if values and issubclass(type(values[0]), list | deque) and (True, chain[0]) in line.inspected:
@@ -209,12 +228,15 @@ class Allowlist(Watch):
                 self.walk.words.update(words_in(values[0]))
         for chain in line.reflected:
             self.walk.add_reflected(class_of(chain, line, frame))
+        if self._lookups:
+            self._check_escapes(line, frame)
 
-    def _on_chain(self, chain: Chain, values: list[Any], line: Line) -> None:
+    def _on_chain(self, chain: Chain, values: list[Any], line: Line, frame: types.FrameType) -> None:
         """A library's module has too many names to enter it by the attributes of all lines."""
         for (owner, value), name in zip(pairwise(values), chain[1:], strict=False):
             if value is sys.modules:
-                self.walk.add_globals(value, line.attributes)
+                found = (value for other in line.chains for value in values_along(frame, other))
+                self.walk.add_globals(value, {*line.attributes, *(x for x in found if type(x) is str)})
             elif type(owner) is types.ModuleType and not is_users(owner.__name__):
                 self.walk.add_globals(vars(owner), [name])
         if type(last := values[-1]) is types.ModuleType and len(values) == len(chain):
@@ -223,6 +245,8 @@ class Allowlist(Watch):
             self.walk.add_globals(vars(last), names & vars(last).keys())
         elif (compiled := libraries.compiled_name(last)) is not None:  # it may have been imported just now
             self._use_compiled(last, *compiled)
+        elif len(values) < len(chain) and libraries.reads_hidden_state(type(last), chain[len(values)]):
+            self._refuse_unknown(f"{type(last).__name__}.{chain[len(values)]}")
 
     def _expose(self, value: Any) -> None:
         """Compiled code that compares or formats it reads all attributes of the namespaces inside."""
@@ -255,3 +279,7 @@ def _is_for_the_user(frame: types.FrameType | None) -> bool:
 
 def _is_standard_stream(value: Any) -> bool:
     return any(value is stream for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__))
+
+
+def _decimal_rounding() -> tuple[int, str]:
+    return decimal.getcontext().prec, decimal.getcontext().rounding

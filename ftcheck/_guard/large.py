@@ -1,5 +1,6 @@
 """A container or an array that is too large to compare at each call. Only the entries that were read are."""
 
+import copy
 import operator
 import sys
 import threading
@@ -31,8 +32,15 @@ def is_large(value: Any) -> bool:
     return is_array(cls) and value.nbytes > LARGEST
 
 
-def can_stand_in_for(value: Any) -> bool:
-    return type(value) in _PLAIN or (is_array(type(value)) and type(value).__module__ == "numpy")
+def can_be_replaced(value: Any, has_a_name: bool) -> bool:
+    """Without a name it may reach a library inside its container. To a pytree, only an array is a leaf."""
+    return (has_a_name and type(value) in _PLAIN) or (
+        is_array(type(value)) and type(value).__module__ == "numpy"
+    )
+
+
+def real_of(value: Any) -> Any:
+    return value._real if type(value) is Lookups else value  # noqa: SLF001
 
 
 def _entry(container: Any, key: Any) -> Any:
@@ -46,7 +54,7 @@ def _entry(container: Any, key: Any) -> Any:
 
 
 class Capture(Protocol):
-    """Whom a stand-in tells."""
+    """The capture that a `Lookups` reports to."""
 
     def add_getter(self, getter: Getter) -> None: ...
 
@@ -54,15 +62,17 @@ class Capture(Protocol):
 
 
 class Lookups:
-    """Stands in for one during a capture. It notes each lookup, and refuses any other use.
+    """Takes the place of a large container during a capture. It notes each lookup, and refuses any other use.
 
+    It cannot hide from `type` or `match`, so the capture also refuses a line that does more than look into it.
     For other threads, and once the capture has ended, it passes everything on.
     """
 
-    __slots__ = ("_capture", "_count", "_name", "_thread", "real")
+    __slots__ = ("_capture", "_count", "_name", "_real", "_thread")
+    __hash__ = None  # type: ignore[assignment]
 
     def __init__(self, real: Any, name: str, capture: Capture) -> None:
-        self.real, self._name, self._count = real, name, 0
+        self._real, self._name, self._count = real, name, 0
         self._capture: Capture | None = capture
         self._thread = threading.get_ident()
 
@@ -74,7 +84,7 @@ class Lookups:
         if self._count > LONGEST:
             self.refuse()
         if self._capture is not None and self._thread == threading.get_ident():
-            self._capture.add_getter(Getter(self._name, function, (self.real, *args)))
+            self._capture.add_getter(Getter(self._name, function, (self._real, *args)))
 
     def refuse(self) -> None:
         if self._capture is not None and self._thread == threading.get_ident():
@@ -86,33 +96,34 @@ class Lookups:
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        return type(self.real)
+        return type(self._real)
 
     def __len__(self) -> int:
         self._note(len)
-        return len(self.real)
+        return len(self._real)
 
     def __contains__(self, key: Any) -> bool:
-        if not issubclass(type(self.real), dict | set | frozenset):
+        if not issubclass(type(self._real), dict | set | frozenset):
             self.refuse()
         self._note(operator.contains, key)
-        return key in self.real
+        return key in self._real
 
     def __getitem__(self, key: Any) -> Any:
-        is_a_dict = issubclass(type(self.real), dict)
-        if type(self.real) is defaultdict and key not in self.real:
+        is_a_dict = issubclass(type(self._real), dict)
+        if type(self._real) is defaultdict and key not in self._real:
             self.refuse()
-        self._note(_entry, key, count=1 if is_a_dict else _size_of(self.real, key))
-        return _read_only(self.real[key]) if is_array(type(self.real)) else self.real[key]
+        noted = copy.deepcopy(key) if is_array(type(self._real)) else key  # an index array may be written to
+        self._note(_entry, noted, count=1 if is_a_dict else _size_of(self._real, key))
+        return _read_only(self._real[key]) if is_array(type(self._real)) else self._real[key]
 
     def __getattr__(self, name: str) -> Any:
-        if name == "get" and issubclass(type(self.real), dict):
+        if name == "get" and issubclass(type(self._real), dict):
             return lambda key, default=None: self[key] if key in self else default  # noqa: SIM401
         if name in _OF_AN_ARRAY:
             self._note(getattr, name)
-        elif hasattr(self.real, name):
+        elif hasattr(self._real, name):
             self.refuse()
-        return getattr(self.real, name)
+        return getattr(self._real, name)
 
 
 def _size_of(sequence: Any, key: Any) -> int:
@@ -135,7 +146,7 @@ def _read_only(part: Any) -> Any:
 
 def _refusing(name: str) -> Callable[..., Any]:
     def method(self: Lookups, *args: Any, **kwargs: Any) -> Any:
-        return self.__getattr__(name)(*args, **kwargs) if hasattr(self.real, name) else NotImplemented
+        return self.__getattr__(name)(*args, **kwargs) if hasattr(self._real, name) else NotImplemented
 
     return method
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from ftcheck._guard.boxes import MISSING
 from ftcheck._guard.reads import Getter
+from ftcheck._guard.signature import atom_key
 
 CACHED_FUNCTION = type(functools.cache(id))
 
@@ -25,13 +26,24 @@ def _entries_of(function: Any) -> list[tuple[Any, Any]]:
     return list(zip(links[::3], links[1::3], strict=True))
 
 
-def _in_a_table(table: dict[Any, Any], keys: Sequence[Any]) -> tuple[Any, ...]:
-    return tuple([table.get(key, MISSING) for key in keys])
+def _is_plain_data(value: Any) -> bool:
+    return all(map(_is_plain_data, value)) if type(value) is tuple else atom_key(value) is not None
 
 
-def _in_links(function: Any, keys: Sequence[Any]) -> tuple[Any, ...]:
-    results = {id(key): result for key, result in _entries_of(function)}
-    return tuple([results.get(id(key), MISSING) for key in keys])
+def _computed_again(function: Any, key: Any, before: Any) -> Any:
+    """For an entry that has left the cache. If that was more than plain data, a capture must call it."""
+    args = key if type(key) is tuple else (key,)
+    if not _is_plain_data(before) or function.cache_parameters()["typed"]:
+        return MISSING
+    end = next((i for i, arg in enumerate(args) if type(arg) is object), len(args))  # it marks the keywords
+    return function(*args[:end], **dict(zip(args[end + 1 :: 2], args[end + 2 :: 2], strict=True)))
+
+
+def _results(
+    function: Any, table: dict[Any, Any] | None, entries: Sequence[tuple[Any, Any]]
+) -> tuple[Any, ...]:
+    now = dict(_entries_of(function)) if table is None else table
+    return tuple([now[key] if key in now else _computed_again(function, key, then) for key, then in entries])
 
 
 class Memo:
@@ -51,9 +63,9 @@ class Memo:
     def getter(self) -> Getter | None:
         """For the results that calls have had since it was reached. An unbounded cache cannot tell which."""
         function, calls = self.function, self._count() - self._calls
-        keys, name = [key for key, _ in _entries_of(function)], f"{function.__name__}()"
         if not calls:
             return None
+        name, entries = f"{function.__name__}()", _entries_of(function)
         if function.cache_info().maxsize is None:
-            return Getter(name, _in_a_table, (_table_of(function), keys))
-        return Getter(name, _in_links, (function, keys[-max(calls, 0) :]))
+            return Getter(name, _results, (function, _table_of(function), entries))
+        return Getter(name, _results, (function, None, entries[-max(calls, 0) :]))

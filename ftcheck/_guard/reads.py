@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 from ftcheck._guard.code.lines import Label
 from ftcheck._guard.signature import atom_key
 
-_CALLED_FROM_C = ("forward", "backward", "setup_context", "jvp", "vjp", "vmap", "__wrapped__")
+# Attributes that code reads which no trace follows. The last is the value of an enum's member.
+_READ_UNSEEN = ("forward", "backward", "setup_context", "jvp", "vjp", "vmap", "__wrapped__", "_value_")
 
 
 def is_same(left: Any, right: Any) -> bool:
@@ -38,7 +39,7 @@ class Getter(NamedTuple):
 class Reads:
     """The names on the lines that a capture executed, and the getters that those called."""
 
-    attributes: set[str] = field(default_factory=lambda: set(_CALLED_FROM_C))
+    attributes: set[str] = field(default_factory=lambda: set(_READ_UNSEEN))
     globals: dict[int, tuple[dict[Any, Any], set[Any]]] = field(default_factory=dict)  # by the scope's id
     reflected: set[type] = field(default_factory=set)  # any attribute of their instances may have been read
     logs: set[Label] = field(default_factory=set)  # lists that were only appended to

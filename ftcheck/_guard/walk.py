@@ -23,10 +23,10 @@ from torch import Tensor, nn
 
 from ftcheck._guard import boxes
 from ftcheck._guard.boxes import MISSING, Box, Contents
-from ftcheck._guard.code.libraries import home_of, is_followed, is_standard, is_users
+from ftcheck._guard.code.libraries import compiled_name, home_of, is_followed, is_standard, is_users
 from ftcheck._guard.code.lines import Label, words_in
 from ftcheck._guard.failures import RunAsIs, Uncapturable
-from ftcheck._guard.large import Lookups, is_large
+from ftcheck._guard.large import is_large, real_of
 from ftcheck._guard.reads import Getter, Reads
 from ftcheck._guard.signature import atom_key, is_plain
 
@@ -34,6 +34,7 @@ _BOUND = (types.BuiltinMethodType, types.MethodWrapperType)
 _VIEWS: tuple[type, ...] = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
 _NO_LABEL: Label = (False, "")
 _ROOT: Label = (False, "an argument")
+_COMPILED_FIELDS = ((BaseException, "args"), (defaultdict, "default_factory"))
 _ANNOTATIONS = ("__annotate__", "__annotate_func__")  # these functions close over their whole class
 
 
@@ -87,8 +88,8 @@ def _part(value: Any, index: int) -> Any:
 class Judge(Protocol):
     """Decides about the values that a walk cannot guard by looking into them."""
 
-    def named(self, value: Any, label: Label, is_replaceable: bool) -> Any:
-        """Sees each value that a line could use. Returns what is to stand for it."""
+    def named(self, value: Any, label: Label, source: Source | None, has_a_name: bool) -> Any:
+        """Sees each value that a line could use. Returns what is to take its place."""
 
     def opaque(self, value: Any, label: Label) -> None:
         """Sees each object that has more to it than attributes, and is no container."""
@@ -202,8 +203,14 @@ class Walk:
                 self._visit(value, _NO_LABEL, None)
             elif type(value) is types.ModuleType and (box.is_variable or visit.cls is types.ModuleType):
                 self._visit(value, _NO_LABEL, None)  # the lines will show what is used of it
-            elif (new := self._visit(value, visit.label_of(key), (box.get, box.owner, key))) is not value:
-                replaced[key] = new
+            elif (
+                visit.cls is types.ModuleType and key not in self.reads.attributes and _is_imported(key, value)
+            ):
+                self._by_identity(value)
+            else:
+                source, has_a_name = (box.get, box.owner, key), box.is_variable or visit.cls is not None
+                if (new := self._visit(value, visit.label_of(key), source, has_a_name)) is not value:
+                    replaced[key] = new
         if replaced:
             visit.replaced |= replaced
             self._on_replaced(box, replaced)
@@ -223,8 +230,8 @@ class Walk:
         self.fingerprint.append(len(wanted))
         self._follow(visit, wanted, contents)
 
-    def _visit(self, value: Any, label: Label, source: Any) -> Any:
-        """Returns what is to stand for `value`, which is itself unless it is or holds a tensor."""
+    def _visit(self, value: Any, label: Label, source: Any, has_a_name: bool = False) -> Any:
+        """Returns what is to take its place. A value `has_a_name` if it is a variable or an attribute."""
         if (key := atom_key(value)) is not None:
             self.fingerprint.append(key)
             return value
@@ -237,18 +244,18 @@ class Walk:
                 self._fail("a lazy module has no weights yet", "Call it once first.", may_pass=True, quiet=True)
             self.fingerprint.append(Tensor)
             return self._on_tensor(value, source) if is_plain(value) else self._by_identity(value)
-        value = value.real if type(value) is Lookups else value
-        is_judged = self._judge is not None and label is not _NO_LABEL
-        stand_in = self._judge.named(value, label, source is not None) if self._judge and is_judged else value
+        value = real_of(value)
+        judge = None if label is _NO_LABEL else self._judge
+        substitute = value if judge is None else judge.named(value, label, source, has_a_name)
         if (seen := self._seen.get(id(value))) is not None:
             self.fingerprint.append((seen[0],))
-            return seen[2] if stand_in is value else stand_in
+            return seen[2] if substitute is value else substitute
         self._seen[id(value)] = (index := len(self._seen)), value, value
         if type(value) is not type:
             self._visit(type(value), _NO_LABEL, None)
         if is_large(value):
             self._by_identity(value)
-            return stand_in
+            return substitute
         if (parts := parts_of(value)) is None:
             self._open(value, label)
             return value
@@ -345,6 +352,7 @@ class Walk:
     def _open_attributes(self, value: Any) -> None:
         cls = type(value)
         slots = [name for base in cls.__mro__ if "__slots__" in vars(base) for name in _slots_of(base)]
+        slots += [name for base, name in _COMPILED_FIELDS if issubclass(cls, base)]
         has_dict = issubclass(cls, threading.local) or (cls.__dictoffset__ and cls is not OrderedDict)
         if _is_ours(cls):
             if names := getattr(cls, "guarded_attributes", ()):
@@ -357,6 +365,11 @@ class Walk:
 def _is_ours(cls: type) -> bool:
     """The classes that ftcheck makes for modules count as the user's."""
     return home_of(cls).startswith("ftcheck") and not issubclass(cls, nn.Module)
+
+
+def _is_imported(name: str, value: Any) -> bool:
+    """Whether a module has this global for its own code, and not for `getattr` to find by a computed name."""
+    return name.startswith("__") or compiled_name(value) is not None
 
 
 def _is_special(name: str, value: Any) -> bool:

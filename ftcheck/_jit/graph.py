@@ -135,43 +135,49 @@ class Graph:
 
     @cached_property
     def compiled(self) -> Run:
-        graph, budget = self.module.graph, self.options.budget
-        is_empty = all(node.op != "call_function" for node in graph.nodes)
-        is_eager = self.options.backend == "eager" or is_empty or self._has_workspace
-        if is_empty or (is_eager and budget is None):
+        is_empty = all(node.op != "call_function" for node in self.module.graph.nodes)
+        is_eager = self.options.backend == "eager" or self._has_workspace
+        if is_empty or (is_eager and self.options.budget is None):
             return self.op_by_op
         with clean_interrupts(), LOCK, tracing.outside_everything(), torch.no_grad():
-            room, fitted = math.inf, None
-            if budget is not None:
-                values = self._values(1)
-                # A compiler's own order of ops may need more, so it gets the whole only with room to spare.
-                room = budget.limit - evict.unplanned(values.problem)[1] * (1 if is_eager else 2)
-                fitted = pin_layouts(fit(values, graph, budget, self._values)) if room < 0 else None
-                room = max(room, _SLACK * budget.limit)
-            run = self.op_by_op if fitted is None else self._as_python(fitted)
-            room -= sum(self.inputs[i].nbytes for i in self._written)
-            if is_eager or room < 0:  # what cannot be checked is not compiled
-                return run
+            # A compiler's own order of ops may need more, so it gets the whole only with room to spare.
+            fitted, room = self._fitted(margin=1 if is_eager else 2)
+            plain = self.op_by_op if fitted is None else self._as_python(fitted)
+            if is_eager or (fitted is not None and not self.can_run_twice):
+                return plain
             if not self.can_run_twice:
-                return (
-                    run
-                    if fitted
-                    else self._as_python(segments.between(pin_layouts(graph), _runs_once, self._segment))
+                return self._as_python(
+                    segments.between(pin_layouts(self.module.graph), _runs_once, self._segment)
                 )
-            try:
-                compiled = self.unchecked if fitted is None else self._as_python(fuse(fitted, self._kernel))
-            except FileNotFoundError as error:
-                raise RematError(
-                    'jit: backend="inductor" needs a C++ compiler, and found none that works. Install g++, '
-                    'point the CXX environment variable at one, or use backend="eager".'
-                ) from error
-            except Exception as error:
-                fall_back(self.name, f"to compile it raised {summary_of(error)}")
-                return run
-            reference = Reference(
-                self.name, self.module, fitted or pin_layouts(graph), run, self._written, room
+            return self._checked(fitted, plain, room - sum(self.inputs[i].nbytes for i in self._written))
+
+    def _fitted(self, margin: int) -> tuple[fx.Graph | None, float]:
+        """The graph with the repeats that its budget needs, if any, and the bytes that are left for a check."""
+        if (budget := self.options.budget) is None:
+            return None, math.inf
+        values = self._values(1)
+        spare = budget.limit - margin * evict.unplanned(values.problem)[1]
+        fitted = pin_layouts(fit(values, self.module.graph, budget, self._values)) if spare < 0 else None
+        return fitted, max(spare, _SLACK * budget.limit)
+
+    def _checked(self, fitted: fx.Graph | None, plain: Run, room: float) -> Run:
+        if room < 0:
+            fall_back(
+                self.name, "to check it takes copies of the inputs that it writes, which exceed the budget"
             )
-            return Checked(compiled, reference)
+            return plain
+        try:
+            compiled = self.unchecked if fitted is None else self._as_python(fuse(fitted, self._kernel))
+        except FileNotFoundError as error:
+            raise RematError(
+                'jit: backend="inductor" needs a C++ compiler, and found none that works. Install g++, '
+                'point the CXX environment variable at one, or use backend="eager".'
+            ) from error
+        except Exception as error:
+            fall_back(self.name, f"to compile it raised {summary_of(error)}")
+            return plain
+        graph, dtypes = fitted or pin_layouts(self.module.graph), [meta.dtype for meta in self._outputs]
+        return Checked(compiled, Reference(self.name, self.module, graph, plain, self._written, room, dtypes))
 
     @cached_property
     def unchecked(self) -> Run:
@@ -191,7 +197,7 @@ class Graph:
         return with_shared_counters if pairs or self.draws else run
 
     def _kernel(self, part: fx.Graph) -> Callable[[Sequence[Tensor]], Sequence[Tensor]]:
-        """It is checked with the graph around it, since only that is known to fit the budget."""
+        """A run of pointwise ops. Op by op it could exceed the budget, so only the whole graph is checked."""
         kernel = graph_of(self.module, part, Options(self.options.backend), self.name)
         return lambda inputs, run=kernel.unchecked: kernel.as_promised(run(*inputs))  # type: ignore[misc]
 

@@ -73,7 +73,7 @@ ATTENTION_SWITCHES = (
 )
 
 # Patterns for the guard's allowlist. All of torch that they do not match computes from its arguments.
-READS_THE_OUTSIDE = r"torch\.(serialization|hub|package|from_file|utils\.data|(_C\.)?Script(Module|Object))"
+READS_THE_OUTSIDE = r"torch\.(serialization|hub|package|from_file|(_C\.)?Script(Module|Object))"
 CONSTANTS = (
     r"torch(\.\w+)*\.(is_(available|built|\w+_supported|acceptable|\w+_capturing)|version|device_count|current_accelerator)"
     r"|torch\.cuda\.(get_device_\w+|amp|nvtx|synchronize|memory\.empty_cache)|torch\.accelerator\.synchronize"
@@ -82,10 +82,13 @@ GETTERS = (
     r"torch\.(get_num_\w*threads|get_float32_matmul_precision|(are|is|get)_deterministic_\w+)"
     r"|torch\.(is_autocast_cache_enabled|(cuda|accelerator)\.current_device\w*)"
     r"|torch\.backends(\.\w+)*\.(__get__|__getattr__|get_\w+|\w+_sdp_enabled)"
-    r"|torch\.utils\._config_module\.__getattr__"
+    r"|torch\.utils\.(_config_module\.__getattr__|data(\.\w+)*\.__len__)"
     r"|torch\.distributed\.distributed_c10d\.(get_rank|get_world_size|get_backend|is_initialized)"
 )
-HAS_STATE = r"torch\.(cuda|accelerator|xpu|mps|mtia|Stream|Event|_C\._(cuda_\w+|Cuda\w+|accelerator_\w+))"
+HAS_STATE = (
+    r"torch\.(cuda|accelerator|xpu|mps|mtia|Stream|Event|_C\._(cuda_\w+|Cuda\w+|accelerator_\w+))"
+    r"|torch\.utils\.data"
+)
 # The only containers among the globals of torch's layers that a result can depend on.
 LAYER_TABLES = re.compile(r"\w+_hooks|_cache")
 

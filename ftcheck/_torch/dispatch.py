@@ -156,8 +156,8 @@ class Bare:
 
 def aborts_on_errors(module: str, function: str) -> bool:
     """Whether torch's C++ calls this Python of its own where an exception may end the process."""
-    is_a_handler = function in ("__torch_dispatch__", "__torch_function__") and module.startswith("torch.")
-    return is_a_handler or module == "torch._library.simple_registry"
+    package = {"__torch_dispatch__": "torch.", "__torch_function__": "torch.fx."}.get(function)
+    return (package is not None and module.startswith(package)) or module == "torch._library.simple_registry"
 
 
 def as_in_a_new_thread() -> Context:

@@ -64,16 +64,26 @@ class Transformed:
     def __repr__(self) -> str:
         return f"{self._recipe[0].__name__}({getattr(self.function, '__qualname__', '')})"
 
+    def _attributes(self) -> dict[str, Any]:
+        """Those that the user has set."""
+        own = {"function", "_recipe", *functools.WRAPPER_ASSIGNMENTS, *vars(self.function), "__wrapped__"}
+        return {name: value for name, value in vars(self).items() if name not in own}
+
+    def __copy__(self) -> "Transformed":
+        return self
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        return self if global_name(self) else apply(*copy.deepcopy(self._recipe, memo))
+        if global_name(self):
+            return self
+        copied = apply(*copy.deepcopy(self._recipe, memo))
+        vars(copied).update(copy.deepcopy(self._attributes(), memo))
+        return copied
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         transform, args, kwargs = self._recipe
         is_bound = lambda arg: type(arg) is MethodType and not isinstance(arg.__self__, type)
-        return global_name(self) or (
-            apply,
-            (transform, [_Method(x) if is_bound(x) else x for x in args], kwargs),
-        )
+        args = [_Method(arg) if is_bound(arg) else arg for arg in args]
+        return global_name(self) or (apply, (transform, args, kwargs), self._attributes() or None)
 
 
 def function_of(fn: Any) -> Any:

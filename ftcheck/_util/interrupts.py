@@ -16,7 +16,7 @@ from ftcheck._util.sites import is_library
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_ENTERS_OR_EXITS = {"__enter__", "__exit__", "enter_context", "callback"}
+_FINALIZERS = ("__del__", "on_free")  # the second is the tape's
 _WEAK_TABLES = ("weakref", "_weakrefset", "torch.utils.weak")
 _RETRY_AFTER = 0.005  # seconds
 
@@ -59,8 +59,11 @@ class clean_interrupts:
 
 def _must_finish(frame: FrameType) -> bool:
     module, name = frame.f_globals.get("__name__") or "", frame.f_code.co_name
-    is_a_finalizer = name == "__del__" or module in _WEAK_TABLES  # Python would drop the interrupt there
-    return (name in _ENTERS_OR_EXITS and is_library(module)) or is_a_finalizer or aborts_on_errors(module, name)
+    if name in _FINALIZERS or module in _WEAK_TABLES:  # Python would drop the interrupt there
+        return True
+    if name in ("__enter__", "__exit__"):
+        return is_library(module)
+    return (module == "contextlib" and name in ("enter_context", "callback")) or aborts_on_errors(module, name)
 
 
 def entry_point(fn: F) -> F:

@@ -91,7 +91,7 @@ def blank(cls: Any, *overrides: tuple[Caller, str, bool]) -> Any:
 
 
 def overridden(module: nn.Module, settings: dict[str, Any], *overrides: tuple[Caller, str, bool]) -> nn.Module:
-    """Where it ends, for a class that copies its instances in its own way. Stored models name this function."""
+    """Wrap a copy that the module's class has made in its own way. Stored models name this function."""
     vars(module).update(settings)
     module.__class__ = _with_overrides(type(module), overrides)
     return module

@@ -4,11 +4,17 @@ import array
 import collections
 import contextlib
 import datetime
+import decimal
+import enum
+import fnmatch
 import functools
+import importlib.machinery
 import io
 import logging
 import math
+import multiprocessing
 import os
+import pathlib
 import random
 import sys
 import threading
@@ -124,6 +130,52 @@ def code(*_):
     return lambda: rate(), lambda: setattr(rate, "__code__", (lambda: 2).__code__)
 
 
+def by_its_module(find):
+    def state(patch, _):
+        patch.setitem(sys.modules, "some_rates", module := types.ModuleType("some_rates"))
+        module.__spec__, module.rate = importlib.machinery.ModuleSpec("some_rates", None), 1
+        return lambda: find("some_rates").rate, lambda: setattr(module, "rate", 2)
+
+    return state
+
+
+def named_logger(*_):
+    logging.getLogger("rates").setLevel(1)
+    return lambda: logging.getLogger("rates").level, lambda: logging.getLogger("rates").setLevel(2)
+
+
+def enum_member(*_):
+    size = enum.Enum("Size", {"SMALL": {"rate": 1}}).SMALL
+    return lambda: size.value["rate"], lambda: size.value.update(rate=2)
+
+
+def loader(*_):
+    batches = torch.utils.data.DataLoader(rows := [0])
+    return lambda: len(batches), lambda: rows.append(0)
+
+
+def index_array(*_):
+    table = np.ones(2**18)
+
+    def read():
+        index = np.array([1])
+        first = table[index].item()
+        index += 1
+        return first * table[index].item()
+
+    return read, lambda: table.__setitem__(1, 2)
+
+
+def shared_value(*_):
+    rate = multiprocessing.RawValue("d", 1)
+    return lambda: rate.value, lambda: setattr(rate, "value", 2)
+
+
+def lock(*_):
+    busy = threading.Lock()
+    return lambda: 1 + busy.locked(), busy.acquire
+
+
 def file(_, folder):
     (path := folder / "rate").write_text("1")
     return lambda: int(path.read_text()), lambda: path.write_text("2")
@@ -170,6 +222,9 @@ GUARDED = {
         make.__name__: make
         for make in (member, length, compared, formatted, proxy, library_function, builtin, code)
     },
+    **{make.__name__: make for make in (named_logger, enum_member, loader, index_array)},
+    "sys.modules": by_its_module(lambda name: sys.modules[name]),
+    "import_module": by_its_module(lambda name: importlib.import_module(name)),
     "cache": cached(functools.cache),
     "bounded cache": cached(functools.lru_cache(2)),
     "long list": entry_of(lambda: [1] * LONG),
@@ -179,6 +234,7 @@ GUARDED = {
 }
 NOT_CAPTURED = {
     **{make.__name__: make for make in (file, missing_file, array_file, buffer, extension, by_globals)},
+    **{make.__name__: make for make in (shared_value, lock)},
     "all of a long list": whole(lambda: [1] * LONG),
     "all of a large array": whole(lambda: np.ones(2**18)),
 }
@@ -213,6 +269,8 @@ def test_it_runs_as_it_is(name, monkeypatch, tmp_path):
         lambda: datetime.datetime.now().timestamp(),
         lambda: os.urandom(1)[0],
         lambda: random.SystemRandom().random(),
+        lambda: random.Random().random(),
+        lambda: np.random.default_rng().random(),
     ],
 )
 def test_the_clock_and_the_system_s_entropy_are_not_frozen(read):
@@ -234,6 +292,66 @@ def test_pure_libraries_and_effects_leave_it_captured(capsys):
     want, jitted = fn(X), ft.jit(fn)
     assert_equal([jitted(X) for _ in range(3)], [want] * 3)
     assert capsys.readouterr().out.count("capturing") == 2
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda: random.Random(0).random(),
+        lambda: np.random.default_rng(0).random(),
+        lambda path=pathlib.Path("data/cifar.npy"): len(path.stem + str(path.parent)),
+        lambda: fnmatch.fnmatch("layer.bias", "*.bias"),
+        lambda: float(decimal.Decimal(1) / 4),
+        lambda name="ra" + "te": getattr(RATES, name.lower())(),
+    ],
+)
+def test_what_depends_on_nothing_else_is_captured(read):
+    jitted = ft.jit(fn := logged(lambda x: x * read()))
+    assert_equal(([jitted(X), jitted(X)], len(fn.log)), ([X * read()] * 2, 1))
+
+
+RATES = types.ModuleType("rates")
+exec("from time import time\nrate = lambda: 3", vars(RATES))
+
+
+def first_of(table):
+    match table:
+        case [first, *_]:
+            return first
+    return 0
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda owner: first_of(owner.table),
+        lambda owner: type(owner.table) is list,
+        lambda owner: type([owner][0].table) is list,
+        lambda owner: len(torch.utils._pytree.tree_leaves(owner.table)),
+        lambda owner: len(torch.utils._pytree.tree_leaves(owner.tables)),
+        lambda owner: abs(owner.array.real[0]),
+    ],
+)
+def test_no_code_sees_what_takes_the_place_of_a_large_container(use):
+    owner = types.SimpleNamespace(table=[1] * LONG, tables={"a": [1] * LONG}, array=np.full(2**17, 3 + 4j))
+    with pytest.warns(UserWarning, match="too large to compare"):
+        assert_equal(ft.jit(lambda x: x * use(owner))(X), X * use(owner))
+
+
+@pytest.mark.parametrize("pick", [lambda data: data["rows"], lambda data: [*data.values()][0]])  # noqa: RUF015
+def test_a_large_array_is_returned_as_itself(pick):
+    data = {"rows": np.ones(2**18)}
+    with pytest.warns(UserWarning, match="runs as it is"):
+        assert ft.jit(lambda x: (x + 1, pick(data)))(X)[1] is data["rows"]
+
+
+@pytest.mark.parametrize("cache", [functools.lru_cache(1), functools.cache])
+def test_an_entry_that_has_left_a_cache_is_no_change(cache):
+    scale, x = cache(lambda n, power: n**power), leaf(4)
+    jitted = ft.jit(ft.remat(lambda x: (x * scale(len(x), power=2)).sum()))
+    loss = jitted(x) + jitted(x[:2])
+    scale.cache_clear()
+    assert_equal(torch.autograd.grad(loss, x)[0], torch.tensor([20.0, 20, 16, 16]))
 
 
 def test_an_entry_that_was_not_read_causes_no_capture():

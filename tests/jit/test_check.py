@@ -9,7 +9,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from measure import peak_bytes
-from support import MIB, assert_equal, leaf, needs_compiler, sines
+from support import BACKENDS, MIB, assert_equal, leaf, needs_compiler, sines
+from torch import nn
 
 import ftcheck as ft
 from ftcheck._jit.compiler.sketch import sketch_of
@@ -113,8 +114,14 @@ def test_an_input_that_is_too_large_to_vary_is_checked_when_it_has_changed(compi
 
 def test_a_small_result_is_not_hidden_by_a_large_one(compiler):
     compiler.fault = lambda inputs, results: [results[0], 2 * results[1]]
-    with pytest.warns(UserWarning, match="result 1 of its compiled code differs"):
+    with pytest.warns(UserWarning, match=r"float32 result of shape \[3, 4\] is off by 1 of its norm"):
         compiled(lambda x: (1e6 * x.sin(), 1e-6 * x.cos()))(X)
+
+
+def test_half_precision_elsewhere_in_the_graph_hides_no_fault(compiler):
+    compiler.fault = lambda inputs, results: [1.001 * results[0], results[1]]
+    with pytest.warns(UserWarning, match=FALLS_BACK):
+        compiled(lambda x: (x.sin(), x.bfloat16()))(X)
 
 
 def test_a_wrong_index_is_caught(compiler):
@@ -177,6 +184,23 @@ def test_a_custom_op_runs_once_and_the_parts_around_it_are_checked(compiler):
 def test_a_check_fits_the_budget(compiler):
     jitted, x = compiled(lambda x: sines(x).sum(), budget=5 * MIB), torch.randn(MIB // 4)
     assert peak_bytes(lambda: jitted(x)) <= 5 * MIB and compiler.calls == 2
+
+
+def test_a_budget_with_no_room_for_a_check_says_so(compiler):
+    with pytest.warns(UserWarning, match="copies of the inputs that it writes"):
+        compiled(lambda x: x.sin_().sum(), budget="64KiB")(torch.ones(MIB))
+    assert not compiler.graphs
+
+
+NORMS = [nn.BatchNorm1d(4), nn.GroupNorm(2, 4), nn.LayerNorm(8), nn.InstanceNorm1d(4, affine=True)]
+
+
+@pytest.mark.parametrize("norm", NORMS, ids=lambda norm: type(norm).__name__)
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_the_statistics_of_a_half_precision_input_stay_in_float32(norm, backend):
+    fn, x = lambda x: norm(x).float().sin().sum(), leaf(2, 4, 8, dtype=torch.bfloat16)
+    got, want = (torch.autograd.grad(f(x), [x, norm.weight]) for f in (ft.jit(fn, backend=backend), fn))
+    assert_equal(got, want, 0.0 if backend == "eager" else 0.1)
 
 
 def test_an_error_of_the_compiler_is_a_warning(compiler, monkeypatch):

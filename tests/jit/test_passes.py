@@ -14,6 +14,7 @@ from ftcheck._jit.passes.layouts import inputs_read_by_offset, laid_out, pin_lay
 from ftcheck._jit.passes.partition import partition
 from ftcheck._jit.passes.products import rewrite_products
 from ftcheck._jit.passes.simplify import simplify
+from ftcheck._jit.passes.statistics import widen_statistics
 from ftcheck._jit.passes.zeros import fold_zeros
 from ftcheck._jit.watch import Options
 
@@ -143,3 +144,10 @@ def test_a_scale_moves_to_the_small_operand(float64):
     graph = purely(rewrite_products, traced(fn, *inputs))
     assert names(graph).index("mul") < names(graph).index("bmm") and names(graph).count("mul") == 1
     assert_equal(run(graph, *inputs), fn(*inputs), 1e-12)
+
+
+def test_widened_statistics_have_the_dtype_that_the_kernel_gives():
+    fn, inputs = lambda x, w: list(torch.native_layer_norm(x, [3], w, w, 1e-5)), (X.bfloat16(), X[0])
+    graph = purely(widen_statistics, traced(fn, *inputs))
+    assert [node.meta["val"].dtype for node in nodes.outputs_of(graph)] == [y.dtype for y in fn(*inputs)]
+    assert_equal(run(graph, *inputs), fn(*inputs))

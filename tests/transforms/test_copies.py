@@ -44,6 +44,12 @@ def test_a_copy_uses_its_own_weights(transform, name, duplicate):
     assert_equal([getattr(each, name)(X) for each in (copied, model)], [getattr(other, name)(X), before])
 
 
+@COPIES
+def test_attributes_are_copied_too(duplicate):
+    (model := Model(ft.grad)).wrapped.tag = [1]
+    assert duplicate(model).wrapped.tag == [1] and copy.copy(model.wrapped) is model.wrapped
+
+
 class Equilibrium(nn.Module):
     def __init__(self):
         super().__init__()

@@ -26,23 +26,25 @@ _TABLE = [
     (Known.PURE, backends.CONSTANTS),
     (Known.GETTER, backends.GETTERS),
     (Known.UNKNOWN, backends.HAS_STATE),
-    (Known.UNKNOWN, r"builtins\.(open|input|breakpoint|globals|help|memoryview)|codecs\.open|scipy\.io"),
-    (Known.UNKNOWN, r"numpy(\.\w+)*\.(load|loadtxt|genfromtxt|fromfile|fromregex|save\w*|open_memmap)"),
-    (Known.UNKNOWN, r"numpy\.(ctypeslib|datetime64)|random\.(__init__|SystemRandom|getrandbits|random)"),
+    (Known.UNKNOWN, r"builtins\.(open|input|breakpoint|globals|help|memoryview|__import__)"),
+    (Known.UNKNOWN, r"codecs\.open|scipy\.io|importlib\.resources|hashlib\.HASH\w*"),
+    (Known.UNKNOWN, r"numpy(\.\w+)*\.(load|loadtxt|genfromtxt|fromfile|fromregex|save\w*|\w*memmap)"),
+    (Known.UNKNOWN, r"numpy\.(ctypeslib|datetime64|random(\.\w+)*\.get_state)"),
+    (Known.UNKNOWN, r"random\.(SystemRandom|getrandbits|random|getstate)"),
     (Known.GETTER, r"threading\.(is_set|current_thread|main_thread)|thread\.get_ident"),
-    (Known.GETTER, r"logging\.(isEnabledFor|getEffectiveLevel)|sys\.getrecursionlimit"),
+    (Known.GETTER, r"logging\.(getLogger|isEnabledFor|getEffectiveLevel)|importlib\.import_module"),
+    (Known.GETTER, r"sys\.getrecursionlimit"),
     (Known.GETTER, r"(os|posix|nt)\.(getpid|getcwd|cpu_count)|numpy(\.\w+)*\.(geterr|get_printoptions)"),
     (Known.EFFECT, r"logging|(py_)?warnings|traceback|importlib|frozen_importlib\w*"),
     (Known.EFFECT, r"time\.sleep|gc\.collect|sys\.setprofile"),
     (Known.PURE, "ftcheck|torch|optree|numpy|scipy|pybind11_builtins|typing_extensions|namedtuple_\\w+"),
     (Known.PURE, "builtins|math|cmath|numbers|fractions|decimal.Decimal|statistics|random|operator|itertools"),
     (Known.PURE, "collections|functools|heapq|bisect|copy|copyreg|dataclasses|enum|types|weakref|weakrefset"),
-    (
-        Known.PURE,
-        "abc|typing|annotationlib|inspect|ast|keyword|contextlib|contextvars|platform|datetime.time.*",
-    ),
+    (Known.PURE, "abc|typing|annotationlib|inspect|ast|keyword|contextlib|contextvars|platform|fnmatch"),
+    (Known.PURE, r"datetime\.time\w*|uuid\.(__\w+__|hex)|threading\.RLock"),
+    (Known.PURE, r"pathlib(\.\w+)*\.(__\w+__|name|stem|suffix\w*|par(ts|ents?)|joinpath|with_\w+|as_posix)"),
     (Known.PURE, r"re|sre\w*|string|textwrap|unicodedata|pprint|reprlib|json|struct|codecs|encodings"),
-    (Known.PURE, r"hashlib|zlib|binascii|base64|thread\.(_?local|lock|RLock|allocate_lock)"),
+    (Known.PURE, r"colorsys|hashlib|zlib|binascii|base64|thread\.(_?local|lock|RLock|allocate_lock)"),
     (Known.PURE, r"sys\.(_getframe|exc_info|intern|getsizeof)|(os|posix|nt)\.(getenv|fspath)"),
     (Known.PURE, r"(posix|nt)path\.(join|split|splitext|basename|dirname|normpath)"),
 ]
@@ -117,10 +119,17 @@ def has_hidden_state(cls: type) -> bool:
     for base in filter(is_compiled, cls.__mro__[:-1]):
         is_known = known(home_of(base), base.__name__) is not Known.UNKNOWN
         hash_: object = base.__hash__
-        breaks_the_convention = is_torchs(home_of(base)) or base in (memoryview, types.SimpleNamespace)
+        package = home_of(base).partition(".")[0]
+        breaks_the_convention = package in ("torch", "_ctypes") or base in (memoryview, types.SimpleNamespace)
         if not (is_known if breaks_the_convention or hash_ is object.__hash__ else hash_ is not None):
             return True
     return False
+
+
+def reads_hidden_state(cls: type, method: str) -> bool:
+    """The few such methods of the classes that are otherwise safe to reach: locks, logs and dates."""
+    is_one = method in ("locked", "tell", "now", "today", "utcnow")
+    return is_one and is_standard(home_of(cls)) and is_compiled(cls)
 
 
 def is_torchs(module: str) -> bool:

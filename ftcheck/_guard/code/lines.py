@@ -31,6 +31,7 @@ class Line(NamedTuple):
     reflected: frozenset[Chain]  # the objects of which it may read any attribute
     identified: frozenset[Chain]  # those whose `id` it takes
     inspected: frozenset[Label]  # what it may do more with than append to
+    escaping: frozenset[Chain]  # what it may do more with than look into. An unnamed owner is "".
     stored: frozenset[str]  # outside its frame
     assigned: frozenset[str]  # the variables that it sets and then reads, whose values are not known yet
     compares: bool  # or formats
@@ -90,14 +91,43 @@ def _identified(code: Sequence[Instruction]) -> Iterator[Chain]:
             yield _whole_chain(_arguments(code[i + 1 :])[0])
 
 
-def _only_logs(rest: Sequence[Instruction]) -> bool:
-    """Whether the code after a load only appends to that value, or asks if it is None."""
-    match [(kind, value) for kind, value, _ in rest[:3] if kind is not Kind.ITEM]:
-        case [(Kind.ATTRIBUTE, "append" | "extend"), *_] | [(Kind.IS_NONE, _), *_]:
-            return True
-        case [(Kind.CONSTANT, None), (Kind.IS, _), *_]:
+def _asks_if_none(rest: Sequence[Instruction]) -> bool:
+    match [(kind, value) for kind, value, _ in rest[:2]]:
+        case [(Kind.IS_NONE, _), *_] | [(Kind.CONSTANT, None), (Kind.IS, _)]:
             return True
     return False
+
+
+def _only_logs(rest: Sequence[Instruction]) -> bool:
+    """Whether the code after a load only appends to that value, or asks if it is None."""
+    rest = [instruction for instruction in rest[:3] if instruction.kind is not Kind.ITEM]
+    appends = bool(rest) and rest[0].kind is Kind.ATTRIBUTE and rest[0].value in ("append", "extend")
+    return appends or _asks_if_none(rest)
+
+
+def _only_looks_into(before: Sequence[Instruction], rest: Sequence[Instruction]) -> bool:
+    """Whether the value that is loaded between these is only indexed, searched, measured or dotted."""
+    if not rest:
+        return False
+    if rest[0].kind in (Kind.ATTRIBUTE, Kind.COMPARE) or _asks_if_none(rest):
+        return True
+    if before and before[-1][:2] in ((Kind.GLOBAL, "len"), (Kind.GLOBAL, "isinstance")):
+        return rest[0].kind in (Kind.CALL, Kind.GLOBAL)
+    depths = accumulate(instruction.effect for instruction in rest)
+    consumer = next(((it.kind, depth) for it, depth in zip(rest, depths, strict=True) if depth <= 0), None)
+    return consumer == (Kind.ITEM, 0)
+
+
+def _escaping(code: Sequence[Instruction]) -> Iterator[Chain]:
+    start = 0  # of the chain that the instruction ends
+    for i, instruction in enumerate(code):
+        start = start if instruction.kind is Kind.ATTRIBUTE else i
+        if instruction.kind in (Kind.CONSTANT, Kind.UNKNOWN):  # it may be an attribute's name, or a key
+            yield from (("", name) for name in _strings_in(instruction))
+        elif instruction.kind in (*_VARIABLES, Kind.ATTRIBUTE) and not _only_looks_into(
+            code[:start], code[i + 1 :]
+        ):
+            yield _chain(code[start : i + 1]) or ("", instruction.value)
 
 
 def _inspected(code: Sequence[Instruction]) -> Iterator[Label]:
@@ -133,6 +163,7 @@ def line_of(code: Sequence[Instruction]) -> Line:
         reflected=frozenset(_reflected(code)),
         identified=frozenset(_identified(code)),
         inspected=frozenset(_inspected(code)),
+        escaping=frozenset(_escaping(code)),
         stored=stored | strings if Kind.SET_ITEM in kinds else stored,
         assigned=frozenset(_assigned(code)),
         compares=bool(kinds & {Kind.COMPARE, Kind.UNKNOWN} or _COMPARES & named(*_VARIABLES, Kind.ATTRIBUTE)),

@@ -15,6 +15,7 @@ from ftcheck._jit.graph import LOCK
 from ftcheck._jit.passes import nodes
 from ftcheck._jit.passes.nodes import newest
 from ftcheck._jit.passes.simplify import simplify
+from ftcheck._jit.passes.statistics import widen_statistics
 from ftcheck._jit.passes.zeros import fold_zeros
 from ftcheck._jit.randomness import GeneratorChecks
 from ftcheck._program.program import Results
@@ -103,4 +104,4 @@ class Trace:
                 new[node] = graph.node_copy(node, new.__getitem__)
                 new[node].meta |= {nodes.AFTER_FORWARD: True} if has_ended else {}
             has_ended |= node is self._end_of_forward
-        return simplify(fold_zeros(graph))
+        return simplify(fold_zeros(widen_statistics(graph)))

@@ -14,7 +14,7 @@ from torch import Tensor, fx
 
 from ftcheck._guard.failures import warn
 from ftcheck._guard.signature import meta_of
-from ftcheck._jit.compiler.rounding import Coarse, epsilon_of, round_
+from ftcheck._jit.compiler.rounding import Coarse, epsilons_of, round_
 from ftcheck._jit.compiler.sketch import Sketch, sketch_of
 from ftcheck._jit.passes import nodes
 from ftcheck._torch.compilers import tracing
@@ -33,9 +33,17 @@ class Reference(NamedTuple):
     name: str
     module: fx.GraphModule  # which has its constants
     graph: fx.Graph
-    run: Run
+    op_by_op: Run
     written: Sequence[int]  # of its inputs
     room: float  # the bytes that a check may spend on copies of inputs
+    dtypes: Sequence[torch.dtype]  # of its results, as they were traced
+
+    def as_traced(self, results: Sequence[Tensor]) -> list[Tensor]:
+        """A kernel may return another dtype than its fake one does, which a compiled graph would misread."""
+        return [result.to(dtype) for result, dtype in zip(results, self.dtypes, strict=True)]
+
+    def run(self, *inputs: Tensor) -> Sequence[Tensor]:
+        return self.as_traced(self.op_by_op(*inputs))
 
 
 def fall_back(name: str, reason: str) -> None:
@@ -43,13 +51,16 @@ def fall_back(name: str, reason: str) -> None:
 
 
 class Checked:
-    """Calls `compiled` once it has passed, and the reference for good if it fails."""
+    """Calls `compiled` once it has passed, and the reference for good if it fails.
+
+    A pass settles the matter only if it could have failed. Otherwise a later call is checked too.
+    """
 
     def __init__(self, compiled: Run, reference: Reference) -> None:
         self._compiled, self._reference = compiled, reference
         self._settled: Run | None = None
-        self._unvaried: list[int] = []  # the inputs that have been constant, and were too large to vary
-        self._nan_checks = 0
+        self._unvaried: list[int] = []  # the inputs that have been constant, and could not be varied
+        self._nan_checks = 0  # in a row, where a result was all NaN and so could show no fault
 
     def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
         return (self._settled or self._choose(inputs))(*inputs)
@@ -70,25 +81,22 @@ class Checked:
         if fault is not None:
             self._settled = self._reference.run
             fall_back(self._reference.name, fault)
+        elif not self._unvaried and not 0 < self._nan_checks < _MOST_NAN_CHECKS:
+            self._settled = self._compiled
         return self._settled or self._compiled
 
     def _check(self, inputs: Sequence[Tensor]) -> str | None:
-        """Zeros and ones hide faults, so it also tries other numbers in place of each constant input."""
+        """The fault, if any. Zeros and ones hide faults, so it also tries others for each constant input."""
         comparison = _Comparison(self._compiled, self._reference, inputs)
+        self._nan_checks = self._nan_checks + 1 if any(x.is_all_nan for x in comparison.wanted) else 0
         if (fault := comparison.fault()) is not None:
             return fault
         varied, self._unvaried = _varied(inputs, self._reference)
-        if varied is not None:
-            try:
-                fault = _Comparison(self._compiled, self._reference, varied).fault()
-            except _NoReference:
-                self._unvaried = [i for i, tensor in enumerate(inputs) if _is_constant(tensor)]
-        self._nan_checks += (is_blind := any(sketch.is_all_nan for sketch in comparison.wanted))
-        if is_blind and self._nan_checks < _MOST_NAN_CHECKS:
-            self._unvaried = []
-        elif not self._unvaried:
-            self._settled = self._compiled
-        return fault
+        try:
+            return None if varied is None else _Comparison(self._compiled, self._reference, varied).fault()
+        except _NoReference:
+            self._unvaried = [i for i, tensor in enumerate(inputs) if _is_constant(tensor)]
+            return None
 
 
 class _NoReference(Exception):
@@ -102,7 +110,7 @@ class _Comparison:
         self._compiled, self._reference, self._inputs = compiled, reference, inputs
         self._random = _random_state(reference)
         try:
-            self.wanted = self._sketches(reference.run)
+            self.wanted = self._sketches(reference.op_by_op)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
@@ -115,6 +123,7 @@ class _Comparison:
             round_(inputs[i], bits)
         with self._random.rewound() if self._random else nullcontext():
             results = run(*inputs)
+        results = results if run is self._compiled else self._reference.as_traced(results)
         return [sketch_of(tensor) for tensor in (*results, *(inputs[i] for i in self._reference.written))]
 
     def _coarse_runs(self) -> Iterator[list[Sketch]]:
@@ -135,25 +144,27 @@ class _Comparison:
             raise
         except Exception as error:
             return f"its compiled code raised {summary_of(error)}"
-        epsilon, largest = epsilon_of(self._reference.graph), max((x.norm for x in self.wanted), default=0)
-        errors = {}
-        for i, (want, got) in enumerate(zip(self.wanted, found, strict=True)):
-            is_inexact = want.dtype.is_floating_point or want.dtype.is_complex
-            allowed = max(4 * epsilon, epsilon ** (2 / 3)) * want.norm if want.norm else epsilon * largest
-            if (error_size := want.distance(got)) > allowed * is_inexact:
-                errors[i] = error_size
+        triples = zip(self.wanted, found, self._tolerances(), strict=True)
+        errors = {
+            i: want.distance(got) for i, (want, got, most) in enumerate(triples) if want.distance(got) > most
+        }
         coarse_runs = self._coarse_runs()
         while errors and (coarse := next(coarse_runs, None)) is not None:
             spread = {i: self.wanted[i].distance(coarse[i]) for i in errors}
             errors = {i: size for i, size in errors.items() if not size <= 2 * spread[i] < math.inf}
-        for i, size in errors.items():
-            how = (
-                f"by {size / self.wanted[i].norm:.2g} of its norm"
-                if 0 < self.wanted[i].norm * size < math.inf
-                else ""
-            )
-            return f"result {i} of its compiled code differs from that of torch's own kernels {how}".strip()
-        return None
+        if not errors:
+            return None
+        want, got = self.wanted[min(errors)], found[min(errors)]
+        return f"in its compiled code, a {want.dtype} result of shape {list(want.shape)} {want.difference(got)}"
+
+    def _tolerances(self) -> Iterator[float]:
+        """For each result, the distance that rounding surely explains. A zero may come from cancellation."""
+        graph, largest = self._reference.graph, max((want.norm for want in self.wanted), default=0)
+        epsilons, inputs = epsilons_of(graph), nodes.inputs_of(graph)
+        results = [*nodes.outputs_of(graph), *(inputs[i] for i in self._reference.written)]
+        for want, node in zip(self.wanted, results, strict=True):
+            epsilon = epsilons[node] if want.dtype.is_floating_point or want.dtype.is_complex else 0
+            yield max(4 * epsilon, epsilon ** (2 / 3)) * want.norm if want.norm else epsilon * largest
 
 
 def summary_of(error: Exception) -> str:

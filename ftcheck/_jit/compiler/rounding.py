@@ -1,7 +1,7 @@
 """How far rounding can move a graph's results, found by running it with a few bits less.
 
-To round is the same for equal numbers, and leaves small integers alone. So masks, indices and ties between
-copies of a value stay as they are, which random noise would not ensure.
+Unlike random noise, rounding keeps equal numbers equal and small integers whole. So masks, indices and ties
+between copies of a value stay as they are.
 """
 
 from collections.abc import Sequence
@@ -25,18 +25,20 @@ def _uses_tf32(node: fx.Node, device: torch.device) -> bool:
     return may_use_tf32(device, ["conv" if "conv" in op.name() else "matmul"])
 
 
-def epsilon_of(graph: fx.Graph) -> float:
-    """That of its least precise op."""
-    return max(
-        (
-            torch.finfo(value.dtype).eps
-            * (2**_TF32_BITS if value.dtype is torch.float32 and _uses_tf32(node, value.device) else 1)
-            for node in graph.nodes
-            for value in nodes.tensors_of(node)
-            if value.is_floating_point() or value.is_complex()
-        ),
-        default=0.0,
-    )
+def _epsilon(node: fx.Node, value: Tensor) -> float:
+    if not (value.is_floating_point() or value.is_complex()):
+        return 0.0
+    is_tf32 = value.dtype is torch.float32 and _uses_tf32(node, value.device)
+    return float(torch.finfo(value.dtype).eps * 2 ** (_TF32_BITS * is_tf32))
+
+
+def epsilons_of(graph: fx.Graph) -> dict[fx.Node, float]:
+    """For each node, that of the least precise op on the way to it."""
+    found: dict[fx.Node, float] = {}
+    for node in graph.nodes:
+        own = (_epsilon(node, value) for value in nodes.tensors_of(node))
+        found[node] = max([0.0, *own, *(found[source] for source in node.all_input_nodes)])
+    return found
 
 
 def round_(tensor: Tensor, bits: int) -> None:

@@ -28,6 +28,14 @@ class Sketch(NamedTuple):
     def is_all_nan(self) -> bool:
         return 0 < math.prod(self.shape) <= self.nans
 
+    def difference(self, other: "Sketch") -> str:
+        """How `other` is wrong, in words."""
+        if (self.shape, self.dtype) != (other.shape, other.dtype):
+            return f"comes back as {other.dtype} of shape {list(other.shape)}"
+        if self[1:] != other[1:]:
+            return "has other NaNs or infinities"
+        return f"is off by {self.distance(other) / self.norm:.2g} of its norm" if self.norm else "is not zero"
+
     def distance(self, other: "Sketch") -> float:
         return math.hypot(*(self.projection - other.projection).tolist()) if self[1:] == other[1:] else math.inf
 

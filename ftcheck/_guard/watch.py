@@ -29,14 +29,18 @@ _MEMOISED = {
 }
 
 
-@contextmanager
-def traced_by(function: Any) -> Iterator[None]:
-    before = sys.gettrace()
-    sys.settrace(function)
-    try:
-        yield
-    finally:
-        sys.settrace(before)
+class traced_by:
+    """`sys.settrace` as a context. Each jitted call enters one, and a class is quicker than a generator."""
+
+    def __init__(self, function: Any) -> None:
+        self._function = function
+
+    def __enter__(self) -> None:
+        self._before = sys.gettrace()
+        sys.settrace(self._function)
+
+    def __exit__(self, *_: object) -> None:
+        sys.settrace(self._before)
 
 
 @contextmanager

@@ -33,7 +33,7 @@ class Settings(NamedTuple):
     @classmethod
     def now(cls) -> "Settings":
         return cls(
-            torch.is_grad_enabled(), Precision(), default_device(), tuple([flag.get() for flag in _FLAGS])
+            torch.is_grad_enabled(), Precision.now(), default_device(), tuple([flag.get() for flag in _FLAGS])
         )
 
     @contextmanager
@@ -68,7 +68,8 @@ class Arguments:
         self.settings = Settings.now()
         self.roots: list[Any] = [fn]
         self._root_indices: list[int] = []
-        orders, self._contexts = static_parts((args, kwargs))
+        is_nested = flat.spec.num_nodes > len(flat.leaves) + 3  # beyond the pair, the tuple and the dict
+        orders, self._contexts = static_parts((args, kwargs)) if is_nested else ((tuple(kwargs),), [])
         self._static: list[Any] = [flat.spec, orders, *map(_frozen, self._contexts)]
         for index, leaf in enumerate(flat.leaves):
             key = Tensor if issubclass(type(leaf), Tensor) else atom_key(leaf)

@@ -172,7 +172,7 @@ class Transposed(NamedTuple):
     @classmethod
     def of(cls, reverse: Reverse, used: Mask) -> "Transposed":
         is_plain = reverse.level == functorch.current_level() == 0
-        return cls(reverse.mask, is_plain, used, Precision(), reverse.stops_tangents)
+        return cls(reverse.mask, is_plain, used, Precision.now(), reverse.stops_tangents)
 
     def run(
         self,

@@ -171,7 +171,7 @@ class Staged(Program):
                 i not in self.constant and each is not None and each.is_inexact
                 for i, each in enumerate(results)
             ]
-            backward = Transposed(first.mask, first.is_plain, tuple(mask), Precision().without_autocast())
+            backward = Transposed(first.mask, first.is_plain, tuple(mask), Precision.now().without_autocast())
 
         def make() -> Traced | None:
             used = list(compress(range(len(results)), backward.used))

@@ -37,7 +37,7 @@ class LayerCall:
     tracked: Mask
     has_graph: bool  # without one, the backward pass runs the kernel again
     needs_a_cotangent: bool  # so that the kernel's backward is bypassed with zeros, and not with None
-    precision: Precision = field(default_factory=Precision)
+    precision: Precision = field(default_factory=Precision.now)
 
     def bypass(self, cotangent: Tensor) -> Tensor | None:
         return torch.zeros_like(cotangent) if self.needs_a_cotangent else None

@@ -17,7 +17,7 @@ def as_a_program(kind: type[Recomputed], op: Callable[..., Any], /, *args: Any, 
     """Its inputs are the tensors among the arguments."""
     arguments: Any = args, kwargs
     leaves, spec = optree.tree_flatten(arguments)
-    mask, precision = tuple([isinstance(leaf, Tensor) for leaf in leaves]), Precision()
+    mask, precision = tuple([isinstance(leaf, Tensor) for leaf in leaves]), Precision.now()
     constants = [None if is_tensor else leaf for leaf, is_tensor in zip(leaves, mask, strict=True)]
     output_spec = optree.treespec_leaf()
 

@@ -1,9 +1,8 @@
 """The state around a call that must be put back for the call to be made again."""
 
-import copy
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Generator, Tensor
@@ -68,44 +67,35 @@ def device_types() -> tuple[str, ...]:
     return ("cpu", accelerator.type) if accelerator and torch.accelerator.is_available() else ("cpu",)
 
 
-class Precision:
-    """Autocast and the default dtype, as they are now."""
+class Precision(NamedTuple):
+    """Autocast and the default dtype."""
 
-    def __init__(self) -> None:
-        # A dtype matters while autocast is off too, since `torch.autocast(device)` takes it as its default.
-        self._autocast = {
-            device: (torch.is_autocast_enabled(device), torch.get_autocast_dtype(device))
-            for device in device_types()
-        }
-        self._default_dtype = torch.get_default_dtype()
+    default_dtype: torch.dtype
+    # For each type of device. The dtype matters while autocast is off too, as `torch.autocast`'s default.
+    autocast: tuple[tuple[str, bool, torch.dtype], ...]
 
-    def _key(self) -> tuple[object, ...]:
-        return self._default_dtype, *self._autocast.values()
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Precision) and self._key() == other._key()
-
-    def __hash__(self) -> int:
-        return hash(self._key())
+    @classmethod
+    def now(cls) -> "Precision":
+        is_enabled, dtype_of = torch.is_autocast_enabled, torch.get_autocast_dtype
+        autocast = [(device, is_enabled(device), dtype_of(device)) for device in device_types()]
+        return cls(torch.get_default_dtype(), tuple(autocast))
 
     def without_autocast(self) -> "Precision":
-        other = copy.copy(self)
-        other._autocast = {device: (False, dtype) for device, (_, dtype) in self._autocast.items()}  # noqa: SLF001
-        return other
+        return self._replace(autocast=tuple((device, False, dtype) for device, _, dtype in self.autocast))
 
     @property
     def autocast_dtypes(self) -> list[torch.dtype]:
-        return [dtype for is_enabled, dtype in self._autocast.values() if is_enabled]
+        return [dtype for _, is_enabled, dtype in self.autocast if is_enabled]
 
     @contextmanager
     def restored(self) -> Iterator[None]:
         with ExitStack() as exits:
-            for device, (is_enabled, dtype) in self._autocast.items():
+            for device, is_enabled, dtype in self.autocast:
                 if is_enabled or torch.is_autocast_enabled(device) or dtype != torch.get_autocast_dtype(device):
                     exits.enter_context(torch.autocast(device, dtype, enabled=is_enabled))
-            if (now := torch.get_default_dtype()) != self._default_dtype:
+            if (now := torch.get_default_dtype()) != self.default_dtype:
                 exits.callback(torch.set_default_dtype, now)
-                torch.set_default_dtype(self._default_dtype)
+                torch.set_default_dtype(self.default_dtype)
             yield
 
 

@@ -91,7 +91,7 @@ class _Call:
     def __init__(self, again: Again, count: int, name: str, start: int | None) -> None:
         self.again, self.count, self.name, self.start = again, count, name, start or 0
         self.expected: dict[int, Tensor] = {}
-        self.precision = Precision()
+        self.precision = Precision.now()
         self.replaced_in = -1  # a backward pass
         # What the rule closes over may go with the levels that are active now.
         self.can_repeat = start is not None and not functorch.current_level()

@@ -94,7 +94,7 @@ class _SavedFunction:
         self.kwargs = Flat(call.kwargs, "kwargs")
         self.positions = call.inputs.positions
         self.count = len(call.inputs.tensors)  # the differentiated tensors come first among the inputs
-        self.precision, self.default_device = Precision(), default_device()
+        self.precision, self.default_device = Precision.now(), default_device()
         self.dtypes = set(self.precision.autocast_dtypes)
         self.is_opaque = False  # it uses something that the second call cannot be handed
         self.random_state = RandomState(tensor.device for tensor in call.inputs.tensors)

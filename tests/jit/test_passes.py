@@ -124,18 +124,19 @@ def with_a_write_between(a, b, c, d):
 @pytest.mark.parametrize(
     "fn, inner, products",
     [
-        (tangent_of_scores, 2, 1),
-        (tangent_of_scores, 32, 2),
-        (with_a_write_between, 2, 2),
-        (lambda a, b, c, d: [(kept := a @ b) * 0.5 + c @ d, kept], 2, 2),
-        (lambda a, b, c, d: [torch.add(a @ b, c @ d, alpha=2)], 2, 2),
-        (lambda a, b, c, d: [a[:1] @ b + c @ d], 2, 2),
+        (tangent_of_scores, 2, "mm"),
+        (tangent_of_scores, 32, "mm addmm"),
+        (with_a_write_between, 2, "mm mm"),
+        (with_a_write_between, 32, "mm mm"),
+        (lambda a, b, c, d: [(kept := a @ b) * 0.5 + c @ d, kept], 2, "mm mm"),
+        (lambda a, b, c, d: [torch.add(a @ b, c @ d, alpha=2)], 2, "mm mm"),
+        (lambda a, b, c, d: [a[:1] @ b + c @ d], 2, "mm mm"),
     ],
 )
-def test_only_wide_products_that_nothing_else_reads_are_merged(fn, inner, products, float64):
+def test_only_products_that_nothing_else_reads_are_merged(fn, inner, products, float64):
     inputs = [torch.randn(shape) for shape in [(32, inner), (inner, 32)] * 2]
     graph = purely(rewrite_products, traced(fn, *inputs))
-    assert names(graph).count("mm") == products
+    assert [name for name in names(graph) if "mm" in name] == products.split()
     assert_equal(run(graph, *inputs), fn(*inputs), 1e-12)
 
 

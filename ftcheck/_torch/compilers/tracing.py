@@ -118,7 +118,7 @@ def graph_being_traced() -> fx.Graph:
     return graph
 
 
-# Inductor's patterns are behind most of its wrong results, and gain nothing on a graph of derivatives.
+# Inductor's patterns are behind most of its wrong results. Without them the benchmark is as fast.
 _INDUCTOR_OPTIONS = {"pattern_matcher": False}
 
 

@@ -284,6 +284,7 @@ def test_the_clock_and_the_system_s_entropy_are_not_frozen(read):
 def test_pure_libraries_and_effects_leave_it_captured(capsys):
     def fn(x):
         print("capturing")
+        os.write(2, b"")
         logging.getLogger("some").debug("%s", x.shape)
         with warnings.catch_warnings(), contextlib.suppress(KeyError):
             sizes = collections.Counter(sorted(map(abs, [-1, 1, 2])))

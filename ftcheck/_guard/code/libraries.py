@@ -36,7 +36,7 @@ _TABLE = [
     (Known.GETTER, r"sys\.getrecursionlimit"),
     (Known.GETTER, r"(os|posix|nt)\.(getpid|getcwd|cpu_count)|numpy(\.\w+)*\.(geterr|get_printoptions)"),
     (Known.EFFECT, r"logging|(py_)?warnings|traceback|importlib|frozen_importlib\w*"),
-    (Known.EFFECT, r"time\.sleep|gc\.collect|sys\.setprofile"),
+    (Known.EFFECT, r"time\.sleep|gc\.collect|sys\.setprofile|(os|posix|nt)\.write"),
     (Known.PURE, "ftcheck|torch|optree|numpy|scipy|pybind11_builtins|typing_extensions|namedtuple_\\w+"),
     (Known.PURE, "builtins|math|cmath|numbers|fractions|decimal.Decimal|statistics|random|operator|itertools"),
     (Known.PURE, "collections|functools|heapq|bisect|copy|copyreg|dataclasses|enum|types|weakref|weakrefset"),

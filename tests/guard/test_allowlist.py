@@ -47,10 +47,8 @@ def unset_variable(patch, _):
     return lambda: float(os.getenv("RATE", "1")), lambda: patch.setenv("RATE", "2")
 
 
-def flag(patch, _):
-    return lambda: 1 + torch.backends.cudnn.benchmark, lambda: patch.setattr(
-        torch.backends.cudnn, "benchmark", True
-    )
+def flag(*_):
+    return lambda: torch.get_num_threads(), lambda: torch.set_num_threads(2)
 
 
 def event(*_):
@@ -381,6 +379,13 @@ def test_a_wrapped_module_follows_a_patch_to_its_class(wrap):
     (wrapped := wrap(cls()))(X)
     cls.forward = lambda self, x: x.cos()
     assert_equal(wrapped(X), X.cos())
+
+
+def test_a_backend_s_flag_is_guarded():
+    jitted = ft.jit(lambda x: x * (1 + torch.backends.cudnn.benchmark))
+    assert_equal(jitted(X), X)
+    with torch.backends.cudnn.flags(enabled=True, benchmark=True):
+        assert_equal(jitted(X), 2 * X)
 
 
 def test_the_dtype_of_autocast_counts_while_it_is_off():

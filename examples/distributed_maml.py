@@ -23,7 +23,7 @@ def train(meta_steps: int, tasks: int, rank: int, processes: int) -> Tensor:
     params = {name: p.detach() for name, p in model.named_parameters()}
     optimizer = torch.optim.Adam(params.values(), lr=3e-3)
     for _ in trange(meta_steps, desc=f"{processes} process(es)", disable=rank > 0):
-        x, y = (each[rank::processes] for each in maml.sample_tasks(tasks))
+        x, y = (batch[rank::processes] for batch in maml.sample_tasks(tasks))
         gradients = ft.grad(maml.meta_loss, argnums=1)(model, params, x, y)
         for name, p in params.items():
             p.grad = gradients[name] * len(x) / tasks

@@ -40,7 +40,7 @@ def top_eigenvalues(multiply: Product, params: Params, count: int) -> np.ndarray
             parts = torch.tensor(vector).flatten().split(sizes)
             v = {name: part.view_as(p).to(p) for (name, p), part in zip(params.items(), parts, strict=True)}
             progress.update()
-            return torch.cat([each.flatten() for each in multiply(v).values()]).numpy()
+            return torch.cat([product.flatten() for product in multiply(v).values()]).numpy()
 
         matrix = LinearOperator((sum(sizes),) * 2, product, dtype=np.float64)
         return eigsh(matrix, count, which="LA", tol=1e-4, return_eigenvectors=False)[::-1]
@@ -66,8 +66,8 @@ def main(width: int = 256, depth: int = 6, epochs: int = 100) -> np.ndarray:
     }
     values = {name: top_eigenvalues(multiply, params, count=5) for name, multiply in matrices.items()}
     print(f"Top eigenvalues over {sum(map(torch.numel, params.values())):,} parameters:")
-    for name, each in values.items():
-        print(f"{name}:", ", ".join(f"{value:.4g}" for value in each))
+    for name, spectrum in values.items():
+        print(f"{name}:", ", ".join(f"{value:.4g}" for value in spectrum))
     return values["Hessian"]
 
 

@@ -27,7 +27,7 @@ FINANCE = [
 def load(name: str = NAME) -> tuple[nn.Module, type[nn.Module]]:
     """The model, frozen and without dropout, and the class of its blocks."""
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    blocks = max((each for each in model.modules() if isinstance(each, nn.ModuleList)), key=len)
+    blocks = max((module for module in model.modules() if isinstance(module, nn.ModuleList)), key=len)
     return model.eval().requires_grad_(False), type(blocks[0])
 
 

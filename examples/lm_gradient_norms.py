@@ -16,7 +16,7 @@ def main(length: int = 16, batch: int = 4, sentences: list[str] | None = None) -
 
     def gradient_norm(tokens: Tensor) -> Tensor:
         gradients = ft.grad(lambda params: lm.losses(model, params, tokens[None])[0])(params)
-        return torch.stack([each.norm() for each in gradients.values()]).norm()
+        return torch.stack([gradient.norm() for gradient in gradients.values()]).norm()
 
     # Only the norms leave the vmap, so one batch of gradients is alive at a time.
     batches = tqdm(lm.encode(texts, length).split(batch), desc="batches")

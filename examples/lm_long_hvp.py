@@ -30,7 +30,7 @@ def measure(attention: str, length: int, name: str) -> tuple[int, float, Tensor]
     products = []
     start = time.perf_counter()
     peak = peak_bytes(lambda: products.extend(ft.hvp(loss, params, params).values()))
-    return peak, time.perf_counter() - start, torch.cat([each.flatten() for each in products])
+    return peak, time.perf_counter() - start, torch.cat([product.flatten() for product in products])
 
 
 def main(length: int = 1024, name: str = language_model.NAME) -> float:

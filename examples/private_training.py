@@ -28,7 +28,7 @@ def main(width: int = 256, steps: int = 150, batch: int = 256, noise: float = 1.
 
     def clipped(params: Params, x: Tensor, y: Tensor) -> Params:
         gradients = ft.grad(lambda params: F.cross_entropy(functional_call(model, params, x), y))(params)
-        norm = torch.stack([each.norm() for each in gradients.values()]).norm()
+        norm = torch.stack([gradient.norm() for gradient in gradients.values()]).norm()
         return optree.tree_map(lambda each: each / norm.clamp_min(1), gradients)
 
     average = ft.vmap(clipped, (None, 0, 0), chunk_size=16, reduce="mean")
@@ -40,7 +40,7 @@ def main(width: int = 256, steps: int = 150, batch: int = 256, noise: float = 1.
     accuracy = float((functional_call(model, params, x[1500:]).argmax(1) == y[1500:]).float().mean())
     ways = average, ft.vmap(clipped, (None, 0, 0))
     peaks = [peak_bytes(lambda way=way: way(params, x[:batch], y[:batch])) for way in ways]
-    summed, stacked = (f"{each / MIB:.0f} MiB" for each in peaks)
+    summed, stacked = (f"{peak / MIB:.0f} MiB" for peak in peaks)
     print(f"Test accuracy {accuracy:.1%}. A step takes {summed}, or {stacked} with the gradients stacked.")
     return accuracy, peaks
 

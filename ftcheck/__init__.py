@@ -18,9 +18,9 @@ from ftcheck._transforms.jacobians import hessian, jacfwd, jacrev
 from ftcheck._transforms.jvp import hvp, jvp
 from ftcheck._transforms.linearize import linearize
 from ftcheck._transforms.remat import checkpoint_name, declare_pure, remat
+from ftcheck._util.opcall import OpCall
 from ftcheck.errors import RematError
 from ftcheck.policies import (
-    OpCall,
     Policy,
     memory_budget,
     min_cut,

@@ -220,7 +220,9 @@ class MinCut(Planner):
             return ", ".join([*sorted(packets), *map(repr, sorted(by_name.names))])
 
         groups = tags(self.save_ops, self.save_names), tags(self.recompute_ops, self.recompute_names)
-        arguments = (f"{key}=[{each}]" for key, each in zip(("save", "recompute"), groups, strict=True) if each)
+        arguments = (
+            f"{key}=[{group}]" for key, group in zip(("save", "recompute"), groups, strict=True) if group
+        )
         return f"min_cut({', '.join(arguments)})"
 
 
@@ -259,7 +261,7 @@ def save_ops(*operators: object) -> Policy:
     >>> save_ops(torch.ops.aten.erf.default) | save_matmuls
     (save_ops(aten.erf.default) | save_matmuls)
     """
-    return Ops(frozenset(each for op in operators for each in _matchable(op, "save_ops")))
+    return Ops(frozenset(overload for op in operators for overload in _matchable(op, "save_ops")))
 
 
 def save_names(*names: str) -> Policy:
@@ -298,9 +300,9 @@ def min_cut(*, save: Iterable[object] = (), recompute: Iterable[object] = ()) ->
     parts: list[tuple[frozenset[ops.Op], frozenset[str]]] = []
     for tags in (save, recompute):
         is_one = isinstance(tags, str) or not isinstance(tags, Iterable) or ops.overloads(tags)
-        each = [tags] if is_one else list(tags)
-        overloads = (op for tag in each if not isinstance(tag, str) for op in _matchable(tag, "min_cut"))
-        parts.append((frozenset(overloads), frozenset(tag for tag in each if isinstance(tag, str))))
+        listed = [tags] if is_one else list(tags)
+        overloads = (op for tag in listed if not isinstance(tag, str) for op in _matchable(tag, "min_cut"))
+        parts.append((frozenset(overloads), frozenset(tag for tag in listed if isinstance(tag, str))))
     (save_ops, save_names), (recompute_ops, recompute_names) = parts
     if both := sorted(map(str, (save_ops & recompute_ops) | (save_names & recompute_names))):
         raise ValueError(f"min_cut: {both[0]} is tagged both save and recompute")
@@ -328,7 +330,7 @@ def _matchable(op: object, caller: str) -> list[ops.Op]:
     overloads = ops.overloads(op)
     if not overloads:
         raise TypeError(f"{caller} takes ops such as torch.ops.aten.mm, each on its own, got {op!r}")
-    usual = [each for each in overloads if not ops.is_out_variant(each)] or overloads
+    usual = [overload for overload in overloads if not ops.is_out_variant(overload)] or overloads
     if all(map(ops.is_view, usual)):
         reason = "it makes a view, which has no memory of its own"
     elif not any(map(ops.reaches_modes, usual)):

@@ -3,6 +3,7 @@
 import ast
 import graphlib
 import re
+import subprocess
 import sys
 from collections import Counter
 from pathlib import Path
@@ -16,7 +17,7 @@ FILES = {
     ".".join(path.relative_to(ROOT.parent).with_suffix("").parts): path for path in sorted(ROOT.rglob("*.py"))
 }
 # Each may import only from those before it.
-ORDER = """errors _torch _util policies _plan _tape _program _rules _guard _transforms _jit _scan _nn
+ORDER = """errors _torch _util policies _plan _tape _program _rules _guard _transforms _graph _jit _scan _nn
 _explain _compat __init__"""
 
 
@@ -55,11 +56,19 @@ def test_runtime_imports_are_torch_and_what_comes_with_it():
     assert third_party - sys.stdlib_module_names <= {"ftcheck", "torch", "optree", "networkx", "matplotlib"}
 
 
-def test_no_folder_is_crowded():
-    assert max(Counter(path.parent for path in FILES.values()).values()) <= 14
+def test_no_two_classes_share_a_name():
+    trees = (ast.parse(path.read_text()) for path in FILES.values())
+    names = Counter(
+        node.name.lstrip("_") for tree in trees for node in ast.walk(tree) if type(node) is ast.ClassDef
+    )
+    assert [name for name, count in names.items() if count > 1] == []
 
 
-@pytest.mark.parametrize("module", FILES)
-def test_every_class_says_what_it_is_for(module):
-    classes = [node for node in ast.walk(ast.parse(FILES[module].read_text())) if type(node) is ast.ClassDef]
-    assert [node.name for node in classes if not ast.get_docstring(node)] == []
+def test_loops_know_jit_by_its_captured_step_and_its_graphs_alone():
+    imported = {name for module in FILES if "._scan." in module for name in ours(module)}
+    assert {name for name in imported if "._jit." in name} <= {"ftcheck._jit.step", "ftcheck._jit.binding"}
+
+
+def test_networkx_is_imported_only_when_it_is_needed():
+    code = "import sys, torch; known = {*sys.modules}; import ftcheck; print(*sys.modules.keys() - known)"
+    assert "networkx" not in subprocess.check_output([sys.executable, "-c", code], text=True).split()

@@ -25,7 +25,7 @@ def long_attention(lengths: Sequence[int] = (256, 2048, 4096)) -> str:
     for length in lengths:
         x = torch.randn(1, 4, length, 32)
         whole, fused = runs = [
-            partial(_product, each, x) for each in (_written_out, F.scaled_dot_product_attention)
+            partial(_product, attend, x) for attend in (_written_out, F.scaled_dot_product_attention)
         ]
         check_agree(fused(), whole())
         seconds = best_seconds({run: run for run in runs}, repeats=3)

@@ -58,8 +58,8 @@ def _draw(panels: dict[str, Points], plot: Path) -> None:
         1, len(panels), figsize=(5 * len(panels), 4.5), layout="constrained", squeeze=False
     )
     for ax, (title, points) in zip(axes[0], panels.items(), strict=True):
-        for (label, each), marker in zip(points.items(), "os^vD", strict=False):
-            ax.plot(*zip(*each, strict=True), marker=marker, label=label)
+        for (label, curve), marker in zip(points.items(), "os^vD", strict=False):
+            ax.plot(*zip(*curve, strict=True), marker=marker, label=label)
         ax.set(xlabel="peak memory (MiB)", ylabel="time, relative to no recomputation", title=title, xlim=0)
         ax.legend(fontsize=7, loc="upper center", bbox_to_anchor=(0.5, -0.17))
     figure.savefig(plot, dpi=90)

@@ -60,7 +60,7 @@ def _after_adam(weights: Any, params: Any, x: Any, y: Any, batches: Any) -> Any:
             state, jax.grad(_classifier_loss)(state[0], x[rows], y[rows], weights[rows]), jnp.sqrt
         ), None
 
-    zeros = [jnp.zeros_like(each) for each in params]
+    zeros = [jnp.zeros_like(weight) for weight in params]
     return _classifier_loss(_nested_scan(step, (params, zeros, zeros), batches)[0], x, y, 1.0)
 
 
@@ -84,12 +84,12 @@ def prepare(job: str, params: Params, x: torch.Tensor) -> tuple[Callable[[], Any
     """A compiled run, its peak, and its result in torch's layout."""
     layers = {name: jnp.stack([layer[name].numpy() for layer in params]) for name in params[0]}
     # Were the direction the parameters themselves, XLA would merge each product with its tangent.
-    direction = [jax.tree.map(lambda each: each[::-1], layers)] if job == "hvp" else []
+    direction = [jax.tree.map(lambda leaf: leaf[::-1], layers)] if job == "hvp" else []
     run, peak = _compiled(_JOBS[job], (layers, jnp.array(x.numpy()), *direction))
-    stacked = {name: torch.tensor(np.array(each)) for name, each in run().items()}
-    return run, peak, [{name: each[i] for name, each in stacked.items()} for i in range(len(params))]
+    stacked = {name: torch.tensor(np.array(leaf)) for name, leaf in run().items()}
+    return run, peak, [{name: leaf[i] for name, leaf in stacked.items()} for i in range(len(params))]
 
 
 def prepare_loop(job: str, *args: Any) -> tuple[Callable[[], Any], int, torch.Tensor]:
-    run, peak = _compiled(_LOOPS[job], jax.tree.map(lambda each: jnp.array(each.numpy()), args))
+    run, peak = _compiled(_LOOPS[job], jax.tree.map(lambda leaf: jnp.array(leaf.numpy()), args))
     return run, peak, torch.tensor(np.array(run()))

@@ -49,7 +49,7 @@ def after_adam(
             state, ft.grad(_classifier_loss)(state[0], x[rows], y[rows], weights[rows]), torch.sqrt
         ), None
 
-    zeros = [torch.zeros_like(each) for each in params]
+    zeros = [torch.zeros_like(weight) for weight in params]
     return _classifier_loss(loop(step, (params, zeros, zeros), batches)[0][0], x, y, 1.0)
 
 
@@ -99,9 +99,9 @@ def schedule(length: int = 1024, checkpoints: int = 16) -> str:
     carry, step = torch.randn(2**14), lambda c, _: (c - 0.01 * c.erf(), None)
     sweeps = next(r for r in range(length) if math.comb(checkpoints + r, r) >= length)
     optimum, rows = (sweeps + 1) * length - math.comb(checkpoints + sweeps, checkpoints + 1), []
-    for name, each in {"unrolled": step, "rolled": ft.jit(step)}.items():
+    for name, body in {"unrolled": step, "rolled": ft.jit(step)}.items():
         gradient = ft.grad(lambda c, step: ft.scan(step, c, length=length, checkpoints=checkpoints)[0].sum())
-        (run := partial(gradient, carry, each))()
+        (run := partial(gradient, carry, body))()
         figures = checkpoints, f"{peak_bytes(run) / carry.nbytes:.1f}", op_count(run, "erf"), optimum
         rows.append([name, *map(str, figures)])
     header = [

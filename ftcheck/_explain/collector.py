@@ -10,9 +10,10 @@ from torch import Tensor, UntypedStorage, fx
 
 from ftcheck._explain import graphs
 from ftcheck._explain.report import Recomputed, Row
-from ftcheck._jit.graph import Graph
-from ftcheck._jit.observer import GraphObserver, GraphRun
-from ftcheck._jit.passes import nodes
+from ftcheck._graph.executable import Executable
+from ftcheck._graph.graph import Graph
+from ftcheck._graph.observer import GraphObserver, GraphRun
+from ftcheck._graph.passes import nodes
 from ftcheck._tape.hooks import Packer
 from ftcheck._tape.memory.kept import Kept
 from ftcheck._tape.memory.layout import Layout, copy_view, layout_of
@@ -82,13 +83,13 @@ class Collector(GraphObserver):
         caller = sys._getframe().f_back  # noqa: SLF001 (a device's backward thread has none)
         is_snapshot = op is aten.clone.default and caller is not None and caller.f_code is copy_view.__code__
         with no_torch_function():
-            given = [each.untyped_storage() for each in dense_tensors((args, kwargs))]
+            given = [tensor.untyped_storage() for tensor in dense_tensors((args, kwargs))]
             for result in results_of(output):
                 if result is not None and (kind := kind_of(result)).dense:
                     storage = result.untyped_storage()
                     if is_snapshot and given[0] in self._origins:
                         self._origins[storage] = self._origins[given[0]]
-                    elif not any(storage is each for each in given):
+                    elif not any(storage is other for other in given):
                         layout = layout_of(result, kind)
                         self._origins[storage] = _Origin(
                             _op_name(op), user_site(), layout, storage.nbytes(), tick()
@@ -159,7 +160,7 @@ class Collector(GraphObserver):
         label, graph = f"jit of {run.name}", run.graph.module.graph
         self._graphs.setdefault(run.graph, run.name)
         self._calls[label] += not run.is_backward or bool(run.inputs_kept)
-        results = [each for each in run.results if each is not None]
+        results = [result for result in run.results if result is not None]
         for node, result in zip(nodes.outputs_of(graph), results, strict=False):
             maker = nodes.maker_of(node)
             if maker.op == "call_function" and result.untyped_storage() not in self._listed:
@@ -191,11 +192,9 @@ class Collector(GraphObserver):
     def graphs(self) -> list[str]:
         named = list(self._graphs.items())
         for graph, _ in named:  # the list grows
-            named += [
-                (each.graph, f"{'' if each.graph is each else 'the step of '}ftcheck.call({each.digest!r})")
-                for each in graph.callees
-                if each.graph not in dict(named)
-            ]
+            for callee in (callee for callee in graph.callees if callee.graph not in dict(named)):
+                prefix = "" if isinstance(callee, Executable) else "the step of "
+                named.append((callee.graph, f"{prefix}ftcheck.call({callee.digest!r})"))
         return [graphs.as_text(name, graph.module) for graph, name in named]
 
     def rows(self) -> list[Row]:

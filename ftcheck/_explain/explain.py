@@ -35,7 +35,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     >>> import torch
     >>> from ftcheck import grad, remat
     >>> report = explain(grad(remat(lambda x: x.cos().sin().sum())), torch.ones(256))
-    >>> [(row.why, row.shape) for row in report.rows], [each.op for each in report.recomputed]
+    >>> [(row.why, row.shape) for row in report.rows], [row.op for row in report.recomputed]
     ([('input', (256,))], ['cos'])
     """
     check_callable(fn, "explain")

@@ -5,13 +5,9 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from ftcheck._jit.passes import nodes
+from ftcheck._graph.passes import nodes
 from ftcheck._torch import ops
 from ftcheck._util.opcall import OpCall
-
-
-def _is_replay(node: fx.Node) -> bool:
-    return node.op == "call_function" and nodes.SITE not in node.meta
 
 
 def kept_within(graph: fx.Graph) -> list[fx.Node]:
@@ -19,9 +15,9 @@ def kept_within(graph: fx.Graph) -> list[fx.Node]:
     makers: dict[object, fx.Node] = {}
     kept: dict[fx.Node, None] = {}
     for node in graph.nodes:
-        if node.op == "call_function" and (_is_replay(node) or nodes.IN_BACKWARD in node.meta):
-            read = (makers.get(nodes.storage_of(each)) for each in node.all_input_nodes)
-            kept |= dict.fromkeys(each for each in read if each is not None and each.meta["val"].dim())
+        if node.op == "call_function" and (nodes.REPLAY in node.meta or nodes.IN_BACKWARD in node.meta):
+            read = (makers.get(nodes.storage_of(source)) for source in node.all_input_nodes)
+            kept |= dict.fromkeys(maker for maker in read if maker is not None and maker.meta["val"].dim())
         elif nodes.storage_of(node) is not None and not nodes.is_view(node):
             makers.setdefault(nodes.storage_of(node), node)
     return list(kept)
@@ -32,16 +28,16 @@ def recomputed(graph: fx.Graph, is_backward: bool) -> Iterator[OpCall]:
     for node in graph.nodes:
         if not isinstance(node.target, ops.Op) or nodes.is_view(node) or ops.is_uninitialized(node.target):
             continue
-        if _is_replay(node) or (is_backward and nodes.IN_BACKWARD not in node.meta):
+        if nodes.REPLAY in node.meta or (is_backward and nodes.IN_BACKWARD not in node.meta):
             results = nodes.tensors_of(node)
-            shapes, size = tuple(each.shape for each in results), sum(each.nbytes for each in results)
+            shapes, size = tuple(result.shape for result in results), sum(result.nbytes for result in results)
             yield OpCall(node.target, shapes, size, frozenset(), lambda node=node: _arguments(node), None)  # type: ignore[misc]
 
 
 def _arguments(node: fx.Node) -> tuple[list[Any], dict[str, Any]]:
-    shape_of = lambda each: value.shape if isinstance(value := each.meta.get("val"), Tensor) else None
+    shape_of = lambda source: value.shape if isinstance(value := source.meta.get("val"), Tensor) else None
     args, kwargs = fx.map_arg((node.args, node.kwargs), shape_of)
-    return [list(each) if isinstance(each, list) else each for each in args], dict(kwargs)
+    return [list(arg) if isinstance(arg, list) else arg for arg in args], dict(kwargs)
 
 
 def as_text(name: str, module: fx.GraphModule) -> str:

@@ -74,10 +74,10 @@ class Report:
 
     @property
     def recomputed_flops(self) -> int:
-        return sum(each.flops for each in self.recomputed)
+        return sum(row.flops for row in self.recomputed)
 
     def _headline(self) -> str:
-        ops = sum(each.count for each in self.recomputed)
+        ops = sum(row.count for row in self.recomputed)
         again = (
             f"Recomputed {ops} ops, {_flops(self.recomputed_flops)} FLOPs." if ops else "Nothing recomputed."
         )
@@ -100,7 +100,7 @@ class Report:
             )
             yield _Table(title, ("count", "tensor", "each", "total", "why", "op", "name", "line"), lines)
         if self.recomputed:
-            ops = [(str(each.count), each.op, _flops(each.flops), each.region) for each in self.recomputed]
+            ops = [(str(row.count), row.op, _flops(row.flops), row.region) for row in self.recomputed]
             yield _Table("Recomputed", ("count", "op", "FLOPs", "region"), ops)
 
     def __repr__(self) -> str:

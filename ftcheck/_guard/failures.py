@@ -4,9 +4,14 @@ import inspect
 import traceback
 import warnings
 from collections.abc import Callable
+from typing import TypeVar
 
+from ftcheck._guard.code.frames import traced_by
+from ftcheck._torch.dispatch import no_torch_function
 from ftcheck._util.sites import is_library, user_site
 from ftcheck.errors import RematError
+
+T = TypeVar("T")
 
 
 class Uncapturable(RematError):
@@ -39,12 +44,27 @@ class RunAsIs(BaseException):
         return failure
 
 
+def attempt(prepare: Callable[[], T], *errors: type[Exception]) -> tuple[T | None, RunAsIs | None]:
+    """The result of `prepare`, or else why the function must run as it is. No trace or mode sees this."""
+    try:
+        with traced_by(None), no_torch_function():
+            return prepare(), None
+    except RunAsIs as failure:  # a copy, without the frames and fake tensors of its traceback
+        copy = RunAsIs(failure.cause, failure.advice, quiet=failure.quiet)
+        copy.confirm = failure.confirm
+        return None, copy
+    except errors as error:
+        return None, RunAsIs.because_of(error)
+
+
 def warn(message: str) -> None:
     """At the user's line."""
     modules = (
         frame.f_globals.get("__name__") or "" for frame, _ in traceback.walk_stack(inspect.currentframe())
     )
-    warnings.warn(message, stacklevel=next((i for i, each in enumerate(modules, 1) if not is_library(each)), 1))
+    warnings.warn(
+        message, stacklevel=next((i for i, module in enumerate(modules, 1) if not is_library(module)), 1)
+    )
 
 
 class Warnings:

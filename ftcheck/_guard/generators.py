@@ -39,7 +39,11 @@ class PythonGenerators:
             self._states[id(generator)] = generator, pickle.dumps(_state_of(generator))
 
     def moved(self) -> list[Any]:
-        return [each for each, state in self._states.values() if pickle.dumps(_state_of(each)) != state]
+        return [
+            generator
+            for generator, state in self._states.values()
+            if pickle.dumps(_state_of(generator)) != state
+        ]
 
     def rewind(self) -> bool:
         """Returns whether any had moved."""

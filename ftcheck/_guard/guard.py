@@ -45,7 +45,7 @@ class Guard:
     def __init__(self, reads: Reads, roots: Sequence[Any], beyond: "Guard | None" = None) -> None:
         self.reads = reads
         self._roots = [
-            weakref.ref(each) if issubclass(type(each), nn.Module) else _held(each) for each in roots
+            weakref.ref(root) if issubclass(type(root), nn.Module) else _held(root) for root in roots
         ]
         self.sources: list[Source] = []
         generators: list[Any] = []
@@ -53,11 +53,11 @@ class Guard:
         walk.start(roots)
         self.fingerprint, self.by_identity, self.generators = walk.fingerprint, walk.by_identity, generators
         self.visits = walk.visits
-        tables = {id(each.box.owner) for each in walk.visits if each.label[1] in MODULE_TABLES}
+        tables = {id(visit.box.owner) for visit in walk.visits if visit.label[1] in MODULE_TABLES}
         self.in_modules = [id(owner) in tables for _, owner, _ in self.sources]  # for each tensor
         self._values: defaultdict[Callable[..., Any], list[tuple[Any, ...]]] = defaultdict(list)
         self._outlines: defaultdict[Callable[..., Any], list[tuple[Any, ...]]] = defaultdict(list)
-        known = {} if beyond is None else {_identity(each.box): each.found for each in beyond.visits}
+        known = {} if beyond is None else {_identity(visit.box): visit.found for visit in beyond.visits}
         for visit in walk.visits:
             self._add_checks(visit, known.get(_identity(visit.box)))
         asked = set() if beyond is None else {id(getter) for getter in beyond.reads.getters.values()}
@@ -129,7 +129,9 @@ class Guard:
         with ExitStack() as undo:
             for visit in self.visits:
                 box, now = visit.box, visit.box.read()
-                then = visit.found | {key: _filled(each, tensors) for key, each in visit.replaced.items()}
+                then = visit.found | {
+                    key: _filled(template, tensors) for key, template in visit.replaced.items()
+                }
                 if visit.before is None:
                     if list(then) != list(now) or not all(map(operator.is_, then.values(), now.values())):
                         undo.callback(box.write, now)
@@ -137,7 +139,7 @@ class Guard:
                     continue
                 if visit.cls is not None:
                     then |= dict.fromkeys((now.keys() - visit.before.keys()) & self.reads.attributes, MISSING)
-                if changes := {key: each for key, each in then.items() if now.get(key, MISSING) is not each}:
+                if changes := {key: value for key, value in then.items() if now.get(key, MISSING) is not value}:
                     undo.callback(box.update, {key: now.get(key, MISSING) for key in changes})
                     box.update(changes)
             yield

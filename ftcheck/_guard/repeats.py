@@ -8,14 +8,14 @@ from typing import Any, NoReturn
 
 from torch import Generator, Tensor
 
-from ftcheck._guard import boxes
-from ftcheck._guard.boxes import Contents
+from ftcheck._guard.code.frames import traced_by
 from ftcheck._guard.code.lines import Line
 from ftcheck._guard.failures import RunAsIs
 from ftcheck._guard.generators import PythonGenerators
 from ftcheck._guard.reads import Reads
-from ftcheck._guard.walk import Visit, Walk
-from ftcheck._guard.watch import Watch, is_fill, no_collections, traced_by
+from ftcheck._guard.walk import Walk
+from ftcheck._guard.watch import Watch, no_collections
+from ftcheck._guard.writes import Write, is_fill, undo
 from ftcheck._torch.dispatch import is_tracing
 
 Refuse = Callable[[str, str], NoReturn]  # from what the function does, and what to do about it
@@ -27,7 +27,9 @@ class Repeat(Watch):
     def __init__(self, roots: Sequence[Any], refuse: Refuse) -> None:
         self._roots, self._refuse, self._generators = roots, refuse, PythonGenerators.of_the_process()
         self._is_read_first: dict[str, bool] = {}  # by name: whether the first line that has it reads it
-        add = lambda each, add=self._generators.add: None if isinstance(each, Generator) else add(each)
+        add = lambda generator, add=self._generators.add: (
+            None if isinstance(generator, Generator) else add(generator)
+        )
         super().__init__(Walk(Reads(), None, add))
 
     def _add(self, line: Line, frame: FrameType, is_torchs: bool) -> None:
@@ -49,8 +51,7 @@ class Repeat(Watch):
 
     def _put_back(self) -> None:
         self._generators.rewind()
-        for visit in reversed(self.walk.visits):
-            self._undo(visit)
+        undo(self.walk)
 
     @contextmanager
     def undone(self) -> Iterator[None]:
@@ -69,18 +70,16 @@ class Repeat(Watch):
         """For a call that must read what the first one did. It may log, fill a cache or store a result."""
         with self._following():
             yield
-        for visit in self.walk.visits:
-            if (changes := self._changes(visit)) and self._is_progress(visit, changes):
-                where = self._where(visit, changes)
-                self._put_back()
-                self._refuse(f"changes {where}", "Change that outside the function, and pass its value in.")
+        for write in filter(self._is_progress, self.writes()):
+            self._put_back()
+            self._refuse(f"changes {write.where}", "Change that outside the function, and pass its value in.")
         if self._generators.rewind():
             self._refuse("draws from Python's or numpy's generator", "Draw outside, and pass the numbers in.")
 
-    def _is_progress(self, visit: Visit, changes: Contents) -> bool:
-        if isinstance(visit.box, boxes.Items):
-            return not self._is_log(visit, changes)
-        now = visit.box.read()
+    def _is_progress(self, write: Write) -> bool:
+        if write.is_a_list:
+            return not write.is_a_log
+        visit, changes, now = write.visit, write.changes, write.visit.box.read()
         advanced = {
             key: x
             for key, x in changes.items()

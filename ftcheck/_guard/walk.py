@@ -29,6 +29,7 @@ from ftcheck._guard.failures import RunAsIs, Uncapturable
 from ftcheck._guard.large import is_large, real_of
 from ftcheck._guard.reads import Getter, Reads
 from ftcheck._guard.signature import atom_key, is_plain
+from ftcheck._util.objects import slots_of
 
 _BOUND = (types.BuiltinMethodType, types.MethodWrapperType)
 _VIEWS: tuple[type, ...] = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
@@ -173,11 +174,13 @@ class Walk:
     def add_reflected(self, cls: type) -> None:
         if cls not in self.reads.reflected:
             self.reads.reflected.add(cls)
-            for visit in [each for each in self.visits if each.cls and self.is_reflected(each.cls)]:
+            for visit in [visit for visit in self.visits if visit.cls and self.is_reflected(visit.cls)]:
                 self._follow(visit, list(visit.box.read()))
 
     def is_reflected(self, cls: type) -> bool:
-        return not _is_ours(cls) and any(each is object or cls in each.__mro__ for each in self.reads.reflected)
+        return not _is_ours(cls) and any(
+            reflected is object or cls in reflected.__mro__ for reflected in self.reads.reflected
+        )
 
     def has_seen(self, value: Any) -> bool:
         return id(value) in self._seen
@@ -351,8 +354,7 @@ class Walk:
 
     def _open_attributes(self, value: Any) -> None:
         cls = type(value)
-        slots = [name for base in cls.__mro__ if "__slots__" in vars(base) for name in _slots_of(base)]
-        slots += [name for base, name in _COMPILED_FIELDS if issubclass(cls, base)]
+        slots = [*slots_of(cls), *(name for base, name in _COMPILED_FIELDS if issubclass(cls, base))]
         has_dict = issubclass(cls, threading.local) or (cls.__dictoffset__ and cls is not OrderedDict)
         if _is_ours(cls):
             if names := getattr(cls, "guarded_attributes", ()):
@@ -376,10 +378,6 @@ def _is_special(name: str, value: Any) -> bool:
     """Whether it is a method of the user's that Python may call with no line naming it."""
     is_method = name.startswith("__") and name not in _ANNOTATIONS and type(value) is types.FunctionType
     return is_method and is_users(value.__globals__.get("__name__") or "")
-
-
-def _slots_of(cls: type) -> list[str]:
-    return [name for name, each in vars(cls).items() if type(each) is types.MemberDescriptorType]
 
 
 def _is_only_attributes(cls: Any) -> bool:

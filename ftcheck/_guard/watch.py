@@ -3,22 +3,17 @@
 import gc
 import sys
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from torch import Tensor
-
-from ftcheck._guard import boxes
-from ftcheck._guard.boxes import MISSING, Contents
+from ftcheck._guard.boxes import Contents
 from ftcheck._guard.code.frames import module_of
 from ftcheck._guard.code.libraries import Known, is_followed, is_standard, is_users, known
 from ftcheck._guard.code.lines import Label, Line, lines_of
-from ftcheck._guard.reads import is_same
 from ftcheck._guard.walk import Visit, Walk
+from ftcheck._guard.writes import Write, changes_in
 from ftcheck._torch.backends import LAYER_TABLES
-from ftcheck._torch.functorch import data_of
-from ftcheck._torch.tensors import FakeTensor
 from ftcheck._util.sites import Site
 
 # tensordict makes every torch.vmap ask these about a class. They are pure, but keep their answers in globals.
@@ -27,20 +22,6 @@ _MEMOISED = {
     ("tensordict.utils", "_is_tensorclass"),
     ("tensordict.utils", "_is_unbatched"),
 }
-
-
-class traced_by:
-    """`sys.settrace` as a context. Each jitted call enters one, and a class is quicker than a generator."""
-
-    def __init__(self, function: Any) -> None:
-        self._function = function
-
-    def __enter__(self) -> None:
-        self._before = sys.gettrace()
-        sys.settrace(self._function)
-
-    def __exit__(self, *_: object) -> None:
-        sys.settrace(self._before)
 
 
 @contextmanager
@@ -53,21 +34,6 @@ def no_collections() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
-
-
-def holds_a_fake(value: Any) -> bool:
-    """Whether a tensor of the capture is anywhere inside `value`."""
-    stack, seen = [value], set()
-    while stack:
-        cls = type(each := stack.pop())
-        if issubclass(cls, Tensor):
-            if type(data_of(each)) is FakeTensor:
-                return True
-        elif id(each) not in seen and not issubclass(cls, type | types.ModuleType | types.FrameType):
-            seen.add(id(each))
-            is_function = cls is types.FunctionType
-            stack += [each.__closure__, each.__defaults__] if is_function else gc.get_referents(each)
-    return False
 
 
 class Watch:
@@ -139,45 +105,18 @@ class Watch:
     def _on_each_run(self, line: Line, frame: types.FrameType) -> None:
         """For a line of the user's, whose variables may differ each time."""
 
+    def writes(self) -> list[Write]:
+        """What the function has changed so far."""
+        found = ((visit, changes_in(visit, self.walk)) for visit in self.walk.visits)
+        return [
+            Write(visit, changes, self._where(visit, changes), self._is_only_appended_to(visit))
+            for visit, changes in found
+            if changes
+        ]
+
     def _where(self, visit: Visit, changes: Contents) -> str:
         name = visit.label_of(next(iter(changes)))[1]
         return f"`{name}`" + (f" at {self._sites[name]}" if name in self._sites else "")
 
-    def _changes(self, visit: Visit) -> Contents:
-        """The keys that the function has written, with what they held."""
-        now, given = visit.box.read(), visit.found | visit.replaced
-        if visit.before is None:
-            added: Iterable[Any] = now.keys() - given.keys()
-        else:
-            added = now.keys() - visit.before.keys() if visit.cls is not None else ()
-            if visit.cls is not None and not self.walk.is_reflected(visit.cls):
-                added = self.walk.reads.attributes.intersection(added)
-        written = [*(key for key in given if not is_same(given[key], now.get(key, MISSING))), *added]
-        is_import = lambda key: given.get(key, MISSING) is MISSING and type(now[key]) is types.ModuleType
-        changes = {key: visit.found.get(key, MISSING) for key in written if not is_import(key)}
-        for key in now if visit.before is not None and visit.cls is not None else ():
-            # Written before any line named it, as the hook of torch.nn.utils.prune writes `weight`.
-            first, before = visit.found.get(key, now[key]), (visit.before or {}).get(key, MISSING)
-            if first is not before and issubclass(type(first), Tensor) and holds_a_fake(first):
-                changes[key] = before
-        return changes
-
-    def _is_log(self, visit: Visit, changes: Contents) -> bool:
-        labels = {visit.label, *self.walk.labels.get(id(visit.box.owner), ())}
-        if not isinstance(visit.box, boxes.Items) or not labels.isdisjoint(self._inspected):
-            return False
-        return (
-            all(before is MISSING for before in changes.values()) or getattr(visit.box.owner, "maxlen", 0) > 0
-        )
-
-    def _undo(self, visit: Visit) -> None:
-        changes = self._changes(visit)
-        if visit.before is None and (changes or visit.replaced):
-            visit.box.write(visit.found)
-        elif changes or visit.replaced:
-            visit.box.update({key: visit.found[key] for key in visit.replaced} | changes)
-
-
-def is_fill(changes: Contents) -> bool:
-    """Whether they only fill in what was missing, as a cache or a default does."""
-    return all(before is MISSING or before is None or before is False for before in changes.values())
+    def _is_only_appended_to(self, visit: Visit) -> bool:
+        return self._inspected.isdisjoint({visit.label, *self.walk.labels.get(id(visit.box.owner), ())})

@@ -63,7 +63,7 @@ class Arguments:
 
     def __init__(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> None:
         self._flat = flat = Flat((args, kwargs), "arguments")
-        self.tensors = [unwrap_dead(each) for each in flat.tensors]
+        self.tensors = [unwrap_dead(tensor) for tensor in flat.tensors]
         self.count = len(self.tensors)
         self.settings = Settings.now()
         self.roots: list[Any] = [fn]

@@ -14,14 +14,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ftcheck._graph.lock import LOCK
+from ftcheck._graph.options import Options
 from ftcheck._guard.failures import RunAsIs, Warnings, warn
 from ftcheck._guard.guard import Guard
 from ftcheck._guard.signature import is_plain, signature_of
 from ftcheck._jit.arguments import Arguments
 from ftcheck._jit.binding import Binding, Derivative
 from ftcheck._jit.capture.first import Captured, FirstCapture
-from ftcheck._jit.graph import LOCK
-from ftcheck._jit.watch import Options, current_watch
+from ftcheck._jit.capture.watch import current_watch
 from ftcheck._tape.scopes import name_of
 from ftcheck._torch.dispatch import is_tracing
 from ftcheck._torch.functorch import current_level
@@ -66,8 +67,11 @@ class _Failures:
 
 def may_be_differentiated(arguments: Arguments) -> bool:
     """Or captured in turn. An error is then no use to the caller, whose program may have run without jit."""
-    tensors = [*arguments.tensors, *(each for module in arguments.modules() for each in module.parameters())]
-    is_tracked = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
+    tensors = [
+        *arguments.tensors,
+        *(parameter for module in arguments.modules() for parameter in module.parameters()),
+    ]
+    is_tracked = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
     return is_tracked or current_level() > 0 or is_tracing()
 
 
@@ -90,7 +94,7 @@ class Cache:
                 _own(bindings, arguments) or self._shared(key, arguments) or self._new(caller, key, arguments)
             )
             if found is not None and not (bindings and bindings[0] is found.binding):
-                others = [each for each in bindings if each.captured is not found.binding.captured]
+                others = [binding for binding in bindings if binding.captured is not found.binding.captured]
                 bindings[:] = found.binding, *others[: _BINDINGS - 1]
             return found
 
@@ -141,7 +145,7 @@ class Cache:
         failures.count, caller.failed_quietly, caller.captures = 0, False, caller.captures + 1
         if caller.captures == _WARN_AT:
             changed = next(
-                filter(None, (each.guard.changed() for each in caller.bindings.get(key) or ())), None
+                filter(None, (binding.guard.changed() for binding in caller.bindings.get(key) or ())), None
             )
             warn(
                 f"jit has captured {name_of(arguments.roots[0])} {_WARN_AT} times, most recently for "
@@ -182,7 +186,7 @@ def _tensors(captured: Captured, guard: Guard, arguments: Arguments) -> list[Ten
     """The call's tensors, if they are like those of the capture."""
     if not (hidden := guard.tensors()):
         return arguments.tensors
-    if not all(issubclass(type(each), Tensor) and is_plain(each) for each in hidden):
+    if not all(issubclass(type(tensor), Tensor) and is_plain(tensor) for tensor in hidden):
         return None
     tensors = [*arguments.tensors, *hidden]
     return tensors if signature_of(tensors) == captured.signature else None

@@ -1,6 +1,5 @@
 """`jit`: decide whether a call runs a graph directly, as a program, or as it is."""
 
-import inspect
 from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any, Literal, ParamSpec, TypeVar, overload
@@ -8,20 +7,19 @@ from typing import Any, Literal, ParamSpec, TypeVar, overload
 import torch
 from torch import Tensor, nn
 
-from ftcheck._guard.failures import RunAsIs
+from ftcheck._graph.observer import GraphObserver, GraphRun
+from ftcheck._graph.options import BACKENDS, GraphBudget, Options
+from ftcheck._guard.failures import RunAsIs, attempt
 from ftcheck._guard.signature import is_plain, overlap
-from ftcheck._guard.watch import traced_by
 from ftcheck._jit.arguments import Arguments
-from ftcheck._jit.binding import Binding, Call
+from ftcheck._jit.binding import Binding
 from ftcheck._jit.cache import Cache, may_be_differentiated
-from ftcheck._jit.capture.edges import is_entangled
+from ftcheck._jit.call import JitCall
 from ftcheck._jit.capture.first import Captured
-from ftcheck._jit.graph import BACKENDS
-from ftcheck._jit.observer import GraphObserver, GraphRun
-from ftcheck._jit.passes.fit import Budget
+from ftcheck._jit.capture.watch import current_watch, outer_options
 from ftcheck._jit.staged import Staged
-from ftcheck._jit.watch import Options, current_watch
 from ftcheck._program.call import call
+from ftcheck._program.edges import is_entangled
 from ftcheck._program.writes import watch_inputs
 from ftcheck._tape.scopes import name_of
 from ftcheck._torch import functorch
@@ -29,7 +27,7 @@ from ftcheck._torch.autograd import in_dual_level
 from ftcheck._torch.dispatch import innermost_mode, is_tracing, no_torch_function
 from ftcheck._torch.overrides import function_modes
 from ftcheck._transforms.common import check_callable
-from ftcheck._transforms.copies import copyable, function_of
+from ftcheck._transforms.copies import copyable, mark_caller, split_caller
 from ftcheck._transforms.custom.linearity import Linear, running_rules
 from ftcheck._transforms.custom.rules import is_linearizing
 from ftcheck._transforms.remat import InRegion, split_region
@@ -43,7 +41,6 @@ P = ParamSpec("P")
 R = TypeVar("R")
 Backend = Literal["eager", "inductor"]
 
-_JIT = "_ftcheck_jit"
 _OUR_MODES = ("ftcheck._program", "ftcheck._rules", Linear.__module__, "ftcheck._jit", "torch.fx")
 
 
@@ -55,7 +52,7 @@ class Jit:
 
     def __init__(self, backend: str, region: InRegion | None, limit: int | None = None) -> None:
         self._backend, self._region, self._limit = backend, region, limit
-        self.cache = Cache(Options(backend, None if limit is None else Budget(limit, limit)), region)
+        self.cache = Cache(Options(backend, None if limit is None else GraphBudget(limit, limit)), region)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Jit, (self._backend, self._region, self._limit)
@@ -66,15 +63,11 @@ class Jit:
 
     @entry_point
     def __call__(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        failure = None
-        try:
-            with traced_by(None), no_torch_function():
-                run = self._prepare(fn, args, kwargs)
-        except RunAsIs as as_is:  # a copy, without the frames and fake tensors of its traceback
-            run, failure = None, None if as_is.quiet else RunAsIs.because_of(as_is, as_is.confirm)
+        run, failure = attempt(partial(self._prepare, fn, args, kwargs))
         if run is not None:
             return run()
         result = self._region(fn, args, kwargs) if self._region else fn(*args, **kwargs)
+        failure = None if failure is None or failure.quiet else failure
         if failure is None and self._limit is not None and not is_tracing():
             failure = RunAsIs("a graph cannot serve this call", "See what cannot be captured in docs/jit.md.")
         if failure is not None:  # only now is it sure that the fault is not the function's own
@@ -146,7 +139,7 @@ def check_derivable(captured: Captured) -> None:
 def _run_directly(binding: Binding, inputs: list[Tensor], tensors: list[Tensor]) -> Any:
     captured = binding.captured
     with no_torch_function():
-        results = captured.graph(inputs, keep_aliases=bool(captured.aliased))
+        results = captured.executable(inputs, outer_options(), keep_aliases=bool(captured.aliased))
         if (observer := innermost_mode(GraphObserver)) is not None:
             observer.graph_ran(GraphRun(binding.name, captured.graph, results))
     return captured.output_of(results, tensors)
@@ -162,8 +155,8 @@ def to_save(captured: Captured, i: int, tensor: Tensor) -> Tensor:
 
 def _run_as_a_program(binding: Binding, inputs: list[Tensor], tensors: list[Tensor]) -> Any:
     captured = binding.captured
-    given = [to_save(captured, i, each) for i, each in enumerate(inputs)]
-    results: list[Any] = call(Staged(Call(binding, tensors), binding.root), given)
+    given = [to_save(captured, i, tensor) for i, tensor in enumerate(inputs)]
+    results: list[Any] = call(Staged(JitCall(binding, tensors)), given)
     watch_inputs(zip(given, captured.is_saved, strict=True), results)
     for i, value in zip(captured.written, results[len(captured.graph.results) :], strict=True):
         inputs[i].copy_(value)
@@ -210,8 +203,7 @@ def jit(fn: Any, *, backend: Backend = "eager", budget: float | str | None = Non
     def jitted(*args: Any, **kwargs: Any) -> Any:
         return caller(inner, args, kwargs)
 
-    vars(jitted)[_JIT] = jitted.__wrapped__, inner, caller
-    return jitted
+    return mark_caller(jitted, inner, caller)
 
 
 def split_jit(fn: Any) -> tuple[Any, Jit | None]:
@@ -221,9 +213,4 @@ def split_jit(fn: Any) -> tuple[Any, Jit | None]:
         return partial(inner, *fn.args, **fn.keywords), caller
     if isinstance(of_a_module := caller_of(type(fn)), Jit):
         return fn, of_a_module
-    function = function_of(fn)
-    wrapped, inner, caller = (
-        vars(function).get(_JIT, (None,) * 3) if inspect.isfunction(function) else (None,) * 3
-    )
-    is_jits = caller is not None and function.__wrapped__ is wrapped  # `functools.wraps` copies the mark
-    return (inner, caller) if is_jits else (fn, None)
+    return split_caller(fn, Jit)

@@ -4,203 +4,175 @@ A forward pass of first order is traced together with its backward pass, and kee
 other backward pass starts from the inputs alone, so that it can be differentiated in turn.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field
-from itertools import compress
-from typing import Any
+from itertools import compress, takewhile
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-from ftcheck._guard.failures import RunAsIs
-from ftcheck._guard.signature import is_plain, meta_of
-from ftcheck._jit.binding import Call, Derivative, Traced
-from ftcheck._jit.nests import Batched, Forward, Notes, Tangent, Transform, Transposed, is_plain_nest, name_of
-from ftcheck._jit.observer import GraphObserver, GraphRun
-from ftcheck._jit.passes.partition import partition
-from ftcheck._program.program import Batch, Mask, Program, Results, Reverse
+from ftcheck._graph.observer import GraphObserver, GraphRun
+from ftcheck._guard.signature import is_plain
+from ftcheck._jit.binding import Derivative, Traced
+from ftcheck._jit.call import JitCall
+from ftcheck._jit.capture.watch import outer_options
+from ftcheck._jit.derivatives import run_as_python, trace_halves, trace_whole
+from ftcheck._program.meta import Meta, meta_of, packed
+from ftcheck._program.nests import (
+    Batched,
+    Forward,
+    Nest,
+    Nested,
+    Tangent,
+    Transposed,
+    derivative_name,
+    derived_metas,
+    has,
+)
+from ftcheck._program.program import Effect, Mask, Outcome, Residuals, Results
 from ftcheck._torch.dispatch import innermost_mode, is_tracing, without_transforms
-from ftcheck._torch.tensors import is_zero_tensor
 from ftcheck._util.state import Precision
 
 
-@dataclass(eq=False, slots=True)
-class Staged(Program):
+class _Purpose(NamedTuple):
+    """The backward pass that some residuals were kept for."""
+
+    derivative: Derivative
+    traced: Traced | None
+
+
+class Staged(Nested[JitCall]):
     """A call under the transforms that have been peeled so far."""
 
-    call: Call
-    derivative: Derivative
-    residuals: list[Tensor] | None = None  # to fill in a forward pass, and to use up in a backward one
-    exited: int | None = None  # the level of the newest backward pass
-    unbatched: list[frozenset[int]] = field(default_factory=list)  # `run` tells the programs on the way
-    constant: Sequence[int] = ()
-    untracked: list[int] = field(default_factory=list)  # `run` tells them this too
-    is_saved: bool = False  # some level keeps its inputs
-    shows_paths: bool = True  # false where nobody but a loop sees its results
+    __slots__ = ()
 
-    @property
-    def draws(self) -> bool:
-        return bool(self.call.captured.graph.draws)
-
-    def _has(self, *kinds: type) -> bool:
-        return not self.derivative.kinds.isdisjoint(kinds)
-
-    def _then(self, nest: Sequence[Transform], residuals: list[Tensor] | None) -> "Staged":
-        derivative = self.derivative.then(*nest)
-        return Staged(
-            self.call,
-            derivative,
-            residuals,
-            self.exited,
-            self.unbatched,
-            self.constant,
-            self.untracked,
-            self.is_saved,
-            self.shows_paths,
+    def result_metas(self, inputs: Sequence[Meta]) -> list[Meta | None]:
+        graph = self.source.captured.graph
+        return derived_metas(
+            self.nest, graph.inputs, [*graph.results, *(graph.inputs[i] for i in graph.written)]
         )
 
-    def batched(self, batch: Batch) -> Program:
-        return self._then([Batched.of(batch, self.exited)], self.residuals)
+    @property
+    def effects(self) -> Effect:
+        return Effect.DRAWS if self.source.captured.graph.draws else Effect.NONE
 
-    def tangent(self, mask: Mask) -> Program:
-        return self._then([Tangent(mask)], None)
-
-    def forward(self, reverse: Reverse, residuals: list[Tensor]) -> Program:
-        captured, is_first = self.call.captured, not self._has(Forward, Transposed)
-        # A further level changes no value, so it needs no graph, unless it changes draws or tangents.
-        nest = [Forward.of(reverse)] if is_first or self.draws or reverse.stops_tangents else []
-        if self._has(Transposed):
-            staged = self._then(nest, self.residuals)
-        else:
-            staged = self._then(nest, residuals if is_first and not self._has(Tangent) else None)
-        is_known = not self._has(Tangent, Transposed) and all(compress(captured.requires_grad, reverse.mask))
-        # Below a vmap or a jvp, the capture could not see what is tracked, so its own graph must tell.
-        staged.constant = captured.constant if is_known else self.untracked if is_first else ()
-        staged.is_saved = True
-        return staged
-
-    def transposed(self, reverse: Reverse, used: Mask, residuals: list[Tensor]) -> Program:
-        transform = Transposed.of(reverse, used)
-        self.derivative.last_backward[Forward(reverse.mask, transform.is_plain)] = transform
-        return Staged(self.call, self.derivative.then(transform), residuals, reverse.level)
-
-    def constant_results(self) -> Sequence[int]:
-        return self.constant
-
-    def paths(self) -> Sequence[tuple[int, int]]:
-        return self.call.captured.paths if self.shows_paths and not self._has(Transposed) else ()
-
-    def has_separate_results(self) -> bool:
-        return self.call.captured.edges.has_separate_results and not self.derivative.nest
+    def constant_results(self, mask: Mask) -> Sequence[int]:
+        """Below a vmap or a jvp, the capture could not see what is tracked. Then only a run can tell."""
+        captured = self.source.captured
+        is_known = all(compress(captured.requires_grad, mask)) and not has(self.nest, Tangent, Transposed)
+        return captured.constant if is_known else ()
 
     def aliased_results(self) -> Sequence[int]:
-        return () if self._has(Transposed) else self.call.captured.aliased
+        return () if self.is_backward else self.source.captured.aliased
 
-    def unbatched_results(self) -> frozenset[int]:
-        return self.unbatched[sum(type(transform) is Batched for transform in self.derivative.nest) - 1]
+    def paths(self) -> Sequence[tuple[int, int]]:
+        return () if self.is_backward else self.source.captured.paths
 
-    def run(self, inputs: Sequence[Tensor]) -> Results:
-        call, count = self.call, len(self.call.captured.inputs)
-        if call.is_plain is None:
-            call.is_plain = is_plain_nest(self.derivative.nest)
+    def has_separate_results(self) -> bool:
+        return self.source.captured.edges.has_separate_results and not self.nest
+
+    def run(self, inputs: Sequence[Tensor], residuals: Residuals) -> Outcome:
+        call, count = self.source, len(self.source.captured.inputs)
+        derivative = call.binding.root.then(*self.essential_nest(call.captured.graph.draws_by_tracking))
+        if call.captured.graph.draws:
+            call.draws.note(self.nest)
         if len(inputs) > count:  # one layout for tangents and cotangents, so one graph for every layer
             with without_transforms():
                 inputs = [*inputs[:count], *map(packed, inputs[count:])]
-        can_trace = all(map(is_plain, inputs[count:])) and not (self._has(Transposed) and call.has_moved_on())
-        if can_trace and call.backward and call.backward[0] is self.derivative and self.residuals is not None:
-            traced, given, self.residuals[:] = call.backward[1], [*inputs, *self.residuals], []
-            if len(given) == len(traced.graph.inputs) and traced.is_current() and traced.graph.fits(given):
-                return self._run(traced, given, repeats_draws=False)
-        if (found := self.traced(inputs) if can_trace else None) is None:
-            results = call.run_as_python(self.derivative.nest, inputs, notes := Notes())
-            self.unbatched[:], self.untracked[:] = notes.unbatched, notes.constant or ()
-            return results
-        self.untracked[:] = found.constant
-        if self.residuals is None or self._has(Transposed) or (split := self._split(found, inputs)) is None:
-            return self._run(found, inputs)
-        length = len(found.graph.results)
-        kept: Any = self._run(split, inputs, length)
-        call.backward, self.residuals[:] = split.backward, kept[length:]
-        return list(kept[:length])
+        if not all(map(is_plain, inputs[count:])) or (self.is_backward and call.has_moved_on()):
+            return run_as_python(call, derivative.nest, inputs)
+        if self.is_backward:
+            self._note_backward()
+        if residuals.purpose is not None and residuals.purpose.derivative is derivative:
+            traced, given = residuals.purpose.traced, [*inputs, *residuals.tensors]
+            if traced.is_current() and traced.graph.fits(given):
+                return Outcome(self._execute(traced, given, may_draw=False), traced.unbatched)
+        if (whole := self._whole(derivative, inputs)) is None:
+            return run_as_python(call, derivative.nest, inputs)
+        if (split := self._split(derivative, whole, inputs)) is None:
+            return Outcome(self._execute(whole, inputs), whole.unbatched, whole.constant)
+        (early, backward), length = split, len(whole.graph.results)
+        results: Any = self._execute(early, inputs, length)
+        kept = Residuals(results[length:], _Purpose(backward, early.backward))
+        return Outcome(results[:length], early.unbatched, whole.constant, kept)
 
-    def _run(
-        self, traced: Traced, inputs: Sequence[Tensor], length: int | None = None, repeats_draws: bool = True
+    def _note_backward(self) -> None:
+        """The next forward pass will keep residuals for a backward pass like this one."""
+        at, first = _first_reverse(self.nest)
+        if type(first) is Transposed:
+            before = self.source.binding.root.then(*self.nest[:at])
+            before.last_backward[Forward(first.mask, first.by_autograd)] = first
+
+    def _execute(
+        self, traced: Traced, inputs: Sequence[Tensor], length: int | None = None, may_draw: bool = True
     ) -> Results:
         """Whatever results lie beyond `length` are residuals."""
-        graph, self.unbatched[:] = traced.graph, traced.unbatched
-        repeats_draws &= (self.draws or bool(graph.draws)) and not is_tracing()
-        with self.call.draws.around(graph.draws) if repeats_draws else nullcontext():
-            results = graph(inputs, keep_aliases=bool(self.aliased_results()))
+        call, graph = self.source, traced.graph
+        repeats_draws = may_draw and (call.captured.graph.draws or graph.draws) and not is_tracing()
+        with call.draws.around(graph.draws) if repeats_draws else nullcontext():
+            results = traced.executable(inputs, outer_options(), keep_aliases=bool(self.aliased_results()))
         if (observer := innermost_mode(GraphObserver)) is not None:
-            name = name_of(self.derivative.nest, self.call.binding.name)
-            kept: Any = inputs if self.is_saved else (), results[length:] if length else ()
-            observer.graph_ran(GraphRun(name, graph, results, self._has(Transposed), *kept))
+            since_backward = takewhile(lambda transform: type(transform) is not Transposed, reversed(self.nest))
+            kept: Any = inputs if has(list(since_backward), Forward) else (), results[length:] if length else ()
+            name = derivative_name(self.nest, call.binding.name)
+            observer.graph_ran(GraphRun(name, graph, results, self.is_backward, *kept))
         return results
 
-    def traced(self, inputs: Sequence[Tensor]) -> Traced | None:
+    def _whole(self, derivative: Derivative, inputs: Sequence[Tensor]) -> Traced | None:
         """None if this derivative cannot be captured."""
-        captured, binding, nest = self.call.captured, self.call.binding, self.derivative.nest
+        call, captured, nest = self.source, self.source.captured, derivative.nest
         # Under torch.func, dropout lays its mask out in another way.
         is_the_function = all(
-            type(transform) is Forward and (transform.is_plain or not self.draws) for transform in nest
+            type(transform) is Forward and (transform.by_autograd or not captured.graph.draws)
+            for transform in nest
         )
         if is_the_function and not captured.written and captured.graph.fits(inputs):
-            return Traced(captured.graph)
+            return Traced(captured.executable)
+        return self._cached(
+            derivative, None, inputs, lambda: trace_whole(call, nest, list(map(meta_of, inputs)))
+        )
 
-        def make() -> Traced | None:
-            try:
-                return self.call.trace(nest, [meta_of(each) for each in inputs])[0]
-            except (Exception, RunAsIs) as failure:
-                if is_tracing():
-                    raise
-                binding.warnings.once(name_of(nest, binding.name), failure)
-                return None
-
-        return binding.cached(self.derivative, None, inputs, make)
-
-    def _split(self, forward: Traced, inputs: Sequence[Tensor]) -> Traced | None:
-        """This forward pass with residuals, or None if its backward pass is to start from the inputs."""
-        binding, nest, results = self.call.binding, self.derivative.nest, forward.graph.results
-        if not self.call.keeps_residuals:
+    def _split(
+        self, derivative: Derivative, whole: Traced, inputs: Sequence[Tensor]
+    ) -> tuple[Traced, Derivative] | None:
+        """This forward pass with residuals, and the backward pass that they are for. None if it keeps none."""
+        call, nest, results = self.source, self.nest, whole.graph.results
+        if [kind for kind in map(type, nest) if kind is not Batched] != [Forward] or not call.keeps_residuals:
             return None
-        at, first = next((i, transform) for i, transform in enumerate(nest) if type(transform) is Forward)
-        before = binding.root.then(*nest[:at])
+        at, first = _first_reverse(nest)
+        before = call.binding.root.then(*nest[:at])
         if (backward := before.last_backward.get(first)) is None:
-            mask = [
-                i not in self.constant and each is not None and each.is_inexact
-                for i, each in enumerate(results)
-            ]
-            backward = Transposed(first.mask, first.is_plain, tuple(mask), Precision.now().without_autocast())
+            constant = {*self.constant_results(first.mask), *whole.constant}
+            mask = tuple(
+                i not in constant and meta is not None and meta.is_inexact for i, meta in enumerate(results)
+            )
+            backward = Transposed(first.mask, first.by_autograd, mask, Precision.now().without_autocast())
+        used = list(compress(range(len(results)), backward.used))
+        vmaps: Any = nest[at + 1 :]  # they map over the cotangents too, wherever they do over the results
+        after = [
+            vmap._replace(mask=(*vmap.mask, *(i not in unbatched for i in used)))
+            for vmap, unbatched in zip(vmaps, whole.unbatched[at:], strict=True)
+        ]
 
         def make() -> Traced | None:
-            used = list(compress(range(len(results)), backward.used))
-            vmaps: Any = nest[at + 1 :]  # they map over the cotangents too, wherever they do over the results
-            after = [
-                transform._replace(mask=(*transform.mask, *(i not in unbatched for i in used)))
-                for transform, unbatched in zip(vmaps, forward.unbatched[at:], strict=True)
-            ]
             metas = [
                 *map(meta_of, inputs),
-                *(each.packed() for each in compress(results, backward.used) if each),
+                *(meta.packed() for meta in compress(results, backward.used) if meta),
             ]
-            try:
-                early, late = self.call.trace(
-                    (*nest[:at], backward._replace(joint=True), *after),
-                    metas,
-                    lambda joint: partition(joint, len(inputs), len(results)),
-                )
-            except (Exception, RunAsIs):  # the backward pass will say why, if there ever is one
-                return None
-            late = late._replace(
-                unbatched=[frozenset(i - len(results) for i in each) for each in late.unbatched]
-            )
-            return early._replace(backward=(before.then(backward, *after), late))
+            joint = (*nest[:at], backward._replace(joint=True), *after)
+            return trace_halves(call, joint, metas, (len(inputs), len(results)))
 
-        return binding.cached(self.derivative, backward, inputs, make) if any(backward.used) else None
+        early = self._cached(derivative, backward, inputs, make) if used else None
+        return early and (early, before.then(backward, *after))
+
+    def _cached(
+        self, derivative: Derivative, key: Hashable, inputs: Sequence[Tensor], make: Callable[[], Traced | None]
+    ) -> Traced | None:
+        key = key, *[(tensor.shape, tensor.stride(), tensor.dtype, tensor.device) for tensor in inputs]
+        return self.source.binding.cached(derivative, key, lambda i: int(inputs[i].storage_offset()), make)
 
 
-def packed(tensor: Tensor) -> Tensor:
-    if is_zero_tensor(tensor):
-        return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
-    return tensor.resolve_conj().resolve_neg().contiguous() if tensor.layout is torch.strided else tensor
+def _first_reverse(nest: Nest) -> tuple[int, Any]:
+    return next(
+        (at, transform) for at, transform in enumerate(nest) if type(transform) in (Forward, Transposed)
+    )

@@ -54,7 +54,7 @@ class RematHandle:
 
 def _as_predicate(where: Where) -> Callable[[str, nn.Module], bool]:
     classes = tuple(where) if isinstance(where, tuple | list | set) else (where,)
-    if classes and all(isinstance(each, type) for each in classes):
+    if classes and all(isinstance(cls, type) for cls in classes):
         known = tuple(map(_own_class, classes))
         return lambda _, module: isinstance(module, known)
     if not callable(where) or isinstance(where, nn.Module):

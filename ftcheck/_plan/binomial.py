@@ -1,6 +1,27 @@
-"""The binomial schedule of Griewank and Walther ("Algorithm 799: revolve", 2000).
+"""The binomial schedule: how to reverse a loop while holding only a few of its carries.
 
-Of all ways to reverse a loop with a given number of checkpoints, it repeats the fewest steps.
+A backward pass needs the carries last to first, and a loop makes them first to last. So it holds some, the
+checkpoints, and gets each other one by repeating steps from the checkpoint before it. Here are 6 steps with 2
+checkpoints. An `o` is a checkpoint, a `-` is a step, and a `<` is the backward pass of a step, which runs that
+step too:
+
+    step       0 1 2 3 4 5
+    forward    o - - o - -      the first carry is always a checkpoint
+    backward         o - <      from the last checkpoint to the last step
+                     o <
+                     <          which frees that checkpoint
+               o - o            so it can be laid down again
+                   <
+               o <
+               <
+
+With c checkpoints and no step repeated more than r times, the longest loop that can be reversed has C(c + r, c)
+steps. To see why, put a checkpoint after the first segment. The steps after it have c - 1 checkpoints left and
+all r repeats. The steps before it have all c again, but have used up one repeat. That is Pascal's rule, and
+`first_segment` cuts a loop so that both sides obey it. No other schedule repeats fewer steps.
+
+The bound is Griewank's ("Achieving logarithmic growth of temporal and spatial complexity in reverse automatic
+differentiation", 1992). The schedule is from Griewank and Walther ("Algorithm 799: revolve", 2000).
 """
 
 import itertools

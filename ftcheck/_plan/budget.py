@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
-from ftcheck._plan.graph import Graph
+from ftcheck._plan.graph import Dataflow
 
 
 class Schedule(NamedTuple):
@@ -32,7 +32,7 @@ def _running_total(spans: Iterable[tuple[int, int, int]], length: int) -> list[i
 class _Model:
     """Predicts the peak of a graph's two passes under a schedule."""
 
-    def __init__(self, graph: Graph, backward: Sequence[int]) -> None:
+    def __init__(self, graph: Dataflow, backward: Sequence[int]) -> None:
         self.graph, self.backward, self.length = graph, backward, len(graph.steps)
         self.made: list[list[int]] = [[] for _ in graph.steps]
         self.readers = [0] * len(graph.items)
@@ -118,7 +118,7 @@ class _Model:
         return Schedule(frozenset(keep & needed.keys()), starts, peak)
 
 
-def fit(graph: Graph, backward: Sequence[int], limit: int) -> Schedule:
+def fit(graph: Dataflow, backward: Sequence[int], limit: int) -> Schedule:
     """The schedule for `limit`, or the one with the lowest peak if none fits.
 
     `backward` is what the backward pass needs at each step, apart from its saved tensors.

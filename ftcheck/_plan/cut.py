@@ -2,12 +2,12 @@
 
 from functools import lru_cache
 
-from ftcheck._plan.graph import Graph
+from ftcheck._plan.graph import Dataflow
 
 
 @lru_cache(maxsize=64)
 def minimum_cut(
-    graph: Graph, once: frozenset[int], never: frozenset[int], free: frozenset[int]
+    graph: Dataflow, once: frozenset[int], never: frozenset[int], free: frozenset[int]
 ) -> frozenset[int]:
     """The items to keep.
 

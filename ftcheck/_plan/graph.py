@@ -2,7 +2,12 @@
 
 from typing import NamedTuple
 
-FLOPS_PER_BYTE = 4  # what moving a byte costs, so that elementwise ops are not free
+_FLOPS_PER_BYTE = 4  # what moving a byte costs, so that elementwise ops are not free
+
+
+def cost_of(flops: int, nbytes: int) -> int:
+    """That of an op which reads and writes this many bytes. Only the FLOPs of a matmul are worth counting."""
+    return flops + _FLOPS_PER_BYTE * nbytes
 
 
 class Step(NamedTuple):
@@ -21,7 +26,7 @@ class Item(NamedTuple):
     demanded_at: int | None  # the last step at which autograd saved it
 
 
-class Graph(NamedTuple):
+class Dataflow(NamedTuple):
     """The ops in the order in which they ran, and the values that they made."""
 
     steps: tuple[Step, ...]

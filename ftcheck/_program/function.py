@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ftcheck._program.call import unexpanded
-from ftcheck._program.program import Batch, Mask, Program, Results, Reverse, merged
+from ftcheck._program.program import GradLevel, Mask, Outcome, Program, Residuals, VmapLevel, merged
 from ftcheck._torch import functorch
 from ftcheck._torch.autograd import hooks_removed
 from ftcheck._util.trees import is_inexact
@@ -16,18 +16,19 @@ from ftcheck._util.trees import is_inexact
 Function = Callable[[Sequence[Tensor]], list[Tensor]]
 
 
-class Recomputed(Program):
+class FunctionProgram(Program):
     """Its rules are torch.func's transforms. A subclass may take its derivatives in another way."""
 
-    def __init__(self, fn: Function, unbatched: Container[int] = ()) -> None:
-        self.fn, self._unbatched = fn, unbatched
+    def __init__(self, fn: Function, unbatched: Sequence[Container[int]] = ()) -> None:
+        """`unbatched` is as in an `Outcome`, once `fn` has run."""
+        self.fn, self.unbatched = fn, unbatched
 
-    def run(self, inputs: Sequence[Tensor]) -> Results:
+    def run(self, inputs: Sequence[Tensor], residuals: Residuals) -> Outcome:
         with hooks_removed(), torch.no_grad():
-            results = self.fn([each.detach() for each in inputs])
-            return [each.detach() if each.requires_grad else each for each in results]
+            results = self.fn([tensor.detach() for tensor in inputs])
+            return Outcome([x.detach() if x.requires_grad else x for x in results], self.unbatched)
 
-    def batched(self, batch: Batch) -> Program:
+    def batched(self, level: VmapLevel) -> Program:
         shared = set[int]()  # under `jacfwd` only the tangents have the batch, and the results must not gain it
 
         def mapped(inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -35,32 +36,29 @@ class Recomputed(Program):
 
             def body(examples: list[Tensor]) -> list[Tensor]:
                 results.extend(self.fn(examples))
-                level = functorch.current_level()
-                shared.update(i for i, each in enumerate(results) if functorch.level_of(each) != level)
-                stacked = [each for i, each in enumerate(results) if i not in shared]
-                return stacked or list(compress(examples, batch.mask))
+                number = functorch.current_level()
+                shared.update(i for i, result in enumerate(results) if functorch.level_of(result) != number)
+                stacked = [result for i, result in enumerate(results) if i not in shared]
+                return stacked or list(compress(examples, level.mask))
 
-            stacked = torch.vmap(body, ([0 if each else None for each in batch.mask],))(list(inputs))
+            stacked = torch.vmap(body, ([0 if is_mapped else None for is_mapped in level.mask],))(list(inputs))
             return merged(results, tuple(i not in shared for i in range(len(results))), stacked)
 
-        return type(self)(mapped, shared)
-
-    def unbatched_results(self) -> Container[int]:
-        return self._unbatched
+        return type(self)(mapped, [*self.unbatched, shared])
 
     def tangent(self, mask: Mask) -> Program:
         def pushed(inputs: Sequence[Tensor]) -> list[Tensor]:
             results, tangents = self.push(inputs[: len(mask)], mask, list(inputs[len(mask) :]))
             return [*results, *merged(results, tuple(map(is_inexact, results)), tangents)]
 
-        return type(self)(pushed)
+        return type(self)(pushed, self.unbatched)
 
-    def forward(self, reverse: Reverse, residuals: list[Tensor]) -> Program:
+    def forward(self, level: GradLevel) -> Program:
         return self
 
-    def transposed(self, reverse: Reverse, used: Mask, residuals: list[Tensor]) -> Program:
-        count = len(reverse.mask)
-        return type(self)(lambda given: self.vjp(self.fn, given[:count], reverse.mask, used)[1](given[count:]))
+    def transposed(self, level: GradLevel, used: Mask) -> Program:
+        count = len(level.mask)
+        return type(self)(lambda given: self.vjp(self.fn, given[:count], level.mask, used)[1](given[count:]))
 
     def push(
         self, inputs: Sequence[Tensor], mask: Mask, tangents: list[Tensor]
@@ -89,7 +87,7 @@ def _picking(fn: Function, inputs: Sequence[Tensor], mask: Mask, used: Mask | No
     return body
 
 
-class ByReverse(Recomputed):
+class ByReverse(FunctionProgram):
     """Forward mode never sees the function, or its backward pass.
 
     A pullback is linear in its cotangent, so pulling back through it pushes a tangent forward.
@@ -100,6 +98,6 @@ class ByReverse(Recomputed):
     ) -> tuple[list[Tensor], list[Tensor]]:
         with torch.enable_grad():
             results, pull = self.vjp(self.fn, inputs, mask, None)
-            cotangents = [torch.ones_like(each) for each in results if is_inexact(each)]
+            cotangents = [torch.ones_like(result) for result in results if is_inexact(result)]
             _, transposed = self.vjp(pull, cotangents, (True,) * len(cotangents), None)
         return results, transposed(tangents)

@@ -85,7 +85,11 @@ class _Later(SingleLevelFunction):  # type: ignore[misc]
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
         is_reached = lambda later: any(cotangents[i] is not None for i in later)
-        return None, *(each.marker() if is_reached(later) else None for each, later in ctx.earlier), *cotangents
+        return (
+            None,
+            *(watched.marker() if is_reached(later) else None for watched, later in ctx.earlier),
+            *cotangents,
+        )
 
 
 def _renewed(result: Tensor) -> Tensor:
@@ -102,7 +106,7 @@ def with_paths(results: Results, paths: Sequence[tuple[int, int]]) -> Results:
     """Each round links the results whose earlier ones are all in their final form."""
     site, watched, sources = user_site(), dict[int, _Earlier](), dict[int, set[int]]()
     for i, j in paths:
-        if all(each is not None and each.grad_fn is not None for each in (results[i], results[j])):
+        if all(tensor is not None and tensor.grad_fn is not None for tensor in (results[i], results[j])):
             sources.setdefault(j, set()).add(i)
     while ready := [j for j, earlier in sources.items() if earlier.isdisjoint(sources)]:
         needed = sorted(set[int]().union(*(sources[j] for j in ready)))

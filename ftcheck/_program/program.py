@@ -1,10 +1,14 @@
 """A program, and the programs that are derived from it."""
 
+import enum
 from abc import ABC, abstractmethod
 from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
+
+from ftcheck._program.meta import Meta, meta_of
+from ftcheck._torch.compilers import tracing
 
 Mask = tuple[bool, ...]
 Results = list[Tensor | None]
@@ -13,10 +17,10 @@ Results = list[Tensor | None]
 def merged(values: Sequence[Any], mask: Mask, chosen: Sequence[Any]) -> list[Any]:
     """`values`, with `chosen` in place of those in `mask`."""
     remaining = iter(chosen)
-    return [next(remaining) if is_chosen else each for each, is_chosen in zip(values, mask, strict=True)]
+    return [next(remaining) if is_chosen else value for value, is_chosen in zip(values, mask, strict=True)]
 
 
-class Batch(NamedTuple):
+class VmapLevel(NamedTuple):
     """One vmap level, as a call meets it."""
 
     mask: Mask  # the inputs that have the batch, as their first dimension
@@ -25,7 +29,7 @@ class Batch(NamedTuple):
     level: int
 
 
-class Reverse(NamedTuple):
+class GradLevel(NamedTuple):
     """One level of reverse mode, as a call meets it."""
 
     mask: Mask  # the inputs that need a gradient
@@ -33,48 +37,85 @@ class Reverse(NamedTuple):
     stops_tangents: bool = False  # see stops.py
 
 
+class Effect(enum.Flag):
+    """What a program does besides computing its results. A write is no effect, since it becomes a result."""
+
+    NONE = 0
+    DRAWS = enum.auto()  # random numbers, so it must be batched even where no input is
+
+
+class Residuals(NamedTuple):
+    """What a forward pass keeps beside its inputs, to spare its backward pass some work."""
+
+    tensors: Sequence[Tensor] = ()
+    purpose: Any = None  # which backward pass they are for, in the program's own terms
+
+
+NO_RESIDUALS = Residuals()
+
+
+class Outcome(NamedTuple):
+    """What one run of a program gives. Each level takes its own part on the way back to the caller."""
+
+    results: Results
+    # For each vmap, innermost first: the indices of the results that lack its batch. Empty if none does.
+    unbatched: Sequence[Container[int]] = ()
+    constant: Sequence[int] = ()  # the indices of the results that need no gradient at the first grad level
+    residuals: Residuals = NO_RESIDUALS  # for that level to save
+
+
 class Program(ABC):
-    """A pure function from tensors to a list of tensors, some of which may be None.
+    """A pure function from tensors to a list of tensors, some of which may be None. It never changes.
 
     Each transform has one method, which gives the program to call on the level below. Those are programs in
     turn, so every order and nesting follows.
     """
 
-    @property
-    def draws(self) -> bool:
-        """Whether it draws random numbers, and so must be batched even where no input is."""
-        return False
+    __slots__ = ()
 
     @abstractmethod
-    def run(self, inputs: Sequence[Tensor]) -> Results:
+    def run(self, inputs: Sequence[Tensor], residuals: Residuals) -> Outcome:
         """Compute the results, with no transform left. `requires_grad` is as the caller had it."""
 
     @abstractmethod
-    def batched(self, batch: Batch) -> "Program":
-        """Its results have the batch as their first dimension, but for `unbatched_results`."""
+    def batched(self, level: VmapLevel) -> "Program":
+        """Its results have the batch as their first dimension, but for those that `run` says lack it."""
 
     @abstractmethod
     def tangent(self, mask: Mask) -> "Program":
         """From the inputs and the tangents of those in `mask`, to the results and then their tangents."""
 
     @abstractmethod
-    def forward(self, reverse: Reverse, residuals: list[Tensor]) -> "Program":
-        """The same function, as a forward pass. It may fill `residuals` with what spares the backward work."""
+    def forward(self, level: GradLevel) -> "Program":
+        """The same function, as the forward pass of this level."""
 
     @abstractmethod
-    def transposed(self, reverse: Reverse, used: Mask, residuals: list[Tensor]) -> "Program":
+    def transposed(self, level: GradLevel, used: Mask) -> "Program":
         """From the inputs and the cotangents of the `used` results, to the cotangents of the masked inputs."""
 
-    def constant_results(self) -> Sequence[int]:
-        """Once a forward pass has been called: results that have no derivative, whatever their dtype."""
-        return ()
+    # What is known before it runs.
 
-    def unbatched_results(self) -> Container[int]:
-        """Once a batched program has been called: results that are the same for all examples."""
+    def result_metas(self, inputs: Sequence[Meta]) -> list[Meta | None]:
+        """The shapes of its results, with any batch that they may have. None for one that is missing."""
+        with tracing.fake_tensors():
+            results = self.run([meta.empty() for meta in inputs], NO_RESIDUALS).results
+        return [None if result is None else meta_of(result) for result in results]
+
+    @property
+    def effects(self) -> Effect:
+        return Effect.NONE
+
+    @property
+    def keeps_residuals(self) -> bool:
+        """Whether the next grad level is its first, which saves residuals. Any other saves the inputs alone."""
+        return False
+
+    def constant_results(self, mask: Mask) -> Sequence[int]:
+        """The indices of results that are known to need no gradient when the inputs in `mask` do."""
         return ()
 
     def aliased_results(self) -> Sequence[int]:
-        """Results that share memory with an input or with each other, and so must not be written to."""
+        """The indices of the results that share memory with an input or each other, and so are read-only."""
         return ()
 
     def paths(self) -> Sequence[tuple[int, int]]:

@@ -75,7 +75,7 @@ class StopsTangents(TorchFunctionMode):
         """Make the call with no tangent from outside. A `jvp` that has started inside keeps its own."""
         arguments: Any = args, kwargs
         given = set(map(id, optree.tree_leaves(arguments)))
-        is_new = lambda each: isinstance(each, Tensor) and id(each) not in given
+        is_new = lambda leaf: isinstance(leaf, Tensor) and id(leaf) not in given
         inner = [level for level in functorch.jvp_levels() if level > self.level]
         if inner and forward_grad_enabled():
             result = func(*args, **kwargs)
@@ -89,12 +89,14 @@ class StopsTangents(TorchFunctionMode):
         with set_forward_grad_enabled(False):
             result = func(*args, **kwargs)
         # A view would still have the tangent of its base.
-        return optree.tree_map(lambda each: each.detach() if detach and is_new(each) else each, result)
+        return optree.tree_map(lambda tensor: tensor.detach() if detach and is_new(tensor) else tensor, result)
 
     def _has_an_outer_tangent(self, tensor: Tensor) -> bool:
         with no_torch_function():
             layers = functorch.layers(tensor)
-            return any(functorch.level_of(each) < self.level and functorch.has_tangent(each) for each in layers)
+            return any(
+                functorch.level_of(layer) < self.level and functorch.has_tangent(layer) for layer in layers
+            )
 
 
 def active_stops() -> list[StopsTangents]:
@@ -104,5 +106,5 @@ def active_stops() -> list[StopsTangents]:
 
 def hiding_outer_tangents() -> Context:
     """Around a whole `jvp`. One that starts with forward mode off hands nothing on to the levels outside it."""
-    is_hidden = any(each.is_hidden() for each in active_stops())
+    is_hidden = any(mode.is_hidden() for mode in active_stops())
     return set_forward_grad_enabled(forward_grad_enabled() and not is_hidden)

@@ -15,7 +15,7 @@ from ftcheck._util.sites import Site, user_site
 from ftcheck._util.sizes import describe
 
 
-class _Input:
+class _WatchedInput:
     """It keeps neither the tensor nor its memory alive, which a region around the call may drop."""
 
     def __init__(self, tensor: Tensor) -> None:
@@ -36,20 +36,20 @@ class _Input:
 def watch_inputs(inputs: Iterable[tuple[Tensor, bool]], results: Iterable[Tensor | None]) -> None:
     """Each input comes with whether plain autograd would have saved it."""
     with no_torch_function():
-        found = [(functorch.data_of(each), is_saved) for each, is_saved in inputs]
+        found = [(functorch.data_of(tensor), is_saved) for tensor, is_saved in inputs]
         at_risk = [data for data, is_saved in found if needs_a_checksum(data, is_saved)]
         if not at_risk or is_tracing():
             return
         nodes: set[Any] = {layer.grad_fn for x in results if x is not None for layer in functorch.layers(x)}
         if not (nodes := nodes - {None}):
             return
-        watched = [_Input(data) for data in at_risk if (kind := kind_of(data)).dense and kind.versioned]
+        watched = [_WatchedInput(data) for data in at_risk if (kind := kind_of(data)).dense and kind.versioned]
     site = user_site()
 
     def check(_: object) -> None:
         with no_torch_function():
-            for each in watched:
-                each.check(site)
+            for watched_input in watched:
+                watched_input.check(site)
 
     for node in nodes:
         node.register_prehook(check)

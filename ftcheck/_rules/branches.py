@@ -46,9 +46,9 @@ class Written:
 
     def any_since(self, count: int) -> bool:
         """Once a call has been abandoned, what it wrote is alive only if it belongs outside."""
-        if any(each >= count for each in self._storages):
+        if any(storage >= count for storage in self._storages):
             gc.collect()  # its frames may be in a cycle
-        return any(each >= count for each in self._storages)
+        return any(storage >= count for storage in self._storages)
 
 
 class Split(BaseException):
@@ -76,7 +76,7 @@ def answer(func: Callable[..., Any], args: Sequence[Any], kwargs: Any, splittabl
     tensor = tensor != 0 if func is Tensor.__bool__ else tensor
     with Bare():
         data, levels = functorch.data_of(tensor), list[int]()
-        for layer in reversed([each for each in functorch.layers(tensor) if functorch.is_batched(each)]):
+        for layer in reversed([layer for layer in functorch.layers(tensor) if functorch.is_batched(layer)]):
             data = data.movedim(len(levels) + functorch.batch_dim(layer), len(levels))
             levels.append(functorch.level_of(layer))
         if data.is_meta or not data.numel():

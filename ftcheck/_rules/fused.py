@@ -92,7 +92,9 @@ class FusedGradients(torch.autograd.Function):
     @staticmethod
     def forward(call: LayerCall, cotangent: Tensor, *tensors: Tensor) -> Gradients:
         gradients = call.gradients(call.fused, cotangent, tensors)
-        return tuple(each.clone() if each is cotangent else each for each in gradients)  # it is saved too
+        return tuple(
+            gradient.clone() if gradient is cotangent else gradient for gradient in gradients
+        )  # it is saved too
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Gradients) -> None:

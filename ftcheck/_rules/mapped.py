@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ftcheck._program.function import ByReverse
-from ftcheck._program.program import Results
+from ftcheck._program.program import Outcome, Residuals
 from ftcheck._torch import functorch
 from ftcheck._torch.dispatch import Mode, below_user_modes, restore_math_bits
 from ftcheck._torch.ops import aten
@@ -36,9 +36,9 @@ class _LuSolves(Mode):
 class WithLuSolves(ByReverse):
     """For an op whose derivatives call `lu_solve`, from C++ where only a dispatch mode can see it."""
 
-    def run(self, inputs: Sequence[Tensor]) -> Results:
+    def run(self, inputs: Sequence[Tensor], residuals: Residuals) -> Outcome:
         with below_user_modes(_LuSolves()):
-            return super().run(inputs)
+            return super().run(inputs, residuals)
 
 
 def lu_solve(op: Function, /, *args: Any, **kwargs: Any) -> Any:
@@ -48,17 +48,17 @@ def lu_solve(op: Function, /, *args: Any, **kwargs: Any) -> Any:
 
 def mapped_zero(tensors: Sequence[Tensor]) -> Any:
     """A zero that has the batch dimensions of all these tensors, and gives them to whatever it is added to."""
-    return sum(each.new_zeros((), dtype=torch.int8) for each in tensors)
+    return sum(tensor.new_zeros((), dtype=torch.int8) for tensor in tensors)
 
 
 def alike(op: Function, /, *args: Any, **kwargs: Any) -> Any:
     """For a rule that is right only if each vmap maps all of the floating-point arguments, or none."""
     arguments: Any = args, kwargs
-    is_float = lambda each: isinstance(each, Tensor) and each.is_floating_point()
+    is_float = lambda tensor: isinstance(tensor, Tensor) and tensor.is_floating_point()
     floats = list(filter(is_float, optree.tree_leaves(arguments)))
     vmaps = lambda tensor: [functorch.level_of(x) for x in functorch.layers(tensor) if functorch.is_batched(x)]
-    if all(vmaps(each) == vmaps(floats[0]) for each in floats):
+    if all(vmaps(tensor) == vmaps(floats[0]) for tensor in floats):
         return op(*args, **kwargs)
     zero = mapped_zero(floats)
-    arguments = optree.tree_map(lambda each: each + zero.to(each) if is_float(each) else each, arguments)
+    arguments = optree.tree_map(lambda leaf: leaf + zero.to(leaf) if is_float(leaf) else leaf, arguments)
     return op(*arguments[0], **arguments[1])

@@ -8,12 +8,12 @@ import optree
 from torch import Tensor
 
 from ftcheck._program.call import call
-from ftcheck._program.function import Recomputed
+from ftcheck._program.function import FunctionProgram
 from ftcheck._program.program import merged
 from ftcheck._util.state import Precision
 
 
-def as_a_program(kind: type[Recomputed], op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def as_a_program(kind: type[FunctionProgram], op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Its inputs are the tensors among the arguments."""
     arguments: Any = args, kwargs
     leaves, spec = optree.tree_flatten(arguments)

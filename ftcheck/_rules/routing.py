@@ -21,7 +21,7 @@ from ftcheck._rules.softmax import SOFTMAXES, softmax_call
 from ftcheck._rules.table import CALLERS, CHOICES, IN_PLACE, LAYERS, MAPPED, Layer, Trust
 from ftcheck._torch import functorch
 from ftcheck._torch.autograd import forward_grad_enabled, in_dual_level
-from ftcheck._torch.nodes import needs_a_cotangent, norm_order, sequence_number
+from ftcheck._torch.nodes import all_nodes, needs_a_cotangent, norm_order, sequence_number
 from ftcheck._torch.ops import is_custom
 from ftcheck._torch.overrides import body_of, custom_function_call, find_mode
 from ftcheck._util.sites import is_called_by, user_site
@@ -158,7 +158,7 @@ class ExactLayers(TorchFunctionMode):
         9. Otherwise fused, under a `FusedResult`, since plain autograd may yet add any number of orders.
         """
         tensors, forward, depth = _tensors(args, kwargs), in_dual_level(), _depth()
-        plain = torch.is_grad_enabled() and any(functorch.data_of(each).requires_grad for each in tensors)
+        plain = torch.is_grad_enabled() and any(functorch.data_of(tensor).requires_grad for tensor in tensors)
         by_tangent = layer.trust in (Trust.REVERSE, Trust.REVERSE_ONLY)
         is_at_risk = by_tangent and (
             self._meets_a_wrong_tangent(layer.trust, plain) or (layer.calls_lu_solve and self.may_nest_vmaps())
@@ -214,15 +214,14 @@ class ExactLayers(TorchFunctionMode):
         """`torch.autograd.grad` adds an order that norms and custom rules could not foresee when they ran."""
         if not (self._left_a_norm_fused or self.first_order_nodes) or not options.get("create_graph"):
             return
-        if any(not isinstance(each, Tensor) or functorch.level_of(each) < 0 for each in (*outputs, *inputs)):
+        if any(
+            not isinstance(tensor, Tensor) or functorch.level_of(tensor) < 0 for tensor in (*outputs, *inputs)
+        ):
             return  # the pullback of a level that has exited, which was counted
         nested = functorch.derivative_count() > 1
-        oldest = min(sequence_number(each.grad_fn) if each.grad_fn else -1 for each in inputs)
-        stack, seen = [output.grad_fn for output in outputs], set()
-        while stack:
-            node = stack.pop()
-            if node is None or node in seen or sequence_number(node) <= oldest:
-                continue
+        oldest = min(sequence_number(tensor.grad_fn) if tensor.grad_fn else -1 for tensor in inputs)
+        is_recent = lambda node: sequence_number(node) > oldest
+        for node in filter(is_recent, all_nodes(outputs, is_recent)):
             if (name := self.first_order_nodes.get(node)) is not None:
                 raise RematError(
                     f"torch.autograd.grad at {user_site()} takes a derivative of {name} inside a transform, "
@@ -233,8 +232,6 @@ class ExactLayers(TorchFunctionMode):
                     f"torch.autograd.grad at {user_site()} takes a normalization layer to third order, where "
                     "torch's derivative is wrong. Use ftcheck.grad or ftcheck.vjp there, and it will be right."
                 )
-            seen.add(node)
-            stack += [after for after, _ in node.next_functions]
 
     def _is_over_grad(self) -> bool:
         """Whether the nest is `grad` or `jvp` directly over `grad`, with no vmap now or in a pullback."""
@@ -246,12 +243,12 @@ class ExactLayers(TorchFunctionMode):
 
 def _check_levels(outputs: Sequence[Any], inputs: Sequence[Any]) -> None:
     """A level wraps a tensor from outside anew for each op, so its graph never leads to the tensor itself."""
-    level_of = lambda each: max(functorch.level_of(functorch.unwrap_dead(each)), 0)
-    is_live = lambda each: (
-        isinstance(each, Tensor) and not (functorch.is_tracking(each) and functorch.is_dead(each))
+    level_of = lambda tensor: max(functorch.level_of(functorch.unwrap_dead(tensor)), 0)
+    is_live = lambda leaf: (
+        isinstance(leaf, Tensor) and not (functorch.is_tracking(leaf) and functorch.is_dead(leaf))
     )
     level = max(map(level_of, filter(is_live, outputs)), default=0)
-    if any(level_of(each) < level for each in inputs if isinstance(each, Tensor)):
+    if any(level_of(tensor) < level for tensor in inputs if isinstance(tensor, Tensor)):
         raise RematError(
             f"torch.autograd.grad at {user_site()} asks for the gradient of a tensor from outside the "
             "transform, such as a module's own parameter, and would find none. Use ftcheck.grad with "
@@ -267,7 +264,7 @@ def _depth() -> int:
 
 def _tensors(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
     given = (*args, *kwargs.values())
-    leaves = (each for arg in given for each in (arg if type(arg) in (list, tuple) else (arg,)))
+    leaves = (value for arg in given for value in (arg if type(arg) in (list, tuple) else (arg,)))
     return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
 
 
@@ -281,7 +278,7 @@ def _is_differentiated(tensors: Sequence[Tensor]) -> bool:
 
 def _bind(form: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> inspect.BoundArguments | None:
     """The arguments by the form's names for them, whichever spelling of the op they were meant for."""
-    options = {_NUMPY_NAMES.get(name, name): each for name, each in kwargs.items() if name != "out"}
+    options = {_NUMPY_NAMES.get(name, name): arg for name, arg in kwargs.items() if name != "out"}
     first = [] if args else [options.pop(name) for name in ("self", "input", "A") if name in options]
     for attempt in ((args, kwargs), ((*first, *args), options)):
         with suppress(TypeError):

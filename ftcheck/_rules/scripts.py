@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from itertools import filterfalse
 from typing import Any, NoReturn
 
 import torch
@@ -73,8 +74,8 @@ def exact_scripts(
     scripts = script.live_scripts()
     if is_outermost:
         script.drop_fused_plans(scripts)
-    for each in (each for each in scripts if each not in _has_suspects):
-        _has_suspects[each] = script.calls_any(each, _SUSPECTS) or script.sets_grad_mode(each)
+    for function in filterfalse(_has_suspects.__contains__, scripts):
+        _has_suspects[function] = script.calls_any(function, _SUSPECTS) or script.sets_grad_mode(function)
     order = functorch.derivative_count() if any(map(_has_suspects.get, scripts)) else 0
     is_at_risk = order and (order > 1 or functorch.jvp_levels() or may_nest_vmaps())
     unrouted = _Unrouted(routing, may_nest_vmaps()) if is_at_risk else None

@@ -79,7 +79,7 @@ def _under_vmap(_: Arguments) -> bool:
 
 
 def _mixes_dtypes_under_vmap(arguments: Arguments) -> bool:
-    dtypes = {each.dtype for each in arguments.values() if isinstance(each, Tensor)}
+    dtypes = {argument.dtype for argument in arguments.values() if isinstance(argument, Tensor)}
     return len(dtypes) > 1 and _under_vmap(arguments)
 
 
@@ -124,7 +124,7 @@ def _native(kernel: Function, form: Function) -> Layer:
 
 def _ctc(wrap: Callable[[Function], Function]) -> Layer:
     form, first_order = (
-        widened(wrap(each), "ctc_loss.Tensor") for each in (losses.ctc_loss, losses.normalized_ctc_loss)
+        widened(wrap(ctc_form), "ctc_loss.Tensor") for ctc_form in (losses.ctc_loss, losses.normalized_ctc_loss)
     )
     return Layer(
         form, Trust.FIRST_ORDER, lambda given: _under_vmap(given) or is_tracing(), first_order=first_order

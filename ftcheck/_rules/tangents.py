@@ -33,19 +33,20 @@ def scalar_arithmetic(func: Function, args: Sequence[Any], kwargs: dict[str, Any
     Returns NotImplemented for a call that is safe as it is.
     """
     given = (*args, *kwargs.values())
-    tensors = [each for each in given if isinstance(each, Tensor)]
+    tensors = [arg for arg in given if isinstance(arg, Tensor)]
     if (
-        any(each.dim() or each.dtype is torch.float64 or each.device != tensors[0].device for each in tensors)
-        or not any(
-            isinstance(each, numbers.Complex) and not isinstance(each, numbers.Integral) for each in given
+        any(
+            tensor.dim() or tensor.dtype is torch.float64 or tensor.device != tensors[0].device
+            for tensor in tensors
         )
+        or not any(isinstance(arg, numbers.Complex) and not isinstance(arg, numbers.Integral) for arg in given)
         or "out" in kwargs
     ):
         return NotImplemented
-    lift = lambda each: each.unsqueeze(0) if isinstance(each, Tensor) else each
+    lift = lambda tensor: tensor.unsqueeze(0) if isinstance(tensor, Tensor) else tensor
     result = func(
         *(lifted := list(map(lift, args))),
-        **{name: each if name == "alpha" else lift(each) for name, each in kwargs.items()},
+        **{name: arg if name == "alpha" else lift(arg) for name, arg in kwargs.items()},
     )
     if lifted and result is lifted[0]:  # in place
         return args[0]
@@ -87,7 +88,7 @@ def seen_by_outer_levels(function: Any, routing: Callable[[], Context]) -> type:
         with routing():
             return function.backward(ctx, *cotangents)
 
-    methods = {each.__name__: staticmethod(each) for each in (setup_context, jvp, backward)}
+    methods = {method.__name__: staticmethod(method) for method in (setup_context, jvp, backward)}
     return type(function.__name__, (function,), methods)
 
 
@@ -102,7 +103,7 @@ def with_unknown_tangents(result: Any, arguments: Any) -> Any:
     results = list(filter(is_inexact, optree.tree_leaves(result)))
     if not moving or not results or any(map(functorch.has_tangent, results)):
         return result
-    zero = sum(each.flatten()[:0].real.sum() for each in moving).sqrt()  # type: ignore[union-attr]
+    zero = sum(tensor.flatten()[:0].real.sum() for tensor in moving).sqrt()  # type: ignore[union-attr]
     return optree.tree_map(lambda leaf: leaf + zero.to(leaf) if is_inexact(leaf) else leaf, result)
 
 
@@ -113,4 +114,4 @@ def known(tangents: Sequence[Tensor], culprit: str) -> list[Tensor]:
         "autograd.Function that has a jvp method, or detach() its arguments."
     )
     with no_torch_function():
-        return [refusing_if(each.isnan().any(), message)(each) for each in tangents]
+        return [refusing_if(tangent.isnan().any(), message)(tangent) for tangent in tangents]

@@ -1,44 +1,32 @@
 """Where gradients flow in a rolled loop, over any number of steps, from where they flow in one."""
 
-from collections.abc import Iterable
 from itertools import compress
 
-import networkx
-
+from ftcheck._jit.step import CapturedStep
+from ftcheck._program.nests import Transposed
 from ftcheck._program.program import Mask
-from ftcheck._scan.body import Body
 
 
-def is_known(body: Body, mask: Mask) -> bool:
+def is_known(step: CapturedStep, mask: Mask) -> bool:
     """Whether the capture tracked all of these inputs. It sees only the innermost level."""
-    return all(compress(body.requires_grad, mask))
+    return all(compress(step.requires_grad, mask))
 
 
-def tracked(body: Body, mask: Mask) -> tuple[Mask, Mask]:
-    """The operands and the outputs that need a gradient at some step, if the loop's inputs in `mask` do."""
-    found = _reachable(_flow(body).reverse(), compress(range(body.count), mask))
-    return found[: body.count], found[body.count :]
+def tracked_outputs(step: CapturedStep, mask: Mask) -> set[int]:
+    """Those that need a gradient at some step, if the loop's inputs in `mask` do."""
+    operands, outputs = set(compress(range(len(mask)), mask)), set[int]()
+    while new := {i for i, reached in enumerate(step.reaches) if reached & operands} - outputs:
+        outputs |= new
+        operands |= {i for i in new if i < step.carried}
+    return outputs
 
 
-def reached(body: Body, mask: Mask, used: Mask) -> Mask:
-    """The inputs in `mask` that the cotangents of the `used` outputs may flow to."""
-    if not is_known(body, mask):
-        return mask
-    found = _reachable(_flow(body), (body.count + i for i, is_used in enumerate(used) if is_used))
-    return tuple(wanted and is_found for wanted, is_found in zip(mask, found, strict=False))
-
-
-def _flow(body: Body) -> networkx.DiGraph:
-    """Its nodes are the operands and then the outputs."""
-    captured, flow = body.captured, networkx.DiGraph()
-    flow.add_nodes_from(range(body.count + len(body.outputs)))
-    flow.add_edges_from((i, body.count + i) for i in range(body.carried))  # to the step before
-    for i, at in enumerate(body.outputs, body.count):
-        operands = [at] if at < body.count else [body.sources[j] for j in captured.reaches[at - body.count]]
-        flow.add_edges_from((i, operand) for operand in operands)
-    return flow
-
-
-def _reachable(flow: networkx.DiGraph, starts: Iterable[int]) -> Mask:
-    found = {node for layer in networkx.bfs_layers(flow, list(starts)) for node in layer}
-    return tuple(node in found for node in range(len(flow)))
+def reached(step: CapturedStep, backward: Transposed) -> Mask:
+    """The inputs that this backward pass may give a gradient."""
+    if not is_known(step, backward.mask):
+        return backward.mask
+    outputs, operands = set(compress(range(len(backward.used)), backward.used)), set[int]()
+    while new := set[int]().union(*(step.reaches[i] for i in outputs)) - operands:
+        operands |= new
+        outputs |= {i for i in new if i < step.carried}
+    return tuple(is_wanted and i in operands for i, is_wanted in enumerate(backward.mask))

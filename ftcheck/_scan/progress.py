@@ -35,8 +35,8 @@ class Progress:
     def follow(self, step: int, results: Iterable[Tensor]) -> None:
         """Count the step when a gradient arrives at one of its results."""
         if self.is_shown and not is_tracing():
-            for each in (layer for tensor in results for layer in functorch.layers(tensor) if layer.grad_fn):
-                each.grad_fn.register_prehook(partial(self._on_gradient, step))  # type: ignore[union-attr]
+            for tracked in (layer for tensor in results for layer in functorch.layers(tensor) if layer.grad_fn):
+                tracked.grad_fn.register_prehook(partial(self._on_gradient, step))  # type: ignore[union-attr]
 
     def _on_gradient(self, step: int, _: object) -> None:
         self.backward(step)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from ftcheck._jit.watch import current_watch
+from ftcheck._jit.step import StepFunction, outer_budget
 from ftcheck._plan.binomial import fewest_checkpoints
 from ftcheck._scan import structure
 from ftcheck._scan.op import carries_held
@@ -26,12 +26,15 @@ _SMALL = 52 * 2**20  # bytes of checkpoints that are not worth a repeated step
 
 def _with_room_for(carry: Flat, span: Span) -> Span:
     """More cost little. With sqrt(2 length) no step is repeated twice, and the rest is for residuals."""
-    size = sum(each.numel() * each.element_size() for each in carry.tensors) * (functorch.batch_size() or 1)
-    useful = math.isqrt(2 * span.length) + 16
-    if (watch := current_watch()) is None or watch.options.budget is None:
+    size = sum(tensor.numel() * tensor.element_size() for tensor in carry.tensors) * (
+        functorch.batch_size() or 1
+    )
+    useful, order = math.isqrt(2 * span.length) + 16, functorch.derivative_count()
+    if order - (tangents := len(functorch.jvp_levels())) <= 1:  # a sweep, whose carry has the tangents too
+        size, order = size << tangents, 1
+    if (budget := outer_budget()) is None:
         return span._replace(checkpoints=max(span.checkpoints, min(_SMALL // max(size, 1), useful)))
-    order = functorch.derivative_count()
-    room = watch.options.budget.limit * _CHECKPOINTS_SHARE / max(size, 1)
+    room = budget.limit * _CHECKPOINTS_SHARE / max(size, 1)
     counts = range(fewest_checkpoints(span.length, _MOST_SWEEPS // 4), useful + 1)
     held = {count: carries_held(span.length, count, order) for count in counts}
     least = min(held.values())
@@ -94,6 +97,8 @@ def scan(
         )
     count = checkpoints or max(1, math.ceil(1.5 * math.log2(length)))
     span = Span(0, length, count, reverse, Progress(length, progress))
-    if (roller := Roller.of(step)) is None:
+    if (function := StepFunction.of(step)) is None:
         return unrolled(step, init, flat, span)
-    return roller.scan(init, flat, span if checkpoints else _with_room_for(Flat(init, "carry"), span))
+    return Roller(step, function).scan(
+        init, flat, span if checkpoints else _with_room_for(Flat(init, "carry"), span)
+    )

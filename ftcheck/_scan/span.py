@@ -44,5 +44,5 @@ class Span(NamedTuple):
     def split_xs(self, xs: Sequence[Tensor], parts: Sequence["Span"]) -> list[list[Tensor]]:
         """The xs of each part. Slicing would make the backward pass quadratic."""
         order = -1 if self.reverse else 1
-        pieces = [each.split([part.length for part in parts[::order]])[::order] for each in xs]
-        return [[each[i] for each in pieces] for i in range(len(parts))]
+        pieces = [x.split([part.length for part in parts[::order]])[::order] for x in xs]
+        return [[piece[i] for piece in pieces] for i in range(len(parts))]

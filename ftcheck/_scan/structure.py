@@ -72,9 +72,9 @@ def stack(ys: list[Flat], reverse: bool = False) -> Any:
 
 def _stack_leaf(values: list[Any], first: Flat, index: int) -> Any:
     if isinstance(values[-1], Tensor | numbers.Number):
-        like = next((each for each in values if isinstance(each, Tensor)), None)
-        return torch.stack([_as_tensor(each, like) for each in values])
-    if is_array(values[0]) or any(each != values[0] for each in values):
+        like = next((value for value in values if isinstance(value, Tensor)), None)
+        return torch.stack([_as_tensor(value, like) for value in values])
+    if is_array(values[0]) or any(value != values[0] for value in values):
         raise TypeError(f"scan: {first.path(index)} must be a tensor to be stacked, got {_summary(values[0])}")
     return values[0]
 
@@ -91,7 +91,7 @@ def _as_tensor(value: Any, like: Tensor | None) -> Tensor:
 def join(first: Flat, later: Any, reverse: bool) -> Any:
     """The y of one step, with the stacked ys of the steps after it."""
     rest = _with_objects_opened(later)
-    second = _with_objects_opened(rest.rebuild(each[0] for each in rest.tensors))
+    second = _with_objects_opened(rest.rebuild(tensor[0] for tensor in rest.tensors))
     heads = _with_objects_opened(stack([first, second]))
     pairs = zip(heads.tensors, rest.arrange_like(heads).tensors, strict=True)
     return heads.rebuild(torch.cat([tail, head[:1]] if reverse else [head[:1], tail]) for head, tail in pairs)

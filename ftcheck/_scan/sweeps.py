@@ -1,209 +1,256 @@
-"""The two passes of a rolled loop under no transform, which call the step's graphs and nothing else."""
+"""The two passes of a rolled loop, which call the graphs of its step and nothing else.
+
+The backward sweep follows the schedule that `_plan/binomial.py` explains.
+"""
 
 import math
-from collections.abc import Sequence
-from itertools import compress
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ftcheck._jit.graph import Graph
-from ftcheck._jit.nests import Forward, Transposed
-from ftcheck._jit.observer import GraphObserver, GraphRun
-from ftcheck._jit.randomness import draws_differ
-from ftcheck._jit.staged import packed
+from ftcheck._graph.observer import GraphObserver, GraphRun
+from ftcheck._guard.signature import is_plain
+from ftcheck._jit.step import CapturedStep
 from ftcheck._plan.binomial import first_segment
-from ftcheck._program.program import Mask, Results
+from ftcheck._program.meta import meta_of, packed
+from ftcheck._program.nests import Nest, Tangent
+from ftcheck._program.program import Outcome, Results
 from ftcheck._rules.forms.precision import wide
-from ftcheck._scan import flow
-from ftcheck._scan.body import Body
-from ftcheck._scan.pullbacks import Pullback, add_at, pullbacks
+from ftcheck._scan.places import Places
+from ftcheck._scan.plan import NoSweep, Plan, StepGraph, residual_share
 from ftcheck._scan.span import Span
 from ftcheck._torch.dispatch import innermost_mode
 from ftcheck._util.state import RandomState
 
 _LONG = 64  # steps
 
+ByPlace = dict[int, Tensor]
+
 
 class Checkpoint(NamedTuple):
     """All that it takes to go on from a step."""
 
-    step: int
-    carry: Results  # None where it is still the first carry, which the backward pass is given anyway
+    t: int  # how many steps have been taken
+    carry: dict[int, Tensor | None]  # None where it is still the first carry, which a backward pass has anyway
     random: RandomState | None
     residuals: Sequence[Tensor] = ()  # of this step, where there is room for them
 
 
 class Sweeps:
-    """Each pass returns None, before it has done anything, if a graph that it needs cannot be captured."""
+    """Those of one derivative of a loop. Each raises `NoSweep` before it has done anything, if at all."""
 
-    def __init__(
-        self, body: Body, span: Span, inputs: Sequence[Tensor], first: Forward | Transposed | None
-    ) -> None:
-        self._body, self._span, self._first = body, span, first
-        carry, self._xs, self._shared = body.split([each.detach() for each in inputs])
-        self._init = [each.contiguous() for each in carry]
-        self._tracked = flow.tracked(body, first.mask)[0] if first else ()
-        mask = tuple(self._tracked[at] for at in body.sources) if first else ()
-        self._copies_x = True  # until it is known that no graph depends on where its inputs lie
-        nest = [Forward(mask, first.is_plain)] if first and any(mask) else []
-        self._step = body.graph(nest, self._operands(self._init, 0))
+    def __init__(self, step: CapturedStep, span: Span, nest: Nest, inputs: Sequence[Tensor]) -> None:
+        self._step, self._span, self._places = step, span, (places := Places(step, nest))
+        given = [*inputs[: len(step.operands)], *map(packed, inputs[len(step.operands) :])]
+        if not all(map(is_plain, given)):
+            raise NoSweep("a tangent or a cotangent is no plain tensor")
+        self._given = {place: tensor.detach() for place, tensor in zip(places.inputs, given, strict=True)}
+        operands = list(filter(places.is_operand, self._given))
+        self._shared = {
+            place: self._given[place]
+            for place in operands
+            if not (places.is_carried(place) or places.is_scanned(place))
+        }
+        self._plan = Plan(
+            places, span.length, {place: meta_of(tensor) for place, tensor in self._shared.items()}
+        )
+        self._init, self._xs = self._taken_in(operands)
+        self._laid_out: Callable[[Tensor], Tensor] = Tensor.contiguous
+        self._prepare(self._plan.forward)
 
-    def _operands(self, carry: list[Tensor], step: int) -> list[Any]:
-        at = self._span.index_of(step)
-        if self._copies_x:
-            carry, x = list(map(_at_offset_zero, carry)), [_at_offset_zero(each[at]) for each in self._xs]
-            return [*carry, *x, *self._shared]
-        return [*carry, *[each[at].contiguous() for each in self._xs], *self._shared]
+    @property
+    def key(self) -> Hashable:
+        """Equal for two sweeps of one call that can use each other's checkpoints."""
+        return tuple(
+            (place, tensor.shape) for place, tensor in self._given.items() if self._places.is_operand(place)
+        )
 
-    def _advance(self, carry: list[Tensor], steps: range, ys: Sequence[Tensor] = ()) -> list[Tensor]:
-        assert self._step is not None
-        run, sources, body, span = self._step.compiled, self._body.sources, self._body, self._span
-        to_carry, to_ys = body.outputs[: body.carried], body.outputs[body.carried :]
-        for step in steps:
-            pool = self._operands(carry, step)
-            pool += run(*[pool[at] for at in sources])
-            carry = [pool[at].contiguous() for at in to_carry]
-            for stacked, at in zip(ys, to_ys, strict=False):
-                stacked[span.index_of(step)] = pool[at]
-            span.report(step)
-        return carry
+    def _taken_in(self, inputs: Iterable[int]) -> tuple[ByPlace, ByPlace]:
+        """Those of some inputs that are carried, and those that are scanned, with the steps first."""
+        places, carried, scanned = self._places, {}, {}
+        for place in (place for place in inputs if place not in self._shared):
+            has = places.vmaps_outside(place, is_a_result=False)
+            wants = places.vmaps_in_a_step(place, not places.is_operand(place))
+            length = self._span.length if places.is_scanned(place) else None
+            if self._given[place].shape != places.meta_of(place, has, length).shape:
+                raise NoSweep("its forward pass was a row, and has mapped fewer results")
+            tensor = places.conformed(self._given[place], has, wants)
+            if length is None:
+                carried[place] = tensor.contiguous()
+            else:
+                scanned[place] = tensor.movedim(len(wants), 0)
+        return carried, scanned
 
-    def _checkpoint(self, step: int, carry: list[Tensor]) -> Checkpoint:
-        kept = [None if each is first else each for each, first in zip(carry, self._init, strict=False)]
-        return Checkpoint(step, kept, self._body.new_call().draws.now() if self._body.draws else None)
+    def _prepare(self, graphs: Iterable[StepGraph]) -> None:
+        executables = (graph.executable for graph in set(graphs) if graph.executable is not None)
+        if any(executable.graph.offsets for executable in executables):
+            self._laid_out = _at_offset_zero
 
-    def forward(self, checkpoints: list[Checkpoint] | None) -> Results | None:
+    def _given_out(self, found: ByPlace, is_backward: bool) -> Results:
+        places = self._places
+        return [
+            places.conformed(
+                found[place], places.vmaps_in_a_step(place, is_backward), places.vmaps_outside(place, True)
+            )
+            if place in found
+            else None
+            for place in places.results
+        ]
+
+    def _stacked(self, place: int, is_backward: bool) -> tuple[Tensor, Tensor]:
+        """Room for what all steps put in a place, and a view of that with the steps first."""
+        vmaps = self._places.vmaps_in_a_step(place, is_backward)
+        whole = self._places.meta_of(place, vmaps, self._span.length).empty()
+        return whole, whole.movedim(len(vmaps), 0)
+
+    def _inputs(self, graph: StepGraph, carried: ByPlace, scanned: ByPlace, t: int) -> list[Tensor]:
+        index, laid_out = self._span.index_of(t), self._laid_out
+        tensors = self._shared.copy()
+        tensors.update(zip(carried, map(laid_out, carried.values()), strict=True))
+        for place, stacked in scanned.items():
+            tensors[place] = laid_out(stacked[index])
+        return list(map(tensors.__getitem__, graph.inputs))
+
+    def _take(self, graph: StepGraph, carry: ByPlace, t: int, ys: ByPlace) -> tuple[ByPlace, Sequence[Tensor]]:
+        """One step. Returns the next carry, and any residuals."""
+        results, carry = graph.run(*self._inputs(graph, carry, self._xs, t)), {}
+        for place, result in zip(graph.results, results, strict=False):
+            if place in self._places.next:
+                carry[self._places.next[place]] = result.contiguous()
+            elif ys:
+                ys[place][self._span.index_of(t)] = result
+        return carry, results[len(graph.results) :]
+
+    def _checkpoint(self, t: int, carry: ByPlace) -> Checkpoint:
+        kept = {place: None if tensor is self._init.get(place) else tensor for place, tensor in carry.items()}
+        return Checkpoint(t, kept, self._step.new_draws().now() if self._step.graph.draws else None)
+
+    def forward(self, checkpoints: list[Checkpoint] | None) -> Outcome:
         """It lays down the first checkpoints of the backward pass, if it is given a list for them."""
-        if self._step is None:
-            return None
-        body, span, carry = self._body, self._span, self._init
-        self._copies_x = bool(self._step.offsets)
-        ys = [each.stacked(span.length).empty() for each in body.metas[body.carried :]]
+        places, span, graphs, carry = self._places, self._span, self._plan.forward, self._init
+        found, ys = {}, {}
+        for place in {place for graph in set(graphs) for place in graph.results if places.is_scanned(place)}:
+            found[place], ys[place] = self._stacked(place, is_backward=False)
+            if not all(place in graph.results for graph in set(graphs)):
+                found[place].zero_()
         for part in span.split(None if checkpoints is not None else [span.length]):
             start = part.start - span.start
             if checkpoints is not None:
                 checkpoints.append(self._checkpoint(start, carry))
-            carry = self._advance(carry, range(start, start + part.length), ys)
-        _report(
-            "scan",
-            self._step,
-            kept=[each for one in checkpoints or () for each in one.carry if each is not None],
-        )
-        return [*carry, *ys]
+            for t in range(start, start + part.length):
+                carry, _ = self._take(graphs[t], carry, t, ys)
+                span.report(t)
+        kept = [
+            tensor
+            for checkpoint in checkpoints or ()
+            for tensor in checkpoint.carry.values()
+            if tensor is not None
+        ]
+        self._report(graphs, "scan", kept)
+        found |= {places.next[place]: tensor for place, tensor in carry.items()}
+        outputs = len(self._step.outputs) << list(map(type, places.nest[: places.turn])).count(Tangent)
+        constant = [i for i, place in enumerate(places.results[:outputs]) if place not in places.tracked]
+        return Outcome(self._given_out(found, False), places.unbatched_results(), constant)
 
-    def backward(self, cotangents: Sequence[Tensor], checkpoints: list[Checkpoint]) -> Results | None:
-        """It uses up the checkpoints as it goes, and lays down more by the binomial schedule."""
-        assert isinstance(self._first, Transposed)
-        body, span, given = self._body, self._span, iter(cotangents)
-        flowing: Results = [next(given).detach() if is_used else None for is_used in self._first.used]
-        of_carry, of_ys = flowing[: body.carried], flowing[body.carried :]
-        if self._step is None or (found := self._pullbacks(self._first)) is None:
-            return None
-        totals: Results = [None] * body.count
+    def backward(self, checkpoints: list[Checkpoint]) -> Outcome:
+        """It uses up the checkpoints as it goes, and lays down more."""
+        places, span = self._places, self._span
+        flowing, of_ys = self._taken_in(place for place in self._given if not places.is_operand(place))
+        graphs = self._plan.backward(self._has_room_for_residuals())
+        self._prepare([*graphs, *filter(None, (graph.with_residuals for graph in set(graphs)))])
+        self._report(graphs, "vjp(scan)")
         checkpoints[:], end = checkpoints or [self._checkpoint(0, self._init)], None
-        keeping = next((each.forward for each in found.values() if each.forward), None)
-        for step in reversed(range(span.length)):
-            carry, residuals = self._restore(step, checkpoints, keeping)
-            flowing = [*of_carry, *[each if each is None else each[span.index_of(step)] for each in of_ys]]
-            pullback = found[tuple([each is not None for each in flowing])]
-            if body.draws and end is None and pullback.graph is None:  # or the generators would stop short
-                self._advance(carry, range(step, step + 1))
-            gradients = self._pull(pullback, self._operands(carry, step), flowing, residuals)
-            of_carry = gradients[: body.carried]
-            self._accumulate(totals, gradients, step)
-            end = end or self._checkpoint(span.length, [])
-            span.progress.backward(span.start + step)
-            del carry, residuals, flowing, gradients
+        totals, of_xs, scanned = _Totals(), {}, self._xs | of_ys
+        for place in {place for graph in set(graphs) for place in graph.results if places.is_scanned(place)}:
+            totals.found[place], of_xs[place] = self._stacked(place, is_backward=True)
+            totals.found[place].zero_()
+        for t in reversed(range(span.length)):
+            graph, (carry, residuals) = graphs[t], self._restore(t, checkpoints, graphs)
+            if graph.with_residuals is not None and not residuals:
+                residuals = self._take(graph.with_residuals, carry, t, {})[1]
+            elif graph.executable is None and end is None and self._step.graph.draws:
+                self._take(self._plan.forward[t], carry, t, {})  # or the generators would stop short
+            inputs, flowing = self._inputs(graph, carry | flowing, scanned, t), {}
+            gradients = dict(zip(graph.results, graph.run(*inputs, *residuals) if inputs else (), strict=True))
+            del carry, residuals, inputs
+            for place in graph.results:
+                if place in self._places.next:
+                    flowing[self._places.next[place]] = packed(gradients.pop(place))
+                elif place in of_xs:
+                    of_xs[place][span.index_of(t)] = gradients.pop(place)
+                else:
+                    totals.add(place, gradients.pop(place))
+            end = end or self._checkpoint(span.length, {})
+            span.progress.backward(span.start + t)
         if end is not None and end.random is not None:
             end.random.rewind()
-        totals = [
-            x if x is None else x.to(meta.dtype) for x, meta in zip(totals, body.operand_metas, strict=True)
-        ]
-        return list(compress([*of_carry, *totals[body.carried :]], self._first.mask))
+        found = totals.rounded() | {self._places.next[place]: cotangent for place, cotangent in flowing.items()}
+        return Outcome(self._given_out(found, is_backward=True))
 
-    def _pullbacks(self, transposed: Transposed) -> dict[Mask, Pullback] | None:
-        body, (_, length, checkpoints, *_) = self._body, self._span
-        spare = (
-            math.comb(checkpoints + 2, 2) - length
-        )  # carries, beyond those it takes to repeat each step once
-        # Two more graphs must be captured, so a good part of a long loop must gain by them.
-        has_room = length > max(_LONG, 2 * checkpoints) and 0 < body.residual_share * length / 4 <= spare
-        found = pullbacks(body, transposed, self._operands(self._init, 0), length, has_room)
-        assert self._step is not None
-        self._copies_x = bool(self._step.offsets)
-        for each in (found or {}).values():
-            if (first := each.forward or each.graph) is not None and each.graph is not None:
-                if first.draws != self._step.draws:
-                    raise draws_differ()
-                self._copies_x |= bool(first.offsets or each.graph.offsets)
-                _report("vjp(scan)", each.graph, is_backward=True)
-        return found
+    def _has_room_for_residuals(self) -> bool:
+        """Two more graphs must be captured, so a good part of a long loop must gain by them."""
+        length, checkpoints = self._span.length, self._span.checkpoints
+        # These are the carries beyond those that it takes to repeat each step once.
+        spare = math.comb(checkpoints + 2, 2) - length
+        return length > max(_LONG, 2 * checkpoints) and 0 < residual_share(self._step) * length / 4 <= spare
 
     def _restore(
-        self, step: int, checkpoints: list[Checkpoint], keeping: Graph | None
-    ) -> tuple[list[Tensor], Sequence[Tensor]]:
-        """The carry and any residuals of the last step that is left, with the generators as they were then.
-
-        `keeping` is the step with residuals. It stands in for the plain one where all that is left has room.
-        """
-        body, (start, kept, random, _) = self._body, checkpoints[-1]
-        carry = [first if each is None else each for each, first in zip(kept, self._init, strict=True)]
+        self, t: int, checkpoints: list[Checkpoint], backward: Sequence[StepGraph]
+    ) -> tuple[ByPlace, Sequence[Tensor]]:
+        """The carry and any residuals of the last step that is left, with the generators as they were then."""
+        start, kept, random, _ = checkpoints[-1]
+        carry = {place: self._init[place] if tensor is None else tensor for place, tensor in kept.items()}
         if random is not None:
             random.rewind()
-        while start < step:
-            free = self._span.checkpoints + 1 - len(checkpoints)
-            if keeping is not None and (step - start) * self._carries_kept_by(keeping) <= free:
-                pool = self._operands(carry, start)
-                pool += keeping.compiled(*[pool[at] for at in body.sources])
-                checkpoints[-1] = checkpoints[-1]._replace(residuals=pool[body.count + body.result_count :])
-                carry, length = [pool[at].contiguous() for at in body.outputs[: body.carried]], 1
+        while start < t:
+            free, keeping = self._span.checkpoints + 1 - len(checkpoints), backward[start].with_residuals
+            if keeping is not None and (t - start) * self._carries_kept_by(keeping) <= free:
+                (carry, residuals), length = self._take(keeping, carry, start, {}), 1
+                checkpoints[-1] = checkpoints[-1]._replace(residuals=residuals)
             else:
-                length = first_segment(step + 1 - start, free)
-                carry = self._advance(carry, range(start, start + length))
+                for at in range(start, start + (length := first_segment(t + 1 - start, free))):
+                    carry, _ = self._take(self._plan.forward[at], carry, at, {})
             checkpoints.append(self._checkpoint(start := start + length, carry))
         return carry, checkpoints.pop().residuals
 
-    def _carries_kept_by(self, keeping: Graph) -> float:
-        residuals = keeping.results[self._body.result_count :]
-        return 1 + sum(each.nbytes for each in residuals if each) / self._body.carry_bytes
+    def _carries_kept_by(self, keeping: StepGraph) -> float:
+        assert keeping.executable is not None
+        results = keeping.executable.graph.outputs
+        carry = sum(
+            meta.nbytes
+            for place, meta in zip(keeping.results, results, strict=False)
+            if place in self._places.next
+        )
+        return 1 + sum(meta.nbytes for meta in results[len(keeping.results) :]) / max(carry, 1)
 
-    def _pull(
-        self, pullback: Pullback, operands: list[Tensor], cotangents: Results, residuals: Sequence[Tensor]
-    ) -> Results:
-        """From the cotangents of a step's outputs to those of its operands."""
-        body = self._body
-        pool: list[Any] = [None] * (body.count + body.result_count)
-        add_at(pool, body.outputs, cotangents)
-        if pullback.graph is not None:
-            inputs, given = [operands[at] for at in body.sources], [packed(pool[at]) for at in pullback.results]
-            given = list(map(_at_offset_zero, given)) if self._copies_x else given
-            if pullback.forward is not None:
-                given += residuals or pullback.forward.compiled(*inputs)[body.result_count :]
-            run = pullback.graph.compiled if pullback.recurs else pullback.graph.op_by_op
-            add_at(pool, pullback.operands, list(run(*inputs, *given)))
-        return [each if is_tracked else None for each, is_tracked in zip(pool, self._tracked, strict=False)]
+    def _report(self, graphs: Sequence[StepGraph], name: str, kept: Sequence[Tensor] = ()) -> None:
+        """Each graph once, and the checkpoints with the first."""
+        if (observer := innermost_mode(GraphObserver)) is not None:
+            for executable in filter(None, (graph.executable for graph in dict.fromkeys(graphs))):
+                observer.graph_ran(GraphRun(name, executable.graph, (), name != "scan", kept))
+                kept = ()
 
-    def _accumulate(self, totals: list[Any], gradients: Results, step: int) -> None:
-        carried, scanned = self._body.carried, self._body.scanned
-        for at, gradient in enumerate(gradients[carried:], carried):
-            if gradient is None:
-                continue
-            if at < carried + scanned:
-                if totals[at] is None:
-                    totals[at] = torch.zeros_like(self._xs[at - carried])
-                totals[at][self._span.index_of(step)] = gradient
-            else:
-                totals[at] = wide(gradient.clone()) if totals[at] is None else totals[at].add_(gradient)
+
+class _Totals:
+    """The gradients of the xs and the shared tensors. Those in half precision are added up in float32."""
+
+    def __init__(self) -> None:
+        self.found: ByPlace = {}
+        self._dtypes: dict[int, torch.dtype] = {}
+
+    def add(self, place: int, gradient: Tensor) -> None:
+        if place in self.found:
+            self.found[place].add_(gradient)
+        else:
+            self.found[place], self._dtypes[place] = wide(gradient.clone()), gradient.dtype
+
+    def rounded(self) -> ByPlace:
+        return {place: total.to(self._dtypes.get(place, total.dtype)) for place, total in self.found.items()}
 
 
 def _at_offset_zero(tensor: Tensor) -> Tensor:
     return (
         tensor.clone(memory_format=torch.contiguous_format) if tensor.storage_offset() else tensor.contiguous()
     )
-
-
-def _report(name: str, graph: Graph, is_backward: bool = False, kept: Sequence[Tensor] = ()) -> None:
-    if (observer := innermost_mode(GraphObserver)) is not None:
-        observer.graph_ran(GraphRun(name, graph, (), is_backward, kept))

@@ -11,7 +11,7 @@ from ftcheck._util.trees import Flat
 from ftcheck.policies import save_nothing
 
 
-class _Loop:
+class _Unrolled:
     """The loop's state. No stack frame holds a carry, so only the checkpoints do."""
 
     def __init__(self, step: structure.Step, init: Any, xs: Flat, span: Span) -> None:
@@ -21,7 +21,7 @@ class _Loop:
 
     def advance(self) -> None:
         span, step = self._span, len(self.ys)
-        x = self._xs.rebuild(each[span.index_of(step)] for each in self._slices)
+        x = self._xs.rebuild(slices[span.index_of(step)] for slices in self._slices)
         self.carry, y = structure.checked_step(self._step, self.carry, x)
         self.ys.append(structure.copied(y))
         if span.progress.is_shown:
@@ -36,7 +36,7 @@ class _Loop:
 
 def unrolled(step: structure.Step, init: Any, xs: Flat, span: Span) -> tuple[Any, Any]:
     start = next_sequence_number()
-    loop = _Loop(step, init, xs, span)
+    loop = _Unrolled(step, init, xs, span)
     loop.sweep(span)
     results = loop.carry, structure.stack(loop.ys, span.reverse)
     widen_sums(results, start, span.length)

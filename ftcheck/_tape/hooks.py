@@ -31,7 +31,7 @@ from ftcheck._torch.dispatch import (
     without_transforms,
 )
 from ftcheck._torch.functorch import current_level
-from ftcheck._torch.tensors import FakeTensor, Kind, kind_of, version, with_counter
+from ftcheck._torch.tensors import FakeTensor, TensorKind, kind_of, version, with_counter
 from ftcheck._util.sites import Site, user_site
 from ftcheck._util.sizes import describe
 from ftcheck.policies import Budget
@@ -80,7 +80,7 @@ class Packer:
             held = alias(tensor)
         return self._keep(held, kind, region, site)
 
-    def _keep(self, held: Tensor, kind: Kind, region: Region | None, site: Site) -> Load:
+    def _keep(self, held: Tensor, kind: TensorKind, region: Region | None, site: Site) -> Load:
         kept = Kept(held, site, counter=held if kind.versioned else None)
         if region is not None:
             self.stack.all_kept.append(weakref.ref(kept))

@@ -11,13 +11,13 @@ seen: set[str] = set()
 
 def warn_if_unseen(region: Region) -> None:
     """Called in the backward pass, when the whole forward pass has had its chance."""
-    each: Region | None = region
-    while each is not None and each.selective and not each.is_open and not each.names_checked:
-        each.names_checked = True
-        if unseen := sorted(set(names_in(each.policy)) - seen):
+    outer: Region | None = region
+    while outer is not None and outer.selective and not outer.is_open and not outer.names_checked:
+        outer.names_checked = True
+        if unseen := sorted(set(names_in(outer.policy)) - seen):
             warnings.warn(
                 f"save_names: no value was ever given the name {', '.join(map(repr, unseen))}, so nothing is "
                 f"kept for it. Name one with checkpoint_name. Names used so far: {sorted(seen)}.",
                 stacklevel=1,
             )
-        each = each.parent
+        outer = outer.parent

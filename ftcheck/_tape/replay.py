@@ -13,6 +13,7 @@ from ftcheck._tape.ops import settings
 from ftcheck._tape.storages import Slot, Storages, disarm_all, rearm_all
 from ftcheck._tape.tape import Node, Ref, Value, results_of
 from ftcheck._torch import ops
+from ftcheck._torch.compilers.tracing import marking_replays
 from ftcheck._torch.dispatch import versioning
 from ftcheck._torch.tensors import kind_of, record_stream
 from ftcheck._util.sites import Site
@@ -56,13 +57,13 @@ class Replay(Dependencies):
         values, uses = self.values, self.uses
         for stream in {node.settings.stream for node in self.nodes if node.settings.stream is not None}:
             if (current := settings.wait_for(stream)) is not None:
-                kept = (each.data for each in self.constants if isinstance(each.data, Tensor))
+                kept = (constant.data for constant in self.constants if isinstance(constant.data, Tensor))
                 for tensor in (*values.values(), *kept):
                     if tensor.device == current.device and kind_of(tensor).cuda:
                         record_stream(tensor, current)
         disarm_all(self.borrowed.values())
         try:
-            with versioning(False):
+            with versioning(False), marking_replays():
                 for node in self.in_order():
                     bases = {}
                     for operand in node.operands:
@@ -81,7 +82,7 @@ class Replay(Dependencies):
 
 
 def _overwritten(node: Node) -> set[Value]:
-    return {each.value for i in node.written if type(each := node.operands[i]) is Ref}
+    return {operand.value for i in node.written if type(operand := node.operands[i]) is Ref}
 
 
 def _run_node(

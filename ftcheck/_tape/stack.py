@@ -214,12 +214,12 @@ class RegionStack:
     def stop_recording(self) -> None:
         """No recorder will see the writes that follow, so what is kept must now look after itself."""
         counters = self.storages.release()
-        kept = {each: None for weak in self.all_kept if (each := weak()) and not each.is_offloaded}
+        all_kept = {kept: None for weak in self.all_kept if (kept := weak()) and not kept.is_offloaded}
         self.all_kept.clear()
-        for each in kept:
-            each.check_not_freed()
-            if each.is_protected and (counters or each.awaits_versions):
-                each.read_versions(counters.get(each.address, ()))
+        for live in all_kept:
+            live.check_not_freed()
+            if live.is_protected and (counters or live.awaits_versions):
+                live.read_versions(counters.get(live.address, ()))
         while self.rewritten:
             if (state := self.rewritten.pop()()) and state.is_protected and not state.is_stale():
                 with Bare():
@@ -227,5 +227,5 @@ class RegionStack:
         if self.hooks is not None:  # rule 4
             done: dict[object, Offloaded] = {}
             with down_to(0), WithoutModes():
-                for each in kept:
-                    each.offload(self.hooks, done)
+                for live in all_kept:
+                    live.offload(self.hooks, done)

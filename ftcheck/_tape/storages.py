@@ -21,11 +21,20 @@ from ftcheck._tape.memory.layout import Layout, flat_layout
 from ftcheck._tape.memory.writes import is_small_write
 from ftcheck._tape.tape import Node, Value
 from ftcheck._torch.dispatch import alias, is_tracing
-from ftcheck._torch.tensors import Kind, arm, can_arm_cuda, disarm, is_armed, kind_of, record_stream, version
+from ftcheck._torch.tensors import (
+    TensorKind,
+    arm,
+    can_arm_cuda,
+    disarm,
+    is_armed,
+    kind_of,
+    record_stream,
+    version,
+)
 from ftcheck._util.sites import UNKNOWN
 
 
-def has_tripwire(kind: Kind) -> bool:
+def has_tripwire(kind: TensorKind) -> bool:
     return kind.cpu or (kind.cuda and can_arm_cuda())
 
 
@@ -142,7 +151,7 @@ class Storages:
         self._lose(slot).exposed = True
         return None
 
-    def track(self, tensor: Tensor, storage: UntypedStorage, kind: Kind, value: Value) -> None:
+    def track(self, tensor: Tensor, storage: UntypedStorage, kind: TensorKind, value: Value) -> None:
         """Note that a new storage holds `value`."""
         traced = is_tracing()
         armed = has_tripwire(kind) and value.nbytes > 0 and not traced and (kind.cpu or can_arm_cuda(tensor))

@@ -17,10 +17,10 @@ from ftcheck._tape.memory.checksums import Checksum
 from ftcheck._tape.memory.kept import Kept
 from ftcheck._tape.memory.layout import Layout
 from ftcheck._tape.ops.rng import Draw
-from ftcheck._tape.ops.settings import Settings
+from ftcheck._tape.ops.settings import KernelSettings
 from ftcheck._torch.ops import Op
+from ftcheck._util.opcall import OpCall
 from ftcheck._util.sites import Site
-from ftcheck.policies import OpCall
 
 tick = itertools.count().__next__  # one order for all threads
 
@@ -56,7 +56,7 @@ class Value:
     def drop(self, region: object = None) -> None:
         """Recompute it after all. If `region` is given, its policy has taken its choice back."""
         if self.node is not None:
-            self.kept, self.chosen_by = None, tuple(each for each in self.chosen_by if each is not region)
+            self.kept, self.chosen_by = None, tuple(other for other in self.chosen_by if other is not region)
 
     def keep_for_good(self) -> None:
         """Free the tape behind it."""
@@ -83,7 +83,7 @@ _HOLE: Any = object()
 _NO_KEYWORDS: dict[str, Any] = {}  # shared, to keep a long tape small
 
 
-class Arguments(NamedTuple):
+class OpArguments(NamedTuple):
     """An op's arguments, with holes where the tensors go."""
 
     args: tuple[Any, ...]
@@ -100,7 +100,7 @@ class _Holes(list[Any]):
 
 
 def _fill(arg: Any, take: Callable[[], Any]) -> Any:
-    return take() if arg is _HOLE else [_fill(each, take) for each in arg] if type(arg) is _Holes else arg
+    return take() if arg is _HOLE else [_fill(part, take) for part in arg] if type(arg) is _Holes else arg
 
 
 def _punch(arg: Any, tensors: list[Tensor]) -> Any:
@@ -108,22 +108,22 @@ def _punch(arg: Any, tensors: list[Tensor]) -> Any:
         tensors.append(arg)
         return _HOLE
     if type(arg) is list and arg and type(arg[0]) is not int:
-        return _Holes([_punch(each, tensors) for each in arg])
+        return _Holes([_punch(part, tensors) for part in arg])
     return arg
 
 
-def split(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Arguments, list[Tensor]]:
+def split(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[OpArguments, list[Tensor]]:
     tensors: list[Tensor] = []
     holes = tuple([_punch(arg, tensors) for arg in args])
     named = {name: _punch(arg, tensors) for name, arg in kwargs.items()} if kwargs else _NO_KEYWORDS
-    return Arguments(holes, named), tensors
+    return OpArguments(holes, named), tensors
 
 
 def results_of(output: Any) -> list[Tensor | None]:
     """The tensors that an op returned, with None in the place of anything else."""
     if isinstance(output, Tensor):
         return [output]
-    return [one for each in output for one in results_of(each)] if isinstance(output, list | tuple) else [None]
+    return [one for part in output for one in results_of(part)] if isinstance(output, list | tuple) else [None]
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -132,12 +132,12 @@ class Node:
 
     op: Op
     call: Callable[..., Any]
-    arguments: Arguments
+    arguments: OpArguments
     operands: list[Operand]
     written: tuple[int, ...]  # positions in `operands`
     results: tuple[Layout, ...]
     order: int
-    settings: Settings
+    settings: KernelSettings
     draw: Draw | None
     site: Site
     checksum: Checksum | None = None  # of a lookup's result, in place of one of its whole table

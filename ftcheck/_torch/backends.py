@@ -109,7 +109,7 @@ def unfolds_its_input(given: dict[str, Any]) -> bool:
         given[name] for name in ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
     ]
     with Bare():
-        like = lambda each: torch.zeros((), dtype=each.dtype, device="cpu").expand(each.shape)
+        like = lambda tensor: torch.zeros((), dtype=tensor.dtype, device="cpu").expand(tensor.shape)
         return (
             "Mkldnn"
             not in _convolution_backend(like(given["input"]), like(given["weight"]), None, *options).name
@@ -120,6 +120,6 @@ def picks_flash(*args: Any, **kwargs: Any) -> bool:
     """Whether `scaled_dot_product_attention` takes its flash kernel for these arguments on the CPU."""
     with Bare(), no_modes():
         like = lambda x: torch.empty(x.shape[-1:], dtype=x.dtype, device="cpu").expand(x.shape)
-        examples = [like(each) if isinstance(each, torch.Tensor) else each for each in args]
-        is_packed = all(each.stride(-1) == 1 for each in args[:3])
+        examples = [like(arg) if isinstance(arg, torch.Tensor) else arg for arg in args]
+        is_packed = all(arg.stride(-1) == 1 for arg in args[:3])
         return is_packed and _attention_backend(*examples, **kwargs) == SDPBackend.FLASH_ATTENTION.value

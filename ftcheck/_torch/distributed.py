@@ -13,9 +13,9 @@ open_scope: Any = private("torch:ops.profiler._record_function_enter_new")  # of
 
 def collective_ops() -> list[Any]:
     """Each packet and overload that communicates."""
-    names = {tuple(each.partition(".")[0].split("::")) for each in _op_names() if each.startswith(_NAMESPACES)}
+    names = {tuple(name.partition(".")[0].split("::")) for name in _op_names() if name.startswith(_NAMESPACES)}
     packets = [optional(f"torch:ops.{space}.{name}") for space, name in names if "wait" not in name]
-    return [each for packet in packets if packet for each in (packet, *overloads(packet))]
+    return [op for packet in packets if packet for op in (packet, *overloads(packet))]
 
 
 def is_collective(op: object) -> bool:

@@ -92,32 +92,42 @@ def current_level() -> int:
 
 def active_levels() -> list[tuple[str, int]]:
     """Each transform, outermost first, as its kind ("Grad", "Jvp" or "Vmap") and its level."""
-    return [(_KINDS.get(each.key(), ""), each.level()) for each in _interpreters() or ()]
+    return [(_KINDS.get(interpreter.key(), ""), interpreter.level()) for interpreter in _interpreters() or ()]
 
 
 def started_under_no_grad(outer: int) -> bool:
     """Whether a grad level inside `outer` began under `no_grad`, and so hides its ops from `outer`."""
-    inner = [each for each in _interpreters() or () if each.level() > outer and each.key() == _GRAD]
-    return not all(_Grad(each).prevGradMode() for each in inner)
+    inner = [
+        interpreter
+        for interpreter in _interpreters() or ()
+        if interpreter.level() > outer and interpreter.key() == _GRAD
+    ]
+    return not all(_Grad(interpreter).prevGradMode() for interpreter in inner)
 
 
 def hands_on_tangents(level: int) -> bool:
     """False for a jvp level that began with forward mode off, whose ops give the outer ones no tangent."""
-    return bool(next(_Jvp(each) for each in _interpreters() if each.level() == level).prevFwdGradMode())
+    return bool(
+        next(
+            _Jvp(interpreter) for interpreter in _interpreters() if interpreter.level() == level
+        ).prevFwdGradMode()
+    )
 
 
 def derivative_count() -> int:
     """How many of the transforms are no vmap."""
-    return sum(each.key() != _VMAP for each in _interpreters() or ())
+    return sum(interpreter.key() != _VMAP for interpreter in _interpreters() or ())
 
 
 def jvp_levels() -> list[int]:
-    return [each.level() for each in _interpreters() or () if each.key() == _JVP]
+    return [interpreter.level() for interpreter in _interpreters() or () if interpreter.key() == _JVP]
 
 
 def batch_size() -> int | None:
     """How many examples the active vmaps run at once, or None outside vmap."""
-    sizes = [_Vmap(each).batchSize() for each in _interpreters() or () if each.key() == _VMAP]
+    sizes = [
+        _Vmap(interpreter).batchSize() for interpreter in _interpreters() or () if interpreter.key() == _VMAP
+    ]
     return math.prod(sizes) if sizes else None
 
 
@@ -144,7 +154,7 @@ def data_of(tensor: Tensor) -> Tensor:
 
 def is_tracked(tensor: Tensor) -> bool:
     """Whether plain autograd or any live grad level is following `tensor`."""
-    return any(each.requires_grad and not (is_tracking(each) and is_dead(each)) for each in layers(tensor))
+    return any(layer.requires_grad and not (is_tracking(layer) and is_dead(layer)) for layer in layers(tensor))
 
 
 def wrap_legacy(tensor: Tensor, level: int) -> Tensor:
@@ -221,7 +231,7 @@ def with_tangent(primal: Tensor, tangent: Tensor) -> Tensor:
 def has_tangent(tensor: Tensor) -> bool:
     """Whether any jvp level has a tangent for it."""
     levels = jvp_levels()
-    return any(level_of(each) in levels and tangent_of(each) is not None for each in layers(tensor))
+    return any(level_of(layer) in levels and tangent_of(layer) is not None for layer in layers(tensor))
 
 
 def primal_of(tensor: Tensor) -> Tensor:
@@ -244,8 +254,11 @@ def has_bare_tangent(tensor: Tensor) -> bool:
 
 def vmap_levels() -> dict[int, tuple[int, str]]:
     """The size and the randomness of each."""
-    vmaps = (_Vmap(each) for each in _interpreters() or () if each.key() == _VMAP)
-    return {each.level(): (each.batchSize(), each.randomness().name.lower()) for each in vmaps}
+    vmaps = (_Vmap(interpreter) for interpreter in _interpreters() or () if interpreter.key() == _VMAP)
+    return {
+        interpreter.level(): (interpreter.batchSize(), interpreter.randomness().name.lower())
+        for interpreter in vmaps
+    }
 
 
 def suspended_levels() -> Callable[[], Context]:

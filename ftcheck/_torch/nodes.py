@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from typing import Any
 
@@ -57,13 +57,13 @@ def needs_a_cotangent(node: Any) -> bool:
     return node is not None and "CudnnAttention" in node.name()
 
 
-def all_nodes(tensors: Iterable[Tensor]) -> list[Any]:
-    """Those of the graph behind some tensors."""
-    found, stack = dict[Any, None](), [each.grad_fn for each in tensors]
+def all_nodes(tensors: Iterable[Tensor], goes_on: Callable[[Any], bool] = lambda node: True) -> list[Any]:
+    """Those of the graph behind some tensors. What lies beyond a node is left out unless `goes_on(node)`."""
+    found, stack = dict[Any, None](), [tensor.grad_fn for tensor in tensors]
     while stack:
         if (node := stack.pop()) is not None and node not in found:
             found[node] = None
-            stack += [after for after, _ in node.next_functions]
+            stack += [after for after, _ in node.next_functions] if goes_on(node) else ()
     return list(found)
 
 
@@ -73,19 +73,14 @@ def edge_of(tensor: Tensor) -> Edge:
 
 def edges_below(tensors: Iterable[Tensor], oldest: int = 0) -> set[Edge]:
     """Those that their gradients flow along, but for the ones beyond nodes that are older than `oldest`."""
-    edges: set[Edge] = set()
-    stack: list[Any] = [each.grad_fn for each in tensors if each.grad_fn is not None]
-    while stack:
-        if sequence_number(node := stack.pop()) >= oldest:
-            new = {edge for edge in node.next_functions if edge[0] is not None} - edges
-            edges |= new
-            stack += [after for after, _ in new]
-    return edges
+    is_recent = lambda node: sequence_number(node) >= oldest
+    recent = filter(is_recent, all_nodes(tensors, is_recent))
+    return {edge for node in recent for edge in node.next_functions if edge[0] is not None}
 
 
 def paths_between(results: Sequence[Tensor]) -> list[tuple[int, int]]:
     """The pairs in which the second is computed from the first, or is the same tensor again."""
-    edges = {i: edge_of(each) for i, each in enumerate(results) if each.grad_fn is not None}
+    edges = {i: edge_of(result) for i, result in enumerate(results) if result.grad_fn is not None}
     oldest = min((sequence_number(node) for node, _ in edges.values()), default=0)
     below = {j: edges_below([results[j]], oldest) for j in edges}
     return [
@@ -126,7 +121,9 @@ def saved_by(node: Any) -> list[Tensor]:
     """The tensors that it has saved, but for those in the hands of hooks. Nothing is unpacked."""
     cls: type = type(node)
     fields = (getattr(node, name) for name in _saved_names(cls))
-    saved = (each for field in fields for each in (field if type(field) is tuple else (field,)))
+    saved = (variable for field in fields for variable in (field if type(field) is tuple else (field,)))
     return [
-        each.data for each in saved if each is not None and each.unpack_hook is None and each.data is not None
+        variable.data
+        for variable in saved
+        if variable is not None and variable.unpack_hook is None and variable.data is not None
     ]

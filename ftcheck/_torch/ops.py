@@ -1,6 +1,6 @@
 """Operator objects and their schemas."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -112,6 +112,10 @@ class Parameter(NamedTuple):
     position: int
     name: str
 
+    def among(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Its argument in a call, or None if that is left out."""
+        return args[self.position] if self.position < len(args) else kwargs.get(self.name)
+
 
 def _name(op: Op) -> str:
     """The name of an aten op without its overload, or "" for any other op."""
@@ -119,7 +123,9 @@ def _name(op: Op) -> str:
 
 
 def _parameters(op: Op, wanted: Callable[[Any], object]) -> tuple[Parameter, ...]:
-    return tuple(Parameter(i, each.name) for i, each in enumerate(op._schema.arguments) if wanted(each))
+    return tuple(
+        Parameter(i, argument.name) for i, argument in enumerate(op._schema.arguments) if wanted(argument)
+    )
 
 
 def overloads(op: object) -> list[Op]:
@@ -141,24 +147,27 @@ def written_parameters(op: Op) -> tuple[Parameter, ...]:
         return _parameters(op, lambda _: True)[:1]  # a collective's schema does not say so
     hides = _name(op) in _HIDDEN_WRITES
     return _parameters(
-        op, lambda each: (each.alias_info and each.alias_info.is_write) or (hides and "running_" in each.name)
+        op,
+        lambda parameter: (
+            (parameter.alias_info and parameter.alias_info.is_write) or (hides and "running_" in parameter.name)
+        ),
     )
 
 
 def parameter_named(op: Op, name: str) -> Parameter | None:
-    return next(iter(_parameters(op, lambda each: each.name == name)), None)
+    return next(iter(_parameters(op, lambda parameter: parameter.name == name)), None)
 
 
 def named_arguments(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-    return {each.name: value for each, value in zip(op._schema.arguments, args, strict=False)} | kwargs
+    return {argument.name: value for argument, value in zip(op._schema.arguments, args, strict=False)} | kwargs
 
 
 def returns_new_tensor(op: Op) -> bool:
-    return any("Tensor" in str(each.type) and not each.alias_info for each in op._schema.returns)
+    return any("Tensor" in str(result.type) and not result.alias_info for result in op._schema.returns)
 
 
 def generator_parameter(op: Op) -> Parameter | None:
-    return next(iter(_parameters(op, lambda each: "Generator" in str(each.type))), None)
+    return next(iter(_parameters(op, lambda parameter: "Generator" in str(parameter.type))), None)
 
 
 def overload_with_generator(op: Op) -> Op | None:
@@ -234,7 +243,7 @@ def is_workspace(op: Op, result: torch.Tensor) -> bool:
 def reads_only_shape(op: Op) -> bool:
     """Whether `op` is a factory such as `zeros_like`, which ignores its first argument's elements."""
     like = _name(op).endswith("_like") or _name(op).startswith("new_")
-    return like and bool(_parameters(op, lambda each: each.name == "device"))
+    return like and bool(_parameters(op, lambda parameter: parameter.name == "device"))
 
 
 def reaches_modes(op: Op) -> bool:
@@ -248,7 +257,7 @@ def reaches_modes(op: Op) -> bool:
 
 
 def is_out_variant(op: Op) -> bool:
-    return bool(_parameters(op, lambda each: each.is_out))
+    return bool(_parameters(op, lambda parameter: parameter.is_out))
 
 
 def has_autocast_rule(name: str, tensor: torch.Tensor) -> bool:
@@ -287,12 +296,19 @@ def needs_no_workspace(op: Op) -> bool:
         "pad",
     )
     return "linalg" not in _name(op) and (
-        any(each in _name(op) for each in families) or bool(written_parameters(op))
+        any(family in _name(op) for family in families) or bool(written_parameters(op))
     )
 
 
 def is_attention(op: Op) -> bool:
     return _name(op).startswith(_ATTENTION)
+
+
+def may_hide_dropout(op: object) -> bool:
+    """Whether it is a sign of attention or of a recurrent layer, fused or not."""
+    return isinstance(op, Op) and (
+        is_attention(op) or _name(op) in ("_safe_softmax", "_cudnn_rnn", "miopen_rnn")
+    )
 
 
 def is_attention_backward(op: Op) -> bool:

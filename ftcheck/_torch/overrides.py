@@ -41,7 +41,10 @@ def spellings(name: str) -> list[Callable[..., Any]]:
     found = [getattr(owner, name) for owner in _OWNERS if hasattr(owner, name)]
     for prefix in ("", "linalg_", "special_"):
         if packet := optional(f"torch:ops.aten.{prefix}{name}"):
-            found += [packet, *(getattr(packet, each) for each in packet.overloads() if "out" not in each)]
+            found += [
+                packet,
+                *(getattr(packet, overload) for overload in packet.overloads() if "out" not in overload),
+            ]
     return found
 
 

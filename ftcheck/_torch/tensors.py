@@ -44,7 +44,7 @@ _NOT_DENSE = (
 )
 
 
-class Kind(NamedTuple):
+class TensorKind(NamedTuple):
     """What a tensor's dispatch keys say about it."""
 
     dense: bool  # strided numbers in a storage, with no behaviour of its own
@@ -55,10 +55,10 @@ class Kind(NamedTuple):
     cuda: bool
 
 
-_kinds: dict[tuple[type, int], Kind] = {}
+_kinds: dict[tuple[type, int], TensorKind] = {}
 
 
-def kind_of(tensor: Tensor) -> Kind:
+def kind_of(tensor: Tensor) -> TensorKind:
     keys = _keys(tensor)
     signature = type(tensor), keys.raw_repr()
     kind = _kinds.get(signature)
@@ -67,7 +67,7 @@ def kind_of(tensor: Tensor) -> Kind:
         fake = type(tensor) is FakeTensor
         dense = not any(map(has, _NOT_DENSE)) and (fake or not has("Python"))
         bits = has("Conjugate"), has("Negative"), has("ADInplaceOrView")
-        kind = _kinds[signature] = Kind(dense, *bits, has("CPU") and not fake, has("CUDA") and not fake)
+        kind = _kinds[signature] = TensorKind(dense, *bits, has("CPU") and not fake, has("CUDA") and not fake)
     return kind
 
 

@@ -41,10 +41,10 @@ def check_chunk_size(chunk_size: object, transform: str) -> None:
 
 
 def check_argnums(argnums: object, transform: str) -> None:
-    each = argnums if isinstance(argnums, tuple) else (argnums,)
-    if not all(map(is_int, each)):
+    positions = argnums if isinstance(argnums, tuple) else (argnums,)
+    if not all(map(is_int, positions)):
         raise TypeError(f"{transform}: argnums must be an int or a tuple of ints, got {argnums!r}")
-    if not each:
+    if not positions:
         raise ValueError(f"{transform}: argnums must not be empty")
 
 
@@ -125,10 +125,10 @@ class Differentiated:
 
 
 def _positions(argnums: Argnums, count: int, transform: str) -> list[int]:
-    each = argnums if isinstance(argnums, tuple) else (argnums,)
-    if any(not -count <= i < count for i in each):
+    given = argnums if isinstance(argnums, tuple) else (argnums,)
+    if any(not -count <= i < count for i in given):
         raise ValueError(f"{transform}: argnums={argnums} is out of range for {count} positional argument(s)")
-    positions = [i % count for i in each]
+    positions = [i % count for i in given]
     if len(set(positions)) < len(positions):
         raise ValueError(f"{transform}: argnums={argnums} names an argument twice")
     return positions

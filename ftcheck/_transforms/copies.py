@@ -11,7 +11,9 @@ from typing import Any, TypeVar
 import torch
 
 F = TypeVar("F", bound=Callable[..., Any])
+T = TypeVar("T")
 
+_CALLER = "_ftcheck_caller"
 _STATELESS = (FunctionType, BuiltinFunctionType, MethodDescriptorType)  # `copy` leaves these as they are
 
 
@@ -88,6 +90,24 @@ class Transformed:
 
 def function_of(fn: Any) -> Any:
     return fn.function if type(fn) is Transformed else fn
+
+
+def mark_caller(wrapper: F, inner: Any, caller: object) -> F:
+    """Note that `wrapper` does nothing but hand `inner` to `caller`."""
+    vars(wrapper)[_CALLER] = wrapper.__wrapped__, inner, caller  # type: ignore[attr-defined]
+    return wrapper
+
+
+def split_caller(fn: Any, cls: type[T]) -> tuple[Any, T | None]:
+    """The function inside `fn` and its caller, if that is of this class. Otherwise `fn` and None."""
+    function = function_of(fn)
+    wrapped, inner, caller = (
+        vars(function).get(_CALLER, (None,) * 3) if type(function) is FunctionType else (None,) * 3
+    )
+    is_its_own = (
+        isinstance(caller, cls) and function.__wrapped__ is wrapped
+    )  # `functools.wraps` copies the mark
+    return (inner, caller) if is_its_own else (fn, None)
 
 
 def copyable(transform: F) -> F:

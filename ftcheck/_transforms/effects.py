@@ -34,14 +34,14 @@ class Repeatable(Mode):
             targets = dense_tensors(targets_of(op_class, args, kwargs)) if not op_class.view else ()
             if targets and ops.named_arguments(op, args, kwargs).get("training") is False:
                 targets = []  # a norm's statistics
-            if any(each.untyped_storage() not in self._own for each in targets):
+            if any(tensor.untyped_storage() not in self._own for tensor in targets):
                 what = f"writes to an argument or to a tensor from outside at {user_site()}"
                 self._refuse(what, "Return the new value instead.")
             if op_class.random and rng.draws(op, args, kwargs) and not self._may_draw():
                 refuse_draw(self._refuse)
             output = op(*args, **kwargs)
             operands = [] if op is aten.lift_fresh.default else dense_tensors((args, kwargs))
-            given = [each.untyped_storage() for each in operands]
+            given = [operand.untyped_storage() for operand in operands]
             self._own.update(
                 x.untyped_storage() for x in dense_tensors(output) if x.untyped_storage() not in given
             )

@@ -18,7 +18,7 @@ from ftcheck._transforms.common import (
     wraps,
 )
 from ftcheck._transforms.copies import copyable
-from ftcheck._transforms.levels import Call, Reverse, check_has_tensors, reverse_gradient
+from ftcheck._transforms.levels import Application, ReversePass, check_has_tensors, reverse_gradient
 from ftcheck._transforms.mixed.gradient import mixed_gradient
 from ftcheck._transforms.remat import remat
 from ftcheck._util.interrupts import entry_point
@@ -58,7 +58,7 @@ def _evaluator(
 
     def evaluate(args: Any, kwargs: Any) -> tuple[Tensor, Any, Any]:
         inputs = Differentiated(args, argnums, transform)
-        value, aux, gradients = differentiate(Call(fn, args, kwargs, inputs, has_aux, transform))
+        value, aux, gradients = differentiate(Application(fn, args, kwargs, inputs, has_aux, transform))
         return value, aux, inputs.arrange(gradients)
 
     return evaluate
@@ -142,12 +142,12 @@ def vjp(fn: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[A
     check_callable(fn, "vjp")
     inputs = Differentiated(primals, tuple(range(len(primals))), "vjp", name="primals")
     fn = remat(fn, policy=save_everything) if _may_outlive.get() else fn
-    reverse = Reverse(
-        Call(fn, primals, {}, inputs, has_aux, "vjp"),
+    reverse = ReversePass(
+        Application(fn, primals, {}, inputs, has_aux, "vjp"),
         lambda out: check_differentiable(out, "vjp"),
         is_kept=True,
     )
-    output, shapes = reverse.output.rebuild(reverse.outputs), [each.shape for each in reverse.outputs]
+    output, shapes = reverse.output.rebuild(reverse.outputs), [output.shape for output in reverse.outputs]
 
     @entry_point
     def pullback(cotangents: Any, retain_graph: bool = True, create_graph: bool | None = None) -> Any:

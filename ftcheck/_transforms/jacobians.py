@@ -20,7 +20,7 @@ from ftcheck._transforms.common import (
 )
 from ftcheck._transforms.copies import copyable
 from ftcheck._transforms.grad import check_differentiable
-from ftcheck._transforms.levels import Call, Forward, Reverse
+from ftcheck._transforms.levels import Application, ReversePass, TangentPass
 from ftcheck._util.trees import Flat
 
 P = ParamSpec("P")
@@ -58,10 +58,10 @@ def _arrange(output: Flat, inputs: Differentiated, blocks: Sequence[Sequence[Ten
     return output.rebuild(map(inputs.arrange, blocks), derivative_leaves(output))
 
 
-def _pull_rows(reverse: Reverse, start: int, stop: int, is_last: bool, batched: bool) -> list[Tensor]:
+def _pull_rows(reverse: ReversePass, start: int, stop: int, is_last: bool, batched: bool) -> list[Tensor]:
     basis = _basis(reverse.outputs, start, stop)
     pull = lambda cotangents: reverse.pull(cotangents, retain_graph=not is_last)
-    return vmap(pull)(basis) if batched else [row[None] for row in pull([each[0] for each in basis])]
+    return vmap(pull)(basis) if batched else [row[None] for row in pull([vectors[0] for vectors in basis])]
 
 
 @copyable
@@ -96,8 +96,8 @@ def _jacrev(
     @wraps(fn)
     def jacobian(*args: Any, **kwargs: Any) -> Any:
         inputs = Differentiated(args, argnums, "jacrev", real=True)
-        call = Call(fn, args, kwargs, inputs, has_aux, "jacrev", stops_tangents)
-        reverse = Reverse(call, lambda output: check_differentiable(output, "jacrev", real=True))
+        call = Application(fn, args, kwargs, inputs, has_aux, "jacrev", stops_tangents)
+        reverse = ReversePass(call, lambda output: check_differentiable(output, "jacrev", real=True))
         sizes = [output.numel() for output in reverse.outputs]
         total = sum(sizes)
         step = chunk_size or total or 1
@@ -106,7 +106,8 @@ def _jacrev(
             for start in range(0, total, step)
         ] or [[tensor.new_zeros(0, *tensor.shape) for tensor in inputs.tensors]]
         rows = [
-            (torch.cat(each) if len(each) > 1 else each[0]).split(sizes) for each in zip(*chunks, strict=True)
+            (torch.cat(blocks) if len(blocks) > 1 else blocks[0]).split(sizes)
+            for blocks in zip(*chunks, strict=True)
         ]
         blocks = [
             [parts[i].reshape(output.shape + parts[i].shape[1:]) for parts in rows]
@@ -158,9 +159,9 @@ def jacfwd(
         def push(column: Tensor) -> tuple[list[Tensor], Any, Flat]:
             starts = itertools.accumulate(sizes, initial=0)
             tangents = [
-                _unit(each, column - start) for each, start in zip(inputs.tensors, starts, strict=False)
+                _unit(tensor, column - start) for tensor, start in zip(inputs.tensors, starts, strict=False)
             ]
-            forward = Forward(Call(fn, args, kwargs, inputs, has_aux, "jacfwd"), tangents)
+            forward = TangentPass(Application(fn, args, kwargs, inputs, has_aux, "jacfwd"), tangents)
             for index, output in zip(forward.output.indices, forward.outputs, strict=True):
                 if output.is_complex():
                     raise TypeError(f"jacfwd: {forward.output.path(index)} must be real, got {output.dtype}")
@@ -175,9 +176,9 @@ def jacfwd(
         blocks = [
             [
                 part.reshape(part.shape[:-1] + tensor.shape)
-                for part, tensor in zip(each.movedim(0, -1).split(sizes, -1), inputs.tensors, strict=True)
+                for part, tensor in zip(stacked.movedim(0, -1).split(sizes, -1), inputs.tensors, strict=True)
             ]
-            for each in columns
+            for stacked in columns
         ]
         result = _arrange(output, inputs, blocks)
         return (result, aux) if has_aux else result

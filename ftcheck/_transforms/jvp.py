@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from ftcheck._transforms.common import Differentiated, check_callable, derivative_leaves, matching_tensors
-from ftcheck._transforms.levels import Call, Forward, reverse_gradient
+from ftcheck._transforms.levels import Application, TangentPass, reverse_gradient
 from ftcheck._util.interrupts import entry_point
 from ftcheck._util.trees import Flat
 
@@ -45,7 +45,7 @@ def jvp(
     inputs = Differentiated(primals, tuple(range(len(primals))), "jvp", name="primals")
     shapes = [tensor.shape for tensor in inputs.tensors]
     directions = matching_tensors(Flat(tuple(primals), "primals"), shapes, tuple(tangents), "tangents", "jvp")
-    forward = Forward(Call(fn, primals, {}, inputs, has_aux, "jvp"), directions, strict)
+    forward = TangentPass(Application(fn, primals, {}, inputs, has_aux, "jvp"), directions, strict)
     output = forward.output
     pair = output.rebuild(forward.outputs), output.rebuild(forward.tangents, derivative_leaves(output))
     return (*pair, forward.aux) if has_aux else pair
@@ -74,7 +74,9 @@ def hvp(fn: Callable[[Any], Any], x: Any, v: Any) -> Any:
     directions = matching_tensors(Flat(x, "x"), [tensor.shape for tensor in inputs.tensors], v, "v", "hvp")
 
     def gradient(x: Any) -> list[Tensor]:
-        call = Call(fn, (x,), {}, Differentiated((x,), 0, "hvp"), False, "hvp", stops_tangents=True)
+        call = Application(fn, (x,), {}, Differentiated((x,), 0, "hvp"), False, "hvp", stops_tangents=True)
         return reverse_gradient(call)[2]
 
-    return inputs.arrange(Forward(Call(gradient, (x,), {}, inputs, False, "hvp"), directions).tangents)
+    return inputs.arrange(
+        TangentPass(Application(gradient, (x,), {}, inputs, False, "hvp"), directions).tangents
+    )

@@ -33,7 +33,7 @@ from ftcheck._util.trees import Flat
 from ftcheck.errors import RematError
 
 
-class Call(NamedTuple):
+class Application(NamedTuple):
     """The user's function, with its arguments."""
 
     fn: Callable[..., Any]
@@ -61,7 +61,7 @@ def _adopt(tree: Any, name: str) -> Any:
     """Wrap an argument's tensors for this level, which forbids writes to any that it has not wrapped."""
     flat, level = Flat(tree, name), functorch.current_level()
     return (
-        flat.rebuild(functorch.wrap_tracking(each, level) for each in show_before_wrapping(flat.tensors))
+        flat.rebuild(functorch.wrap_tracking(tensor, level) for tensor in show_before_wrapping(flat.tensors))
         if flat.indices
         else tree
     )
@@ -93,7 +93,7 @@ class _Saved:
                 )
 
 
-class Reverse:
+class ReversePass:
     """A forward pass that has been run, and whose level has exited.
 
     Pulling back after the exit leaves only the outer levels to record the backward pass.
@@ -102,7 +102,12 @@ class Reverse:
     """
 
     def __init__(
-        self, call: Call, check_output: Callable[[Flat], None], *, is_grad: bool = False, is_kept: bool = False
+        self,
+        call: Application,
+        check_output: Callable[[Flat], None],
+        *,
+        is_grad: bool = False,
+        is_kept: bool = False,
     ) -> None:
         def body(*tensors: Tensor) -> tuple[list[Tensor], list[Tensor]]:
             with scopes.hooks_under_a_transform(hooks), exact_layers(is_grad=is_grad):
@@ -145,10 +150,10 @@ class Reverse:
             return list(self._pullback(show_before_wrapping(cotangents), retain_graph, create_graph))
 
 
-class Forward:
+class TangentPass:
     """A forward pass that has been run with tangents."""
 
-    def __init__(self, call: Call, tangents: Sequence[Tensor], strict: bool = False) -> None:
+    def __init__(self, call: Application, tangents: Sequence[Tensor], strict: bool = False) -> None:
         def body(*tensors: Tensor) -> tuple[list[Tensor], list[Tensor]]:
             with exact_layers() as self._routing:
                 self.output, self._aux = call.run(tensors)
@@ -189,13 +194,13 @@ def check_scalar(output: Flat, transform: str) -> None:
     check_inexact(output, transform, real=True)
 
 
-def gradient_pass(call: Call) -> tuple[Reverse, list[Tensor]]:
+def gradient_pass(call: Application) -> tuple[ReversePass, list[Tensor]]:
     """The forward pass of a scalar function, and the gradient for each differentiated tensor."""
-    reverse = Reverse(call, lambda output: check_scalar(output, call.transform), is_grad=True)
+    reverse = ReversePass(call, lambda output: check_scalar(output, call.transform), is_grad=True)
     return reverse, reverse.pull([torch.ones_like(*reverse.outputs)], retain_graph=False)
 
 
-def reverse_gradient(call: Call) -> tuple[Tensor, Any, list[Tensor]]:
+def reverse_gradient(call: Application) -> tuple[Tensor, Any, list[Tensor]]:
     """The value, the aux and the gradients."""
     reverse, gradients = gradient_pass(call)
     return reverse.outputs[0], reverse.aux, gradients

@@ -10,7 +10,7 @@ from ftcheck._transforms.common import Differentiated, check_callable, derivativ
 from ftcheck._transforms.custom.graphs import check_linear, opaque_backwards, refuse_opaque
 from ftcheck._transforms.custom.rules import is_linearizing
 from ftcheck._transforms.grad import check_differentiable
-from ftcheck._transforms.levels import Call, Reverse
+from ftcheck._transforms.levels import Application, ReversePass
 from ftcheck._util.interrupts import entry_point
 from ftcheck._util.trees import Flat
 
@@ -46,7 +46,7 @@ def linearize(fn: Callable[..., Any], *primals: Any, has_aux: bool = False) -> t
 
     token = is_linearizing.set(True)
     try:
-        forward = Reverse(Call(fn, primals, {}, inputs, has_aux, "linearize"), check)
+        forward = ReversePass(Application(fn, primals, {}, inputs, has_aux, "linearize"), check)
     finally:
         is_linearizing.reset(token)
 
@@ -57,22 +57,22 @@ def linearize(fn: Callable[..., Any], *primals: Any, has_aux: bool = False) -> t
             raise refuse_opaque(opaque[0], "linearize")
         return gradients
 
-    ones = ([torch.ones_like(each) for each in forward.outputs],)
+    ones = ([torch.ones_like(output) for output in forward.outputs],)
     again = lambda cotangents: forward.pull(list(cotangents), retain_graph=True, create_graph=False)
     checked = check_linear(again, forward.outputs, "linearize")
-    transposed = Reverse(
-        Call(pull, ones, {}, Differentiated(ones, 0, "linearize"), False, "linearize"),
+    transposed = ReversePass(
+        Application(pull, ones, {}, Differentiated(ones, 0, "linearize"), False, "linearize"),
         lambda _: None,
         is_kept=True,
     )
     output, outputs, aux = forward.output, forward.outputs, forward.aux
-    given, shapes = Flat(tuple(primals), "primals").drop_tensors(), [each.shape for each in inputs.tensors]
-    dtypes = [each.dtype for each in inputs.tensors]
+    given, shapes = Flat(tuple(primals), "primals").drop_tensors(), [tensor.shape for tensor in inputs.tensors]
+    dtypes = [tensor.dtype for tensor in inputs.tensors]
 
     @entry_point
     def jvp_fn(*tangents: Any) -> Any:
         directions = matching_tensors(given, shapes, tangents, "tangents", "linearize")
-        directions = [each.to(dtype) for each, dtype in zip(directions, dtypes, strict=True)]
+        directions = [direction.to(dtype) for direction, dtype in zip(directions, dtypes, strict=True)]
         return output.rebuild(
             checked(transposed.pull(directions, retain_graph=True)), derivative_leaves(output)
         )

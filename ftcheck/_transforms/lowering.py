@@ -8,7 +8,8 @@ import torch
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from ftcheck._torch.compilers.dynamo import transforms_are_active
-from ftcheck.policies import Always, Both, Either, Matmuls, MinCut, Not, OpCall, Ops, Policy
+from ftcheck._util.opcall import OpCall
+from ftcheck.policies import Always, Both, Either, Matmuls, MinCut, Not, Ops, Policy
 
 
 class NotCompiled(Exception):

@@ -1,7 +1,6 @@
 """`remat`, and the two ways to tell it about a function's insides."""
 
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple, ParamSpec, TypeVar, overload
 
@@ -12,7 +11,7 @@ from ftcheck._tape import scopes
 from ftcheck._tape.ops import opclass
 from ftcheck._torch import ops
 from ftcheck._transforms.common import check_callable
-from ftcheck._transforms.copies import copyable, function_of
+from ftcheck._transforms.copies import copyable, mark_caller, split_caller
 from ftcheck._transforms.lowering import NotCompiled, can_lower, lowered
 from ftcheck._transforms.refusals import explaining_refusals
 from ftcheck._util.interrupts import entry_point
@@ -24,8 +23,6 @@ M = TypeVar("M", bound=nn.Module)
 P = ParamSpec("P")
 R = TypeVar("R")
 T = TypeVar("T")
-
-_REGION = "_ftcheck_region"
 
 
 @entry_point
@@ -105,18 +102,14 @@ def remat(fn: Any = ..., *, policy: Predicate = save_nothing, verify: bool = Fal
         return rematerialized
     if isinstance(fn, nn.Module):
         return with_caller(fn, InRegion(checked, verify))
-    vars(rematerialized)[_REGION] = fn, InRegion(checked, verify)
-    return functools.update_wrapper(rematerialized, fn, updated=())
+    return mark_caller(functools.update_wrapper(rematerialized, fn, updated=()), fn, InRegion(checked, verify))
 
 
 def split_region(fn: Any) -> tuple[Any, InRegion | None]:
     """What `remat` was given and how it calls that, if `fn` is its result."""
     if isinstance(caller := caller_of(type(fn)), InRegion):
         return without_caller(fn), caller
-    function = function_of(fn)
-    inner, region = vars(function).get(_REGION, (None, None)) if inspect.isfunction(function) else (None, None)
-    is_remats = region is not None and function.__wrapped__ is inner  # `functools.wraps` copies the mark
-    return (inner, region) if is_remats else (fn, None)
+    return split_caller(fn, InRegion)
 
 
 def checkpoint_name(tree: T, name: str) -> T:
@@ -160,8 +153,8 @@ def declare_pure(op: T) -> T:
     overloads = ops.overloads(op)
     if not overloads:
         raise TypeError(f"declare_pure: op must be a torch.library.custom_op or one of torch.ops, got {op!r}")
-    if any(each.namespace == "aten" for each in overloads):
+    if any(variant.namespace == "aten" for variant in overloads):
         raise ValueError(f"declare_pure: {op} is one of torch's own ops, which ftcheck already knows")
-    for each in overloads:
-        opclass.declare_pure(each)
+    for variant in overloads:
+        opclass.declare_pure(variant)
     return op

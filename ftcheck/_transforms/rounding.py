@@ -117,7 +117,7 @@ class _Pass:
     def _finish(self) -> None:
         for handle in self._handles:
             handle.remove()
-        is_due = any(each.is_due for each in self._sums.values())
+        is_due = any(total.is_due for total in self._sums.values())
         self._seen.clear()  # a device's thread may hold on to this pass for a moment longer
         self._sums.clear()
         if is_due:
@@ -152,7 +152,7 @@ class _Entrance:
 
     def guard(self, results: Any) -> None:
         with no_torch_function():
-            layers = (layer for each in tensors_in(results) for layer in functorch.layers(each))
+            layers = (layer for tensor in tensors_in(results) for layer in functorch.layers(tensor))
             for node in {layer.grad_fn for layer in layers if layer.grad_fn is not None}:
                 if sequence_number(node) >= self._start:
                     node.register_prehook(self)

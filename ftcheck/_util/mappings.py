@@ -61,14 +61,16 @@ def taken_apart(mapping: Mapping[Any, Any]) -> tuple[list[Any], Shell] | None:
             attributes, store = {}, _SELF
         if isinstance(mapping, defaultdict):
             attributes["default_factory"] = mapping.default_factory
-    elif store := next((name for name, each in attributes.items() if _holds_the_entries(each, mapping)), None):
+    elif store := next(
+        (name for name, value in attributes.items() if _holds_the_entries(value, mapping)), None
+    ):
         entries = attributes.pop(store)
     elif all(key in attributes and attributes[key] is mapping[key] for key in mapping):
         entries = dict(mapping)
     else:
         return None
     mirrored = tuple([name for name in attributes if name in entries and attributes[name] is entries[name]])
-    others = {name: each for name, each in attributes.items() if name not in mirrored}
+    others = {name: value for name, value in attributes.items() if name not in mirrored}
     if next(tensors_in(others), None) is not None:
         return None
     key = [(name, repr(x) if type(x) in (bool, int, float, str) else id(x)) for name, x in others.items()]

@@ -124,15 +124,15 @@ def noting_tensors(swap: Callable[[Any], Any]) -> Iterator[Callable[[], Abstract
     tables: dict[int, tuple[dict[str, Any], dict[str, Any]]] = {}
 
     def note(module: nn.Module, _: object) -> None:
-        for each in module.modules() if id(vars(module)[MODULE_TABLES[0]]) not in tables else ():
-            for table in (vars(each)[name] for name in MODULE_TABLES):
+        for child in module.modules() if id(vars(module)[MODULE_TABLES[0]]) not in tables else ():
+            for table in (vars(child)[name] for name in MODULE_TABLES):
                 tables[id(table)] = table, dict(table)
 
     @contextmanager
     def reinstated() -> Iterator[None]:
         with ExitStack() as exits:
             for table, then in tables.values():
-                moved = {name: each for name, each in then.items() if table.get(name, each) is not each}
+                moved = {name: tensor for name, tensor in then.items() if table.get(name, tensor) is not tensor}
                 exits.callback(table.update, {name: table[name] for name in moved})
                 table.update(moved)
             yield
@@ -140,4 +140,4 @@ def noting_tensors(swap: Callable[[Any], Any]) -> Iterator[Callable[[], Abstract
     with nn.modules.module.register_module_forward_pre_hook(note):
         yield reinstated
     for _, then in tables.values():
-        then.update({name: swap(each) for name, each in then.items()})
+        then.update({name: swap(tensor) for name, tensor in then.items()})

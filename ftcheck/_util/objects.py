@@ -4,24 +4,29 @@ import dataclasses
 import types
 from collections import deque
 from collections.abc import Iterator, Mapping
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 
 from torch import Tensor, nn
 
 _CONTAINERS = (list, tuple, set, frozenset, deque)
+T = TypeVar("T")
+
 _ATOMS = (type, types.ModuleType, types.FunctionType, types.MethodType, str, int, float)
+
+
+def slots_of(cls: type) -> list[str]:
+    """The names in its `__slots__`, and in those of its bases."""
+    members = (member for base in cls.__mro__ if "__slots__" in vars(base) for member in vars(base).items())
+    return [name for name, value in members if type(value) is types.MemberDescriptorType]
 
 
 def attributes_of(value: object) -> dict[str, Any]:
     if isinstance(value, _ATOMS):
         return {}
-    classes = (cls for cls in type(value).__mro__ if "__slots__" in vars(cls))
-    slots = (
-        name for cls in classes for name, each in vars(cls).items() if type(each) is types.MemberDescriptorType
-    )
     return {
         **getattr(value, "__dict__", {}),
-        **{name: getattr(value, name) for name in slots if hasattr(value, name)},
+        **{name: getattr(value, name) for name in slots_of(type(value)) if hasattr(value, name)},
     }
 
 
@@ -29,16 +34,16 @@ def tensors_in(value: object) -> Iterator[Tensor]:
     """All that its attributes and items lead to."""
     stack, seen = [value], {}
     while stack:
-        if id(each := stack.pop()) in seen:
+        if id(reached := stack.pop()) in seen:
             continue
-        seen[id(each)] = each
-        if isinstance(each, Tensor):
-            yield each
+        seen[id(reached)] = reached
+        if isinstance(reached, Tensor):
+            yield reached
             continue
-        items: Any = each if isinstance(each, _CONTAINERS) else ()
-        if isinstance(each, dict) or (isinstance(each, Mapping) and not is_only_attributes(each)):
-            items = each.values()
-        stack += [item for item in (*items, *attributes_of(each).values()) if not isinstance(item, _ATOMS)]
+        items: Any = reached if isinstance(reached, _CONTAINERS) else ()
+        if isinstance(reached, dict) or (isinstance(reached, Mapping) and not is_only_attributes(reached)):
+            items = reached.values()
+        stack += [item for item in (*items, *attributes_of(reached).values()) if not isinstance(item, _ATOMS)]
 
 
 def builtin_bases(cls: type) -> set[type]:
@@ -71,3 +76,10 @@ def with_attributes(cls: Any, attributes: Mapping[str, Any]) -> Any:
     instance = (types.SimpleNamespace if issubclass(cls, types.SimpleNamespace) else object).__new__(cls)
     set_attributes(instance, attributes)
     return instance
+
+
+@dataclass
+class Opaque(Generic[T]):
+    """Carries a Python object through `Function.apply`, which would take a container apart."""
+
+    value: T

@@ -35,8 +35,8 @@ class OpCall:
     def input_shapes(self) -> tuple[torch.Size, ...]:
         """The shape of each tensor argument."""
         args, kwargs = self._arguments()
-        flat = (each for arg in (*args, *kwargs.values()) for each in (arg if type(arg) is list else [arg]))
-        return tuple(each for each in flat if isinstance(each, torch.Size))
+        flat = (value for arg in (*args, *kwargs.values()) for value in (arg if type(arg) is list else [arg]))
+        return tuple(value for value in flat if isinstance(value, torch.Size))
 
     @property
     def flops(self) -> int:

@@ -109,9 +109,9 @@ class RandomState:
 
     def add_from(self, arguments: Iterable[object]) -> None:
         """Take in the generators among the arguments of a call that is about to be made."""
-        for each in arguments:
-            if isinstance(each, Generator) and id(each) not in self._states:
-                self._states[id(each)] = each, each.clone_state()
+        for argument in arguments:
+            if isinstance(argument, Generator) and id(argument) not in self._states:
+                self._states[id(argument)] = argument, argument.clone_state()
 
     def __eq__(self, other: object) -> bool:
         assert isinstance(other, RandomState)

@@ -237,7 +237,11 @@ class Flat:
         while chosen := self.holders(wanted, only):
             for i, leaf in ((i, self.leaves[i]) for i in chosen):
                 is_stale = transform in ("vmap", "scan") and Size in map(type, attributes_of(leaf).values())
-                if is_stale or not is_only_attributes(leaf) or any(leaf is each for each in ancestors[i]):
+                if (
+                    is_stale
+                    or not is_only_attributes(leaf)
+                    or any(leaf is ancestor for ancestor in ancestors[i])
+                ):
                     self.refuse(i, transform, "Or use the tensors in its place.")
                 ancestors[i] += (leaf,)
             ancestors = [ancestors[i] for i in self.open(chosen)]

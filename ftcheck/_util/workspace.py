@@ -21,20 +21,20 @@ def workspace(
 ) -> int:
     """The tensors among the arguments may be fake or meta ones. The results need only a shape and `nbytes`."""
     given: Any = args, kwargs
-    tensors = [each for each in optree.tree_leaves(given) if isinstance(each, Tensor)]
+    tensors = [leaf for leaf in optree.tree_leaves(given) if isinstance(leaf, Tensor)]
     if op in (aten.convolution.default, aten.convolution_backward.default):
         return _convolution(ops.named_arguments(op, args, kwargs), results, is_cpu)
     if torch.Tag.pointwise in op.tags:
-        dtypes = [each.dtype for each in tensors if each.dim()]
+        dtypes = [tensor.dtype for tensor in tensors if tensor.dim()]
         if not (is_cpu and dtypes) or op.overloadpacket in (aten.where, aten.masked_fill, aten.masked_fill_):
             return 0
         common = functools.reduce(torch.promote_types, dtypes)  # to which the CPU casts each operand first
-        return sum(each.numel() * common.itemsize for each in tensors if each.dtype is not common)
+        return sum(tensor.numel() * common.itemsize for tensor in tensors if tensor.dtype is not common)
     if ops.is_plain_matmul(op):
         is_widened = (
             is_cpu and results[0].dtype.itemsize < 4
         )  # some CPUs add up in a float32 copy of the result
-        copies = sum(each.nbytes for each in tensors[-2:] if 1 not in each.stride()[-2:])
+        copies = sum(tensor.nbytes for tensor in tensors[-2:] if 1 not in tensor.stride()[-2:])
         return copies + (2 * results[0].nbytes if is_widened else 0)
     if op.overloadpacket in (aten.sum, aten.mean) and is_cpu:  # it casts first too, half precision to float32
         size = max(results[0].dtype.itemsize, 4)
@@ -45,10 +45,12 @@ def workspace(
         return RNN_RECORD * int(tensors[0].nbytes + results[0].nbytes)
     if ops.reads_any_layout(op):
         return 0
-    strided = sum(each.nbytes for each in tensors if not each.is_contiguous())
+    strided = sum(tensor.nbytes for tensor in tensors if not tensor.is_contiguous())
     # Most other kernels are written in terms of simpler ones, or work on a copy.
     return (
-        strided if ops.needs_no_workspace(op) else strided + max((each.nbytes for each in tensors), default=0)
+        strided
+        if ops.needs_no_workspace(op)
+        else strided + max((tensor.nbytes for tensor in tensors), default=0)
     )
 
 

@@ -38,8 +38,8 @@ def test_small_carries_are_repeated_once_at_most():
         (ft.grad, 9),
         (lambda f: ft.jit(ft.grad(f)), 9),
         (lambda f: ft.grad(ft.jit(f)), 9),
-        (lambda f: lambda x: ft.vmap(ft.grad(f))(x[None]), 16),
-        (lambda f: lambda x: ft.hvp(f, x, x), 64),
+        (lambda f: lambda x: ft.vmap(ft.grad(f))(x[None]), 9),
+        (lambda f: lambda x: ft.hvp(f, x, x), 2 * 9 + 4),  # the tangent of a step has more temporaries
         pytest.param(lambda f: ft.grad(lambda x: ft.grad(f)(x).sum()), 64, marks=pytest.mark.slow),
     ],
 )

@@ -428,3 +428,36 @@ def test_progress_covers_both_passes(form, nest, capsys):
         ("forward", "9/9"),
         ("backward", "9/9"),
     ]
+
+
+def python_loop(step, carry, xs):
+    for x in xs:
+        carry, _ = step(carry, x)
+    return carry
+
+
+@pytest.mark.parametrize("around", [no_remat, ft.jit])
+@pytest.mark.parametrize("length", [1, 2, 9])
+def test_a_backward_that_clips_sees_the_summed_cotangent_of_a_shared_first_carry(around, length):
+    clip = ft.custom_vjp(lambda x: x)
+    clip.defvjp(lambda x: (x, None), lambda _, cotangent: (cotangent.clamp(-1, 1),))
+    step, xs = lambda h, x: (clip(h) * x, None), torch.full((4, length), 2.0)
+    total = lambda loop: lambda h: ft.vmap(partial(loop, h))(xs).sum()
+    rolled = lambda h, xs: ft.scan(ft.jit(step), h, xs)[0]
+    h = torch.tensor(1.0)
+    assert_equal(around(ft.grad(total(rolled)))(h), ft.grad(total(partial(python_loop, step)))(h))
+
+
+@pytest.mark.parametrize(
+    "step, shared",
+    [
+        (lambda c, x: ((x * 2, c[1], c[2]), None), (None, None, None)),
+        (lambda c, x: ((c[0], c[0], c[1] * x), None), (0, 0, None)),
+        (lambda c, x: ((c[2], c[0] * x, c[1]), None), (None, 0, None)),
+    ],
+    ids=["lost", "late", "circling"],
+)
+def test_a_last_carry_has_the_batch_only_if_it_depends_on_it(step, shared):
+    xs, first = torch.randn(4 if shared[0] is None else 1, 3), torch.randn(2, 3)
+    last = lambda loop: ft.vmap(lambda h: loop((h, xs[0], xs[0])), out_dims=shared)(first)
+    assert_equal(last(lambda c: ft.scan(ft.jit(step), c, xs)[0]), last(lambda c: python_loop(step, c, xs)))

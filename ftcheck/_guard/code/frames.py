@@ -26,6 +26,20 @@ else:
         return frame.f_locals.get(name, MISSING)
 
 
+class traced_by:
+    """`sys.settrace` as a context. Each jitted call enters one, and a class is quicker than a generator."""
+
+    def __init__(self, function: Any) -> None:
+        self._function = function
+
+    def __enter__(self) -> None:
+        self._before = sys.gettrace()
+        sys.settrace(self._function)
+
+    def __exit__(self, *_: object) -> None:
+        sys.settrace(self._before)
+
+
 def refresh(frame: FrameType) -> None:
     """Call this after setting a cell, or Python writes back the values that were last read from the frame."""
     if sys.version_info < (3, 12):

@@ -25,8 +25,8 @@ def _where(error: BaseException | None) -> str:
         return str(user_site())
     (frame, line), *below = stack[users[-1] :]
     site = Site(frame.f_code.co_filename, line)
-    layers = [each for each in reversed(below) if _module(each[0]).startswith(_LAYERS)]
-    operators = [each for each in below if _module(each[0]).startswith(tracing.OPERATOR_MODULES)]
+    layers = [caller for caller in reversed(below) if _module(caller[0]).startswith(_LAYERS)]
+    operators = [caller for caller in below if _module(caller[0]).startswith(tracing.OPERATOR_MODULES)]
     for frame, line in (*layers, *operators):
         if not frame.f_code.co_name.startswith("_"):
             return (

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
+from ftcheck._graph.passes import nodes
+from ftcheck._graph.passes.nodes import newest
+from ftcheck._guard.code.frames import traced_by
 from ftcheck._guard.failures import RunAsIs, Uncapturable
-from ftcheck._guard.watch import traced_by
 from ftcheck._jit.capture import blame
-from ftcheck._jit.passes import nodes
-from ftcheck._jit.passes.nodes import newest
-from ftcheck._jit.randomness import GeneratorChecks
+from ftcheck._jit.capture.generators import GeneratorChecks
 from ftcheck._tape import scopes
 from ftcheck._tape.ops.settings import all_flags
 from ftcheck._tape.tape import results_of
@@ -55,7 +55,8 @@ class CheckOps(tracing.OnRealTensors):
 
     def __init__(self, graph: fx.Graph, generators: GeneratorChecks, fail: Fail, checks_flags: bool) -> None:
         super().__init__(lambda tensor: fail(out_of_sight(tensor)))
-        self._graph, self._generators, self._fail, self._task = graph, generators, fail, graph_task_id()
+        self._graph, self._generators, self._fail = graph, generators, fail
+        self._passes = {graph_task_id(): 0}  # the backward passes that have started inside, by their tasks
         self._flags = [(switch.get, switch.get()) for switch in all_flags() if checks_flags]
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
@@ -80,7 +81,7 @@ class CheckOps(tracing.OnRealTensors):
                 self._fail(blame.needs_values())
             except (RuntimeError, AssertionError) as error:
                 self._fail(blame.tracer_failed(error, op))
-            if any(each is not None and each.layout is not torch.strided for each in results_of(output)):
+            if any(result is not None and result.layout is not torch.strided for result in results_of(output)):
                 self._fail(RunAsIs(f"{op} at {user_site()} makes a sparse tensor", "Use a dense one."))
             self._label(before, is_zero)
         return output
@@ -88,10 +89,10 @@ class CheckOps(tracing.OnRealTensors):
     def _label(self, since: fx.Node, is_zero: bool) -> None:
         flags = {
             nodes.IN_REGION: scopes.current_region() is not None,
-            nodes.IN_BACKWARD: graph_task_id() != self._task,
+            nodes.IN_BACKWARD: self._passes.setdefault(graph_task_id(), len(self._passes)),
             nodes.EXACT_ZERO: is_zero,
         }
-        labels = {nodes.SITE: user_site(), **{name: True for name, is_set in flags.items() if is_set}}
+        labels = {nodes.SITE: user_site(), **{name: value for name, value in flags.items() if value}}
         node = newest(self._graph)
         while node is not since:
             node.meta |= labels
@@ -123,7 +124,7 @@ class CheckCalls(TorchFunctionMode):
 
     def check(self, func: Any, args: Sequence[Any]) -> BaseException | None:
         attribute: Any = func.__self__ if type(func) is MethodWrapperType else None
-        is_input = lambda: any(args[0] is each for each in self._inputs)
+        is_input = lambda: any(args[0] is tensor for tensor in self._inputs)
         if attribute is Tensor.grad and is_input():
             return uses_grad()
         if attribute is Tensor.data and func.__name__ == "__set__":
@@ -141,7 +142,7 @@ class CheckCalls(TorchFunctionMode):
             given: Any = (
                 args[:1] if func in _READS_VALUES else [arg for arg in args if type(arg) in (list, tuple)]
             )
-            for data in (data_of(each) for each in optree.tree_leaves(given) if isinstance(each, Tensor)):
+            for data in (data_of(leaf) for leaf in optree.tree_leaves(given) if isinstance(leaf, Tensor)):
                 if tracing.is_real(data):
                     return out_of_sight(data)
                 if func is not Tensor.tolist or not tracing.is_constant(data):

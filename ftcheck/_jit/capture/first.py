@@ -3,23 +3,28 @@
 import operator
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
 
+from ftcheck._graph.executable import Executable, executable_of
+from ftcheck._graph.graph import Graph, graph_of
+from ftcheck._graph.options import Options
+from ftcheck._graph.passes import nodes
+from ftcheck._guard.code.frames import traced_by
 from ftcheck._guard.failures import RunAsIs, Uncapturable
 from ftcheck._guard.guard import Guard
 from ftcheck._guard.reads import Reads
-from ftcheck._guard.signature import Meta, atom_key, is_plain, meta_of, signature_of
-from ftcheck._guard.watch import holds_a_fake, traced_by
+from ftcheck._guard.signature import atom_key, is_plain, signature_of
+from ftcheck._guard.writes import holds_a_fake
 from ftcheck._jit.arguments import Arguments, Settings
-from ftcheck._jit.capture.edges import Edges, extent
 from ftcheck._jit.capture.trace import Trace
-from ftcheck._jit.graph import Graph, graph_of
-from ftcheck._jit.passes import nodes
-from ftcheck._jit.watch import CaptureWatch, Options, current_watch
-from ftcheck._program.program import Results
+from ftcheck._jit.capture.watch import CaptureWatch, current_watch
+from ftcheck._program.edges import Edges, extent
+from ftcheck._program.meta import Meta, meta_of
+from ftcheck._program.program import Outcome, Results
 from ftcheck._tape.scopes import name_of
 from ftcheck._torch.compilers import tracing
 from ftcheck._util.trees import Flat, is_inexact
@@ -35,7 +40,7 @@ class Captured:
     tensors, and then the new values of the inputs that it writes.
     """
 
-    graph: Graph  # it writes in place, and so has no new values among its results
+    executable: Executable  # it writes in place, and so has no new values among its results
     settings: Settings
     reads: Reads
     fingerprint: list[Hashable]
@@ -62,6 +67,14 @@ class Captured:
     has_custom_backward: bool  # so the user's Python runs in the backward pass
     obstacle: RunAsIs | None = None  # why the function cannot be called again for a derivative
 
+    @cached_property
+    def graph(self) -> Graph:
+        return self.executable.graph
+
+    @property
+    def options(self) -> Options:
+        return self.executable.options
+
     @property
     def is_tracked(self) -> bool:
         """Whether plain autograd follows some result."""
@@ -76,7 +89,7 @@ class Captured:
         flat = Flat(output, "output")
         if flat.spec != self.output.spec or flat.indices != self.output.indices:
             raise RematError("jit: fn returned another structure when it was called again for a derivative")
-        results = [each for each, at in zip(flat.tensors, self.returned, strict=True) if at is None]
+        results = [tensor for tensor, at in zip(flat.tensors, self.returned, strict=True) if at is None]
         return [*results, *(inputs[i] for i in self.written)]
 
     def output_of(self, results: Results, tensors: Sequence[Tensor]) -> Any:
@@ -87,7 +100,7 @@ class Captured:
         return self.output.rebuild([next(remaining) if at is None else tensors[at] for at in self.returned])
 
 
-class _Input(NamedTuple):
+class _Faked(NamedTuple):
     """A tensor that the function was given or has reached, and what stands for it."""
 
     tensor: Tensor
@@ -101,11 +114,11 @@ class FirstCapture:
 
     def __init__(self, arguments: Arguments, options: Options) -> None:
         self._arguments, self._options, self._reads = arguments, options, Reads()
-        self._trace = Trace(each.device for each in arguments.tensors)
-        self._inputs: dict[int, _Input] = {}  # by the id of the tensor, and by that of its fake
+        self._trace = Trace(tensor.device for tensor in arguments.tensors)
+        self._inputs: dict[int, _Faked] = {}  # by the id of the tensor, and by that of its fake
 
     def has_met_a_tracked_tensor(self) -> bool:
-        return any(each.meta.requires_grad for each in self._inputs.values())
+        return any(faked.meta.requires_grad for faked in self._inputs.values())
 
     def run(self) -> tuple[Captured, Guard]:
         self._trace.run(self._call, is_first=True)
@@ -116,7 +129,7 @@ class FirstCapture:
         for name in self._new_objects:
             raise RunAsIs(f"fn returns a new {name}, which all calls would share", "Return a pytree.")
         guard = Guard(self._reads, self._arguments.reachable)
-        inputs = [self._inputs.get(id(each)) for each in (*self._arguments.tensors, *guard.tensors())]
+        inputs = [self._inputs.get(id(tensor)) for tensor in (*self._arguments.tensors, *guard.tensors())]
         if (outer := current_watch()) is not None:  # an outer capture swaps those for fakes of its own
             outer.absorb(self._reads)
             guard = Guard(self._reads, self._arguments.reachable)
@@ -125,34 +138,36 @@ class FirstCapture:
     def _fake_of(self, tensor: Tensor) -> Tensor:
         if id(tensor) not in self._inputs:
             fake = self._trace.new_input(meta := meta_of(tensor))
-            self._inputs[id(tensor)] = self._inputs[id(fake)] = _Input(
+            self._inputs[id(tensor)] = self._inputs[id(fake)] = _Faked(
                 tensor, meta, fake, self._trace.inputs[-1]
             )
             if tracing.is_parameter(tensor):
                 tracing.pose_as_parameter(fake)
         return self._inputs[id(tensor)].fake
 
-    def _call(self) -> Results:
+    def _call(self) -> Outcome:
         arguments = self._arguments
         watch = CaptureWatch(self._reads, self._fake_of, self._trace.generators.add, self._options, True)
-        given = arguments.rebuild([self._fake_of(each) for each in arguments.tensors], arguments.roots)
+        given = arguments.rebuild([self._fake_of(tensor) for tensor in arguments.tensors], arguments.roots)
         before = Flat(given, "arguments")
-        watch.walk.words.update(each for each in before.leaves if type(each) is str)
+        watch.walk.words.update(leaf for leaf in before.leaves if type(leaf) is str)
         try:
             with watch.following(arguments.reachable):
                 with arguments.settings.restored():
                     self._output = Flat(arguments.roots[0](*given[0], **given[1]), "output")
                 with traced_by(None):
                     self._answers = list(self._trace.calls.answers)
-                    self._results = [each for each in self._output.tensors if id(each) not in self._inputs]
+                    self._results = [
+                        tensor for tensor in self._output.tensors if id(tensor) not in self._inputs
+                    ]
                     self._edges = Edges.of(self._results)
                 has_hooks = not self._reads.attributes.isdisjoint(("register_hook", "register_prehook"))
                 self._is_custom = has_hooks or self._edges.has_custom_node or watch.has_met_a_custom_function()
                 if self._is_custom:
                     self._try_the_backward()
         finally:  # a fake lacks them, so this may be why the function failed
-            for each in self._inputs.values():
-                if names := self._reads.attributes.intersection(tracing.attributes_of(each.tensor)):
+            for faked in self._inputs.values():
+                if names := self._reads.attributes.intersection(tracing.attributes_of(faked.tensor)):
                     raise RunAsIs(
                         f"fn reads the attribute `{min(names)}` of a tensor", "Pass it as an argument."
                     )
@@ -160,14 +175,14 @@ class FirstCapture:
         if after.spec != before.spec or not all(map(operator.is_, after.leaves, before.leaves)):
             raise Uncapturable("fn changes a container among its arguments, which a graph cannot", "Return it.")
         self._check_tensors()
-        others = [each for each in self._output.leaves if not issubclass(type(each), Tensor)]
+        others = [leaf for leaf in self._output.leaves if not issubclass(type(leaf), Tensor)]
         self._new_objects = [type(x).__name__ for x in others if _is_mutable(x) and not watch.walk.has_seen(x)]
-        return list(self._results)
+        return Outcome(list(self._results))
 
     def _try_the_backward(self) -> None:
         """Whatever the user's code does there that a graph cannot is best known before the call."""
-        outputs = [each for each in self._results if each.grad_fn is not None]
-        inputs = [each for each in self._trace.fakes if each.requires_grad]
+        outputs = [result for result in self._results if result.grad_fn is not None]
+        inputs = [fake for fake in self._trace.fakes if fake.requires_grad]
         if not (outputs and inputs):
             return
         found = self._trace.discard(
@@ -191,19 +206,22 @@ class FirstCapture:
                 raise RunAsIs("fn changes the shape or requires_grad of a tensor from outside", "Use a copy.")
         if not all(map(is_plain, self._output.tensors)):
             raise RunAsIs("fn returns a nested or lazily conjugated tensor", "Return a plain one.")
-        for each in (*self._trace.fakes, *self._results):
-            for name in self._reads.attributes.intersection(tracing.attributes_of(each)):
+        for tensor in (*self._trace.fakes, *self._results):
+            for name in self._reads.attributes.intersection(tracing.attributes_of(tensor)):
                 raise RunAsIs(f"fn sets the attribute `{name}` of a tensor", "Return it beside the tensor.")
-        if any(each.is_leaf and id(each) in self._edges.leaves for each in self._results):
+        if any(result.is_leaf and id(result) in self._edges.leaves for result in self._results):
             raise RunAsIs("fn returns a new leaf tensor with a result that is computed from it", "Pass it in.")
 
-    def _summary(self, tensors: list[_Input | None], guard: Guard) -> Captured:
-        trace, position = self._trace, {each.node: i for i, each in reversed(list(enumerate(tensors))) if each}
+    def _summary(self, tensors: list[_Faked | None], guard: Guard) -> Captured:
+        trace, position = (
+            self._trace,
+            {faked.node: i for i, faked in reversed(list(enumerate(tensors))) if faked},
+        )
         reached = self._edges.leaves | Edges.of(trace.fakes).leaves
         # A custom backward may use a tensor that no op of the forward pass has touched.
         touched = [node for node in trace.inputs if node.users or (self._is_custom and node in position)]
-        returned = [self._inputs.get(id(each)) for each in self._output.tensors]
-        if not position.keys() >= {*touched, *(each.node for each in returned if each)}:
+        returned = [self._inputs.get(id(tensor)) for tensor in self._output.tensors]
+        if not position.keys() >= {*touched, *(faked.node for faked in returned if faked)}:
             raise RunAsIs("fn moves a tensor within the state that it reads", "Pass it as an argument.")
         touched.sort(key=position.__getitem__)
         index = {node: i for i, node in enumerate(touched)}
@@ -212,7 +230,9 @@ class FirstCapture:
         written = nodes.written_inputs(graph)
         results = [*self._results, *(inputs[i].fake for i in written)]
         captured = Captured(
-            graph=graph_of(trace.module, graph, self._options, name_of(self._arguments.roots[0])),
+            executable=executable_of(
+                graph_of(trace.module, graph, name_of(self._arguments.roots[0])), self._options
+            ),
             settings=self._arguments.settings,
             reads=self._reads,
             fingerprint=guard.fingerprint,
@@ -220,27 +240,27 @@ class FirstCapture:
             output=self._output.drop_tensors(),
             roots=list(self._arguments.roots) if None in map(atom_key, self._output.leaves) else None,
             signature=signature_of([*self._arguments.tensors, *guard.tensors()]),
-            returned=[each and position[each.node] for each in returned],
+            returned=[faked and position[faked.node] for faked in returned],
             inputs=[position[node] for node in touched],
-            input_of=[each and index.get(each.node) for each in tensors],
-            requires_grad=[each.meta.requires_grad for each in inputs],
-            is_saved=[extent(each.fake) in self._edges.saved for each in inputs],
-            parameters=[i for i, each in enumerate(inputs) if tracing.is_parameter(each.tensor)],
+            input_of=[faked and index.get(faked.node) for faked in tensors],
+            requires_grad=[faked.meta.requires_grad for faked in inputs],
+            is_saved=[extent(faked.fake) in self._edges.saved for faked in inputs],
+            parameters=[i for i, faked in enumerate(inputs) if tracing.is_parameter(faked.tensor)],
             written=written,
-            unreached=[i for i, each in enumerate(inputs) if id(each.fake) not in reached],
+            unreached=[i for i, faked in enumerate(inputs) if id(faked.fake) not in reached],
             differentiated=[
-                i for i, each in enumerate(inputs) if id(each.fake) in map(id, trace.calls.differentiated)
+                i for i, faked in enumerate(inputs) if id(faked.fake) in map(id, trace.calls.differentiated)
             ],
             aliased=nodes.aliased(nodes.outputs_of(graph), nodes.inputs_of(graph)),
-            constant=[i for i, each in enumerate(results) if each.grad_fn is None],
+            constant=[i for i, result in enumerate(results) if result.grad_fn is None],
             reaches=[
-                {i for i, each in enumerate(inputs) if id(each.fake) in self._edges.leaves_of.get(at, ())}
+                {i for i, faked in enumerate(inputs) if id(faked.fake) in self._edges.leaves_of.get(at, ())}
                 for at in range(len(results))
             ],
             new_leaves={
-                i: (tracing.is_parameter(each), each.requires_grad)
-                for i, each in enumerate(self._results)
-                if each.is_leaf and (each.requires_grad or tracing.is_parameter(each))
+                i: (tracing.is_parameter(result), result.requires_grad)
+                for i, result in enumerate(self._results)
+                if result.is_leaf and (result.requires_grad or tracing.is_parameter(result))
             },
             answers=self._answers,
             edges=self._edges,

@@ -6,19 +6,21 @@ from typing import NoReturn
 import torch
 from torch import Tensor, fx
 
+from ftcheck._graph.lock import LOCK
+from ftcheck._graph.passes import nodes
+from ftcheck._graph.passes.nodes import newest
+from ftcheck._graph.passes.share import share
+from ftcheck._graph.passes.simplify import simplify
+from ftcheck._graph.passes.statistics import widen_statistics
+from ftcheck._graph.passes.zeros import fold_zeros
+from ftcheck._guard.code.frames import traced_by
 from ftcheck._guard.failures import RunAsIs
-from ftcheck._guard.signature import Meta
-from ftcheck._guard.watch import no_collections, traced_by
+from ftcheck._guard.watch import no_collections
 from ftcheck._jit.capture import blame
 from ftcheck._jit.capture.checks import CheckCalls, CheckOps, out_of_sight, uses_grad
-from ftcheck._jit.graph import LOCK
-from ftcheck._jit.passes import nodes
-from ftcheck._jit.passes.nodes import newest
-from ftcheck._jit.passes.simplify import simplify
-from ftcheck._jit.passes.statistics import widen_statistics
-from ftcheck._jit.passes.zeros import fold_zeros
-from ftcheck._jit.randomness import GeneratorChecks
-from ftcheck._program.program import Results
+from ftcheck._jit.capture.generators import GeneratorChecks
+from ftcheck._program.meta import Meta
+from ftcheck._program.program import Outcome, Results
 from ftcheck._tape.scopes import CannotTrace
 from ftcheck._torch.compilers import tracing
 from ftcheck._torch.dispatch import Bare, below_user_modes
@@ -66,21 +68,24 @@ class Trace:
         self._failure = self._failure or failure
         raise failure
 
-    def run(self, body: Callable[[], Results], is_first: bool = False) -> None:
+    def run(self, body: Callable[[], Outcome], is_first: bool = False) -> Outcome:
         """Only a derivative may change torch's flags, which it does to put back those of its call."""
 
+        outcome = Outcome([])
+
         def checked() -> Results:
+            nonlocal outcome
             self._graph = tracing.graph_being_traced()
             self._graph.call_function(aten.zeros.default, ([],))  # so that there is a newest node
             with below_user_modes(CheckOps(self._graph, self.generators, self._fail, is_first)), self.calls:
-                results = body()
+                outcome = body()
             if self._failure is not None:
                 raise self._failure
             if any(fake.is_leaf and fake.grad is not None for fake in self.fakes):
                 raise uses_grad()
-            for each in filter(tracing.is_real, results):
-                raise out_of_sight(each)
-            return results
+            for result in filter(tracing.is_real, outcome.results):
+                raise out_of_sight(result)
+            return outcome.results
 
         with LOCK, no_collections(), tracing.outside_everything(), self.generators.checking():
             try:
@@ -92,6 +97,7 @@ class Trace:
                 if failure is None or failure is error:
                     raise
                 raise failure from error
+        return outcome
 
     def graph(self, inputs: Sequence[fx.Node]) -> fx.Graph:
         """As a function of these inputs, which must include all that any op touches."""
@@ -104,4 +110,5 @@ class Trace:
                 new[node] = graph.node_copy(node, new.__getitem__)
                 new[node].meta |= {nodes.AFTER_FORWARD: True} if has_ended else {}
             has_ended |= node is self._end_of_forward
-        return simplify(fold_zeros(widen_statistics(graph)))
+        with tracing.outside_everything():  # an outer capture must not record the ops that a pass runs
+            return share(simplify(fold_zeros(widen_statistics(graph))))

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ftcheck._program.function import Recomputed
+from ftcheck._program.function import FunctionProgram
 from ftcheck._rules.forms.precision import wide, without_autocast
 from ftcheck._rules.mapped import mapped_zero
 from ftcheck._rules.programs import as_a_program
@@ -59,7 +59,7 @@ def attention(
         return NotImplemented
     if is_under_autocast(query) and query.dtype is not torch.float64:
         query, key, value = (
-            each.to(torch.get_autocast_dtype(query.device.type)) for each in (query, key, value)
+            tensor.to(torch.get_autocast_dtype(query.device.type)) for tensor in (query, key, value)
         )
     if not query.dtype == key.dtype == value.dtype:
         raise RuntimeError(
@@ -84,7 +84,7 @@ def attention(
     for i, (part, mask) in enumerate(zip(queries, masks, strict=True)):
         seeds = (of_queries[..., i * count : (i + 1) * count, :], of_keys) if dropout_p else None
         start = i * count if is_causal else None
-        chunks.append(as_a_program(Recomputed, _attend, part, key, value, mask, start, seeds, **options))
+        chunks.append(as_a_program(FunctionProgram, _attend, part, key, value, mask, start, seeds, **options))
     return torch.cat(chunks, -2)
 
 
@@ -105,7 +105,9 @@ def _attend(
     if seen < key.shape[-2]:  # the rest is hidden from all of these queries
         key, value, mask = key[..., :seen, :], value[..., :seen, :], None if mask is None else mask[..., :seen]
     if enable_gqa:
-        key, value = (each.repeat_interleave(query.shape[-3] // each.shape[-3], -3) for each in (key, value))
+        key, value = (
+            tensor.repeat_interleave(query.shape[-3] // tensor.shape[-3], -3) for tensor in (key, value)
+        )
     with without_autocast(query):  # the kernels' scores are float32, and would overflow half precision
         scores = (wide(query) * scale) @ wide(key).mT
     bias = mask

@@ -162,7 +162,8 @@ def ctc_loss(
     """The forward recursion of Graves et al., 2006, in log space."""
     device, unbatched = log_probs.device, log_probs.dim() == 2
     steps, lengths = (
-        torch.as_tensor(each, device=device).reshape(-1).long() for each in (input_lengths, target_lengths)
+        torch.as_tensor(lengths, device=device).reshape(-1).long()
+        for lengths in (input_lengths, target_lengths)
     )
     targets = targets.to(device, torch.long)
     if unbatched:

@@ -86,7 +86,7 @@ instance_norm = _with_running_statistics(torch.instance_norm, lambda x: range(2,
 
 
 def renorm(input: Tensor, p: float, dim: int, maxnorm: float) -> Any:
-    norms = vector_norm(input, p, [each for each in range(input.dim()) if each != dim % input.dim()], True)
+    norms = vector_norm(input, p, [other for other in range(input.dim()) if other != dim % input.dim()], True)
     if norms is NotImplemented:
         return norms
     return input * (maxnorm / (norms.where(norms > maxnorm, 1) + 1e-7)).where(norms > maxnorm, 1)
@@ -96,7 +96,7 @@ def with_statistics(kernel: Any, form: Any) -> Any:
     """For a `native_` norm, which also returns its statistics. Those are constants to torch."""
 
     def run(*args: Any) -> Any:
-        _, *statistics = kernel(*(each.detach() if isinstance(each, Tensor) else each for each in args))
+        _, *statistics = kernel(*(arg.detach() if isinstance(arg, Tensor) else arg for arg in args))
         result = form(*args)
         return result if result is NotImplemented else (result, *statistics)
 
@@ -112,7 +112,7 @@ def native_batch_norm(input: Tensor, weight: Tensor | None, bias: Tensor | None,
 
 
 def weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
-    others = [each for each in range(v.dim()) if dim == -1 or each != dim % v.dim()]
+    others = [other for other in range(v.dim()) if dim == -1 or other != dim % v.dim()]
     squares = wide(v).square()
     return (v * (g / (squares.sum(others, keepdim=True) if others else squares).sqrt())).to(v.dtype)
 

@@ -25,9 +25,9 @@ def without_autocast(x: Tensor) -> Any:
     return torch.autocast(x.device.type, enabled=False) if is_under_autocast(x) else nullcontext()
 
 
-def _call_on(each: Callable[[Tensor], Tensor], fn: Function, args: Any, kwargs: Any) -> Any:
+def _call_on(convert: Callable[[Tensor], Tensor], fn: Function, args: Any, kwargs: Any) -> Any:
     arguments: Any = args, kwargs
-    args, kwargs = optree.tree_map(lambda leaf: each(leaf) if isinstance(leaf, Tensor) else leaf, arguments)
+    args, kwargs = optree.tree_map(lambda leaf: convert(leaf) if isinstance(leaf, Tensor) else leaf, arguments)
     return fn(*args, **kwargs)
 
 
@@ -37,14 +37,14 @@ def widened(form: Function, op: str) -> Function:
     @functools.wraps(form)
     def run(*args: Any, **kwargs: Any) -> Any:
         given = (*args, *kwargs.values())
-        floats = [each for each in given if isinstance(each, Tensor) and each.is_floating_point()]
-        if all(each.element_size() > 2 for each in floats):
+        floats = [tensor for tensor in given if isinstance(tensor, Tensor) and tensor.is_floating_point()]
+        if all(tensor.element_size() > 2 for tensor in floats):
             return form(*args, **kwargs)
         with without_autocast(floats[0]):
             result = _call_on(wide, form, args, kwargs)
         if result is NotImplemented or (is_under_autocast(floats[0]) and has_autocast_rule(op, floats[0])):
             return result
-        return result.to(functools.reduce(torch.promote_types, (each.dtype for each in floats)))
+        return result.to(functools.reduce(torch.promote_types, (tensor.dtype for tensor in floats)))
 
     return run
 

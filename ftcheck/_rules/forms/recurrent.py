@@ -61,7 +61,9 @@ def _network(cell: Cell) -> Callable[..., Any]:
     ) -> Any:
         if not isinstance(has_biases, bool):  # the overload for a PackedSequence
             return NotImplemented
-        starts = list(zip(*(each.unbind() for each in ([hx] if isinstance(hx, Tensor) else hx)), strict=True))
+        starts = list(
+            zip(*(tensor.unbind() for tensor in ([hx] if isinstance(hx, Tensor) else hx)), strict=True)
+        )
         xs, size = input.transpose(0, 1) if batch_first else input, len(params) // len(starts)
         ends: list[State] = []
         for layer in range(num_layers):
@@ -76,7 +78,7 @@ def _network(cell: Cell) -> Callable[..., Any]:
         results = xs.transpose(0, 1) if batch_first else xs, *map(torch.stack, zip(*ends, strict=True))
         if not _is_autocast_whole(cell, input, has_projections=size % 2 == 1):
             return results
-        return tuple(each.to(torch.get_autocast_dtype(input.device.type)) for each in results)
+        return tuple(result.to(torch.get_autocast_dtype(input.device.type)) for result in results)
 
     return run
 

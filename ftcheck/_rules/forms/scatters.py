@@ -39,7 +39,7 @@ def index_reduce(
 ) -> Any:
     if reduce == "sum" or index.numel() != (source.shape[dim] if source.dim() else 1):
         return NotImplemented
-    shape = [index.numel() if each == dim % source.dim() else 1 for each in range(source.dim())]
+    shape = [index.numel() if other == dim % source.dim() else 1 for other in range(source.dim())]
     spread = index.long().reshape(shape).expand(source.shape)
     return scatter_reduce(input, dim, spread, source, reduce, include_self=include_self)
 
@@ -48,7 +48,7 @@ def index_fill(input: Tensor, dim: int, index: Tensor, value: Tensor) -> Any:
     if value.dim() or index.dim() > 1:
         return NotImplemented
     places = torch.zeros(input.shape[dim] if input.dim() else 1, dtype=torch.bool, device=input.device)
-    shape = [-1 if each == dim % input.dim() else 1 for each in range(input.dim())]
+    shape = [-1 if other == dim % input.dim() else 1 for other in range(input.dim())]
     return value.to(input).where(places.index_fill(0, index, True).reshape(shape), input)
 
 
@@ -128,7 +128,7 @@ def tensor_split(input: Tensor, tensor_indices_or_sections: Any, dim: int = 0) -
     cuts = tensor_indices_or_sections
     if not isinstance(cuts, Tensor) or any(map(functorch.is_batched, functorch.layers(cuts))):
         return NotImplemented
-    return input.tensor_split([int(each) for each in cuts] if cuts.dim() else int(cuts), dim)
+    return input.tensor_split([int(cut) for cut in cuts] if cuts.dim() else int(cuts), dim)
 
 
 def roll_a_scalar(input: Tensor, shifts: Any, dims: Any = ()) -> Any:

@@ -112,7 +112,7 @@ class Kept:
 
     def expect_other_owners(self) -> None:
         """For a result that has left its region, whose caller may then write to it unseen."""
-        own = {id(each) for each in (self.tensor, *(counter for counter, _ in self.counters))}
+        own = {id(tensor) for tensor in (self.tensor, *(counter for counter, _ in self.counters))}
         if self.is_protected and owner_count(self.tensor) > len(own) and needs_a_checksum(self.tensor, False):
             self.checksum = Checksum(self.contents())
 

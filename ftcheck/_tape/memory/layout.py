@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, UntypedStorage
 
-from ftcheck._torch.tensors import FakeTensor, Kind, flip_bits, set_bits
+from ftcheck._torch.tensors import FakeTensor, TensorKind, flip_bits, set_bits
 
 
 class Layout(NamedTuple):
@@ -76,7 +76,7 @@ class Layout(NamedTuple):
 _shared = lru_cache(maxsize=4096)(Layout)  # a long tape has few layouts, and the collector counts objects
 
 
-def layout_of(tensor: Tensor, kind: Kind) -> Layout:
+def layout_of(tensor: Tensor, kind: TensorKind) -> Layout:
     return _shared(tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset(), kind.conj, kind.neg)
 
 

@@ -10,7 +10,6 @@ from torch import Generator, Tensor
 
 from ftcheck._torch.ops import (
     Op,
-    Parameter,
     generator_parameter,
     is_attention_backward,
     overload_with_generator,
@@ -23,12 +22,6 @@ _lock = threading.RLock()
 _with_generator = cache(overload_with_generator)
 _generator_parameter = cache(generator_parameter)
 _parameter_named = cache(parameter_named)
-
-
-def _argument(parameter: Parameter | None, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    if parameter is None:
-        return None
-    return args[parameter.position] if parameter.position < len(args) else kwargs.get(parameter.name)
 
 
 def _call_with(generator: Generator, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -92,12 +85,14 @@ def draws(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     They are `rrelu` outside training, fused attention without dropout, and its backward, which is given a seed.
     """
     dropout = _parameter_named(op, "training" if op.name().startswith("aten::rrelu") else "dropout_p")
-    return dropout is None or (bool(_argument(dropout, args, kwargs)) and not is_attention_backward(op))
+    return dropout is None or (bool(dropout.among(args, kwargs)) and not is_attention_backward(op))
 
 
 def run(op: Op, args: Sequence[Any], kwargs: dict[str, Any], device: torch.device) -> tuple[Any, Draw | None]:
     """The result of a random op, and the means to repeat it if there are any."""
-    shared = _argument(_generator_parameter(op), args, kwargs) or default_generator(device)
+    shared = ((parameter := _generator_parameter(op)) and parameter.among(args, kwargs)) or default_generator(
+        device
+    )
     if shared is None or is_capturing(device):
         return op(*args, **kwargs), None
     with _lock:

@@ -31,7 +31,7 @@ _CPU = torch.device("cpu")
 _lock = threading.RLock()
 
 
-class Settings:
+class KernelSettings:
     """The switches that one kernel may have read, with their values then."""
 
     __slots__ = ("stream", "switches", "values")
@@ -48,10 +48,10 @@ class Settings:
         return moved
 
 
-_shared = lru_cache(maxsize=64)(Settings)  # thousands of nodes point to one object
+_shared = lru_cache(maxsize=64)(KernelSettings)  # thousands of nodes point to one object
 
 
-def capture(device: torch.device, scope: Scope) -> Settings:
+def capture(device: torch.device, scope: Scope) -> KernelSettings:
     on_cpu = device == _CPU
     values = [switch.get() for switch in (_ON_CPU if on_cpu else _ELSEWHERE)[scope]]
     return _shared(scope, on_cpu, None if on_cpu else current_stream(device), *values)

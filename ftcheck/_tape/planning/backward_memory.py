@@ -12,8 +12,8 @@ from ftcheck._torch.nodes import cotangent_bytes, sequence_number, temporaries
 
 def backward_profile(outputs: Sequence[Tensor], first_node: int) -> list[tuple[int, int]]:
     """For each node back to `first_node`: its sequence number, and the bytes in use as it runs."""
-    tracked = (each for tensor in outputs for each in functorch.layers(tensor) if each.grad_fn is not None)
-    roots = [(max(functorch.level_of(each), 0), each) for each in tracked]
+    tracked = (layer for tensor in outputs for layer in functorch.layers(tensor) if layer.grad_fn is not None)
+    roots = [(max(functorch.level_of(tensor), 0), tensor) for tensor in tracked]
     level = max((level for level, _ in roots), default=0)
     # Shapes at a level leave out the batches and the tangents of the transforms around it.
     with functorch.down_to(level):

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from ftcheck._plan import budget
-from ftcheck._plan.graph import FLOPS_PER_BYTE, Graph
+from ftcheck._plan.graph import Dataflow, cost_of
 from ftcheck._tape.planning.backward_memory import backward_profile
 from ftcheck._tape.planning.numbered import NumberedTape
 from ftcheck._tape.regions import Region
 from ftcheck._tape.storages import Storages
-from ftcheck._tape.tape import Arguments, Node, Ref, Value, describe_call, results_of
+from ftcheck._tape.tape import Node, OpArguments, Ref, Value, describe_call, results_of
 from ftcheck._torch import ops
 from ftcheck._torch.autograd import next_sequence_number
 from ftcheck._torch.dispatch import Bare, no_modes, no_torch_function
@@ -39,7 +39,7 @@ _guesses = LRUCache[Hashable, _Guess](32)
 _result_bytes = LRUCache[Hashable, int](4096)
 
 
-def _bytes_to_come(op: ops.Op, arguments: Arguments, tensors: Sequence[Tensor]) -> int:
+def _bytes_to_come(op: ops.Op, arguments: OpArguments, tensors: Sequence[Tensor]) -> int:
     """What `op` is about to allocate, by a dry run on the meta device."""
     key = op, repr(arguments), *((tensor.shape, tensor.dtype) for tensor in tensors)
     if (size := _result_bytes.get(key)) is None:
@@ -49,7 +49,7 @@ def _bytes_to_come(op: ops.Op, arguments: Arguments, tensors: Sequence[Tensor]) 
                 result = op(*args, **{**kwargs, **({"device": "meta"} if "device" in kwargs else {})})
             except Exception:  # no meta kernel, or a shape that depends on data
                 result = list(tensors)
-        _result_bytes[key] = size = sum(each.nbytes for each in results_of(result) if each is not None)
+        _result_bytes[key] = size = sum(output.nbytes for output in results_of(result) if output is not None)
     return size
 
 
@@ -87,14 +87,14 @@ class BudgetPlanner:
         asked = sum(torch.cuda.memory_allocated(device) - before for device, before in self._allocated.items())
         return max(self._storages.live_bytes - self._start_bytes, asked)
 
-    def before_op(self, op: ops.Op, arguments: Arguments, tensors: Sequence[Tensor]) -> None:
+    def before_op(self, op: ops.Op, arguments: OpArguments, tensors: Sequence[Tensor]) -> None:
         region = self._region()
         if tensors and kind_of(tensors[0]).cuda and tensors[0].device not in self._allocated:
             self._allocated[tensors[0].device] = torch.cuda.memory_allocated(tensors[0].device)
         if self._guess is not None or region is None or not region.chosen:
             return
         random = torch.Tag.nondeterministic_seeded in op.tags
-        coming = sum(each.nbytes for each in tensors) if random else _bytes_to_come(op, arguments, tensors)
+        coming = sum(tensor.nbytes for tensor in tensors) if random else _bytes_to_come(op, arguments, tensors)
         coming = max(coming, self._last_bytes.get(op, 0))  # a dry run shows no workspace
         if self._live_bytes() + 2 * coming > self._limit:
             self._overflowed = True
@@ -156,12 +156,14 @@ class BudgetPlanner:
         _guesses[self._key] = _Guess(signatures, keep)
         return [tape.values[i] for i in chosen]
 
-    def _backward_memory(self, graph: Graph, region: Region, outputs: Sequence[Tensor]) -> tuple[int, ...]:
+    def _backward_memory(self, graph: Dataflow, region: Region, outputs: Sequence[Tensor]) -> tuple[int, ...]:
         """At each step, apart from the saved tensors."""
         last = len(graph.steps) - 1
         with no_torch_function():
             profile = backward_profile(outputs, region.first_node)
-            returned = sum(each.numel() * each.element_size() for each in outputs) * (region.batch_size or 1)
+            returned = sum(output.numel() * output.element_size() for output in outputs) * (
+                region.batch_size or 1
+            )
         backward = [0] * len(graph.steps)
         for number, size in profile:
             at = min(bisect_right(self._numbers, number), last)
@@ -183,14 +185,14 @@ class BudgetPlanner:
 def _cost(node: Node) -> int:
     call = describe_call(node, frozenset(), None)
     read = sum(operand.layout.nbytes for operand in node.operands if type(operand) is Ref)
-    return (call.flops if ops.is_matmul(node.op) else 0) + FLOPS_PER_BYTE * (call.bytes + read)
+    return cost_of(call.flops if ops.is_matmul(node.op) else 0, call.bytes + read)
 
 
 def _workspace(node: Node) -> int:
     """Only a convolution's is worth the time that an estimate takes."""
     if node.op not in (aten.convolution.default, aten.convolution_backward.default):
         return 0
-    described: Any = (each.layout or each.tensor for each in node.operands)  # type: ignore[union-attr]
+    described: Any = (operand.layout or operand.tensor for operand in node.operands)  # type: ignore[union-attr]
     with Bare():
         args, kwargs = node.arguments.fill(
             torch.empty(x.shape, dtype=x.dtype, device="meta") for x in described

@@ -37,5 +37,6 @@ def recompute_missing(region: Region, chosen: Sequence[Value], storages: Storage
         # A live storage is copied, since only the user's tensors have its version counter.
         tensors = replay.values
         return {
-            each: copy_storage(tensors[each]) if each in replay.borrowed else tensors[each] for each in missing
+            value: copy_storage(tensors[value]) if value in replay.borrowed else tensors[value]
+            for value in missing
         }

@@ -3,13 +3,13 @@
 from bisect import bisect_right
 from collections.abc import Sequence
 
-from ftcheck._plan.graph import Graph, Item, Step
+from ftcheck._plan.graph import Dataflow, Item, Step
 from ftcheck._tape.regions import Region
 from ftcheck._tape.tape import Node, Ref, Value
 
 
 class NumberedTape:
-    """A region's tape as a `Graph`, and the way back from its numbers."""
+    """A region's tape as a `Dataflow`, and the way back from its numbers."""
 
     def __init__(self, region: Region, nodes: Sequence[Node]) -> None:
         self._region, self._forwards = region, {*region.with_forwards()} - {region}
@@ -17,7 +17,11 @@ class NumberedTape:
         self._steps = {node: at for at, node in enumerate(nodes)}
         self._born: dict[Value, int] = {}
         reads = [
-            [each.value for each in node.operands if type(each) is Ref and self._admit(each.value, at)]
+            [
+                operand.value
+                for operand in node.operands
+                if type(operand) is Ref and self._admit(operand.value, at)
+            ]
             for at, node in enumerate(nodes)
         ]
         demands: dict[Value, int] = {}
@@ -27,7 +31,7 @@ class NumberedTape:
                 demands[value] = max(at, demands.get(value, 0))
         self.values = sorted(self._born, key=lambda value: (self._born[value], value.node in self._steps))
         number = {value: i for i, value in enumerate(self.values)}
-        self.reads = tuple([tuple([number[value] for value in each]) for each in reads])
+        self.reads = tuple([tuple([number[value] for value in its_reads]) for its_reads in reads])
         self.items = tuple([Item(self._born[value], value.nbytes, demands.get(value)) for value in self.values])
 
     def _admit(self, value: Value, at: int) -> bool:
@@ -45,5 +49,5 @@ class NumberedTape:
     def is_own(self, index: int) -> bool:
         return self.values[index].node in self._steps
 
-    def graph(self, costs: Sequence[int], workspaces: Sequence[int]) -> Graph:
-        return Graph(tuple(map(Step, costs, self.reads, workspaces)), self.items)
+    def graph(self, costs: Sequence[int], workspaces: Sequence[int]) -> Dataflow:
+        return Dataflow(tuple(map(Step, costs, self.reads, workspaces)), self.items)

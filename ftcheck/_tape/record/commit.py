@@ -6,16 +6,16 @@ from torch import Tensor, UntypedStorage
 from ftcheck._tape import storages
 from ftcheck._tape.memory.layout import layout_of
 from ftcheck._tape.ops.opclass import has_dynamic_shape, picks_indices
-from ftcheck._tape.record.decide import Call
+from ftcheck._tape.record.decide import PendingNode
 from ftcheck._tape.tape import Node, Ref, Value
 from ftcheck._torch import ops
 from ftcheck._torch.autograd import forward_grad_enabled
-from ftcheck._torch.tensors import Kind, kind_of
+from ftcheck._torch.tensors import TensorKind, kind_of
 
 
-def commit(call: Call, node: Node, results: list[Tensor | None], table: storages.Storages) -> bool:
+def commit(call: PendingNode, node: Node, results: list[Tensor | None], table: storages.Storages) -> bool:
     """Returns False, and leaves `node` off the tape, if what the op did shows that a replay is not safe."""
-    fresh: dict[UntypedStorage, tuple[Tensor, Kind, Value]] = {}
+    fresh: dict[UntypedStorage, tuple[Tensor, TensorKind, Value]] = {}
     for index, result in enumerate(results):
         if result is None:
             continue

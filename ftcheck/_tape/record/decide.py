@@ -10,24 +10,24 @@ from torch import Tensor, UntypedStorage
 from ftcheck._tape.ops import rng
 from ftcheck._tape.ops.opclass import OpClass, targets_of
 from ftcheck._tape.storages import Slot, Storages
-from ftcheck._tape.tape import Arguments, split
+from ftcheck._tape.tape import OpArguments, split
 from ftcheck._torch import dispatch, ops
-from ftcheck._torch.tensors import Kind, kind_of
+from ftcheck._torch.tensors import TensorKind, kind_of
 from ftcheck._util.sites import COMPILED, Site, user_site
 
 _CPU = torch.device("cpu")
 
 
 @dataclass(slots=True)
-class Call:
+class PendingNode:
     """A call that is to go on the tape. The lists have one entry for each tensor argument."""
 
     op_class: OpClass
     args: Sequence[Any]
     kwargs: dict[str, Any]
-    arguments: Arguments
+    arguments: OpArguments
     tensors: list[Tensor]
-    kinds: list[Kind]
+    kinds: list[TensorKind]
     storages: list[UntypedStorage]
     slots: list[Slot | None]
     written: tuple[int, ...]  # positions in the lists
@@ -38,7 +38,7 @@ class Call:
 
 def decide(
     op_class: OpClass, args: Sequence[Any], kwargs: dict[str, Any], table: Storages, verify: bool
-) -> Call | None:
+) -> PendingNode | None:
     """None if the call must run just once, by one of these rules.
 
     1. A tensor is sparse, nested, a subclass or otherwise not dense.
@@ -62,7 +62,7 @@ def decide(
     written: tuple[int, ...] = ()
     if op_class.written:
         targets = targets_of(op_class, args, kwargs)
-        written = tuple([i for i, tensor in enumerate(tensors) if any(tensor is each for each in targets)])
+        written = tuple([i for i, tensor in enumerate(tensors) if any(tensor is target for target in targets)])
     draws = op_class.random and rng.draws(op, args, kwargs)
     if (
         site is COMPILED  # rule 2
@@ -73,6 +73,6 @@ def decide(
     ):
         return None
     device = kwargs.get("device") or device
-    return Call(
+    return PendingNode(
         op_class, args, kwargs, arguments, tensors, kinds, storages, slots, written, device, draws, site
     )

@@ -10,7 +10,7 @@ from typing import Any
 
 from ftcheck._tape.ops.opclass import classify
 from ftcheck._tape.record.commit import commit
-from ftcheck._tape.record.decide import Call, decide
+from ftcheck._tape.record.decide import PendingNode, decide
 from ftcheck._tape.record.run import run
 from ftcheck._tape.record.unrecorded import run_once, run_view
 from ftcheck._tape.regions import Region
@@ -53,7 +53,7 @@ class Recorder(dispatch.Mode):
                 return self._record(call, region)
             return run_once(op_class, args, kwargs, stack)
 
-    def _record(self, call: Call, region: Region) -> Any:
+    def _record(self, call: PendingNode, region: Region) -> Any:
         stack, is_on_tape = self.stack, False
         for budget in stack.budgets.values():
             budget.before_op(call.op_class.op, call.arguments, call.tensors)

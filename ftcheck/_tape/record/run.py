@@ -11,7 +11,7 @@ from ftcheck._tape.memory.checksums import Checksum, needs_a_checksum
 from ftcheck._tape.memory.kept import Kept
 from ftcheck._tape.memory.layout import copy_view, crc, layout_of, same_bits
 from ftcheck._tape.ops import rng, settings
-from ftcheck._tape.record.decide import Call
+from ftcheck._tape.record.decide import PendingNode
 from ftcheck._tape.regions import Region
 from ftcheck._tape.stack import RegionStack
 from ftcheck._tape.storages import Input, disarm_all
@@ -24,7 +24,7 @@ from ftcheck._util.sites import Site
 _COPIED = 2**12  # bytes, up to which a copy is about as small as a checksum
 
 
-def run(call: Call, stack: RegionStack, region: Region) -> tuple[Any, Node | None]:
+def run(call: PendingNode, stack: RegionStack, region: Region) -> tuple[Any, Node | None]:
     """The op's output, and its node, or None if its random numbers cannot be drawn again."""
     op_class, arguments, draw = call.op_class, call.arguments, None
     if not op_class.only_reads:
@@ -55,7 +55,7 @@ def run(call: Call, stack: RegionStack, region: Region) -> tuple[Any, Node | Non
     return output, node
 
 
-def _call_kernel(call: Call) -> Any:
+def _call_kernel(call: PendingNode) -> Any:
     """Few kernels ask to write what they only read. torch refuses one that asks in a parallel loop."""
     try:
         return call.op_class.call(*call.args, **call.kwargs)
@@ -66,7 +66,7 @@ def _call_kernel(call: Call) -> Any:
     return call.op_class.call(*call.args, **call.kwargs)
 
 
-def _operand(call: Call, i: int, stack: RegionStack, region: Region) -> Operand:
+def _operand(call: PendingNode, i: int, stack: RegionStack, region: Region) -> Operand:
     """How a replay will get the call's tensor `i`: as a bare layout, from the tape, or kept."""
     tensor, kind, slot, written = call.tensors[i], call.kinds[i], call.slots[i], i in call.written
     if i == 0 and call.op_class.reads_only_shape:
@@ -103,7 +103,7 @@ def _operand(call: Call, i: int, stack: RegionStack, region: Region) -> Operand:
     return kept
 
 
-def _is_at_risk(call: Call, i: int, stack: RegionStack, region: Region) -> bool:
+def _is_at_risk(call: PendingNode, i: int, stack: RegionStack, region: Region) -> bool:
     """Whether a write that nobody sees would spoil a replay of the call, and not plain autograd's gradient.
 
     `verify` has a check of its own, and what a backward region reads is saved or is the engine's.

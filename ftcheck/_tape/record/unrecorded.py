@@ -45,8 +45,8 @@ def _add_counters(base: Tensor, views: list[Tensor], stack: RegionStack, region:
         was_kept = value.kept is not None
         stack.apply_policy(value, base, region, value.node.site if value.node else UNKNOWN)
         if value.kept is not None:
-            for each in (*views, base) if was_kept else views:
-                value.kept.add_counter(alias(each))
+            for view in (*views, base) if was_kept else views:
+                value.kept.add_counter(alias(view))
 
 
 def run_once(op_class: OpClass, args: Sequence[Any], kwargs: dict[str, Any], stack: RegionStack) -> Any:

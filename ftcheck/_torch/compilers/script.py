@@ -29,10 +29,10 @@ _scripts: list[weakref.ref[Any]] = []
 def live_scripts() -> list[Any]:
     """The functions and methods. Each refers to its class, whose count thus tells when to look again."""
     with _lock:
-        scripts = [each() for each in _scripts]
+        scripts = [ref() for ref in _scripts]
         if _counts != list(map(sys.getrefcount, _KINDS)) or None in scripts:
-            found = (each for each in (*scripts, *gc.get_referrers(*_KINDS)) if type(each) in _KINDS)
-            scripts = list({id(each): each for each in found}.values())
+            found = (script for script in (*scripts, *gc.get_referrers(*_KINDS)) if type(script) in _KINDS)
+            scripts = list({id(script): script for script in found}.values())
             _scripts[:], _counts[:] = map(weakref.ref, scripts), map(sys.getrefcount, _KINDS)
         return scripts
 

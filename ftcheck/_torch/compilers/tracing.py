@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from itertools import islice
 from typing import Any
 
 import optree
@@ -11,7 +12,7 @@ from torch import Tensor, fx, nn
 
 from ftcheck._torch import private
 from ftcheck._torch.autograd import ban_lifted, hooks_removed
-from ftcheck._torch.dispatch import Mode, as_in_a_new_thread, below_user_modes
+from ftcheck._torch.dispatch import Mode, as_in_a_new_thread, below_user_modes, is_tracing
 from ftcheck._torch.functorch import down_to
 from ftcheck._torch.overrides import no_function_modes
 from ftcheck._torch.tensors import FakeTensor
@@ -44,7 +45,7 @@ class OnRealTensors(Mode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         arguments: Any = args, kwargs or {}
         if op is not torch.ops.aten.lift_fresh.default or not args[0].untyped_storage().resizable():
-            arguments = optree.tree_map(lambda each: self._replace(each) if is_real(each) else each, arguments)
+            arguments = optree.tree_map(lambda leaf: self._replace(leaf) if is_real(leaf) else leaf, arguments)
         return op(*arguments[0], **arguments[1])
 
 
@@ -113,9 +114,30 @@ def trace(fn: Callable[[], Any]) -> fx.GraphModule:
     return traced
 
 
+def _proxy_mode() -> Any:
+    return private(f"{_PROXIES}:get_proxy_mode")()
+
+
 def graph_being_traced() -> fx.Graph:
-    graph: fx.Graph = private(f"{_PROXIES}:get_proxy_mode")().tracer.graph
+    graph: fx.Graph = _proxy_mode().tracer.graph
     return graph
+
+
+REPLAY = "ftcheck_replay"  # in `node.meta`
+
+
+def marking_replays() -> AbstractContextManager[None]:
+    """Mark the nodes that are traced meanwhile, if any."""
+    mode = _proxy_mode() if is_tracing() else None
+    return nullcontext() if mode is None else _marking_replays(mode.tracer.graph)
+
+
+@contextmanager
+def _marking_replays(graph: fx.Graph) -> Iterator[None]:
+    count = len(graph.nodes)
+    yield
+    for node in islice(reversed(graph.nodes), len(graph.nodes) - count):
+        node.meta[REPLAY] = True
 
 
 # Inductor's patterns are behind most of its wrong results. Without them the benchmark is as fast.

@@ -30,7 +30,7 @@ class _NoGenerators(TorchFunctionMode):
         self._branch = branch
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        if any(isinstance(each, torch.Generator) for each in (*args, *(kwargs or {}).values())):
+        if any(isinstance(arg, torch.Generator) for arg in (*args, *(kwargs or {}).values())):
             refuse_draw(partial(_refuse, self._branch))
         return func(*args, **(kwargs or {}))
 
@@ -99,4 +99,4 @@ def by_groups(
 
 def _groups(indices: Tensor, split: Split, prefix: int) -> list[tuple[Tensor, Site, int]]:
     with Bare():
-        return [(indices[split.outcomes == each], split.site, prefix) for each in split.outcomes.unique()]
+        return [(indices[split.outcomes == outcome], split.site, prefix) for outcome in split.outcomes.unique()]

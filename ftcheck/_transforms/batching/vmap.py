@@ -155,7 +155,7 @@ def vmap(
             return fn(*with_batch_sizes(example, features), **kwargs)
 
         def batch_of(chunk: Sequence[Tensor]) -> Batch:
-            devices = [each.device for each in chunk]
+            devices = [tensor.device for tensor in chunk]
             can_rewind = randomness == "same" and not (is_tracing() or any(map(is_capturing, devices)))
             start = RandomState(devices) if can_rewind else None
             run_group = lambda group: Batch(run, group, dims, out_dims, randomness)

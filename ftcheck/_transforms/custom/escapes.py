@@ -34,10 +34,10 @@ class Escaped(Tensor):
         arguments: Any = args, kwargs
         is_mapped = is_tracked = False
         if graph_task_id() < 0 and functorch.current_level():  # its own graph may use it
-            for each in (each for each in optree.tree_leaves(arguments) if type(each) is cls):
-                is_running, is_one_examples = _states[each]
+            for escaped in (leaf for leaf in optree.tree_leaves(arguments) if type(leaf) is cls):
+                is_running, is_one_examples = _states[escaped]
                 if not is_running():
-                    each.__class__ = Tensor  # type: ignore[assignment]
+                    escaped.__class__ = Tensor  # type: ignore[assignment]
                 else:
                     is_mapped, is_tracked = is_mapped or is_one_examples, True
         if is_mapped and name_of_call(func) not in _HARMLESS:
@@ -80,5 +80,5 @@ def mark_escapes(tracked: Iterable[Tensor], mapped: Iterable[Tensor]) -> None:
     """These were made inside and are still alive. Most are only saved by the graph, which never asks them."""
     is_running = _while_these_levels_run()
     for tensors, is_mapped in ((tracked, False), (mapped, True)):
-        for each in (each for each in tensors if type(each) in (Tensor, Escaped)):
-            each.__class__, _states[each] = Escaped, (is_running, is_mapped)
+        for output in (tensor for tensor in tensors if type(tensor) in (Tensor, Escaped)):
+            output.__class__, _states[output] = Escaped, (is_running, is_mapped)

@@ -74,7 +74,7 @@ class Examples(Generic[T]):
     def output(self: "Examples[Flat]") -> Flat:
         """The structure that all examples have returned."""
         first, *others = (flat for _, flat in self.runs)
-        if not all(each.is_like(first) for each in others):
+        if not all(other.is_like(first) for other in others):
             raise RematError(
                 "under vmap, a function must return the same structure and constants for every example"
             )
@@ -83,7 +83,7 @@ class Examples(Generic[T]):
     def gathered(self, tensors: Sequence[Tensor]) -> Tensor:
         """One tensor under the vmaps, from one for each example."""
         with outside_all_transforms():
-            if len({each.shape for each in tensors}) > 1:
+            if len({tensor.shape for tensor in tensors}) > 1:
                 raise RematError("under vmap, a function must return the same shapes for every example")
             result = (
                 torch.stack(list(tensors)).reshape(*self._shape, *tensors[0].shape)

@@ -18,7 +18,7 @@ from ftcheck._transforms.common import check_callable, wraps
 from ftcheck._transforms.copies import copyable
 from ftcheck._transforms.custom.escapes import mark_escapes
 from ftcheck._transforms.custom.examples import Examples
-from ftcheck._transforms.custom.graphs import ByAutograd, Graph
+from ftcheck._transforms.custom.graphs import AutogradGraph, ByAutograd
 from ftcheck._transforms.custom.levels import levels_of, refuse_mixed_mode
 from ftcheck._transforms.custom.stand_ins import Example, SameStandIns
 from ftcheck._transforms.mixed.calls import shown
@@ -74,14 +74,14 @@ def _call(fn: Callable[..., Any], arguments: Flat) -> Any:
         output.leaves = list(map(example.swap, output.leaves))
         return output
 
-    examples = Examples(run, [each.device for each in arguments.tensors], tracks=True)
+    examples = Examples(run, [tensor.device for tensor in arguments.tensors], tracks=True)
     output = examples.output()
     _guard([x for example, _ in examples.runs for _, x in example.stand_ins.values() if x.requires_grad])
     leaves, pruned = zip(*(_prepare(example, flat.tensors) for example, flat in examples.runs), strict=True)
     inputs = {key: tensor for found in leaves for key, (tensor, _) in found.items()}
     floats = [list(filter(is_inexact, flat.tensors)) for _, flat in examples.runs]
     graphs = [
-        Graph(
+        AutogradGraph(
             [found[key][1] if key in found else _unused(tensor) for key, tensor in inputs.items()],
             results,
             states[example],
@@ -98,7 +98,7 @@ def _call(fn: Callable[..., Any], arguments: Flat) -> Any:
     program.known_paths = sorted({path for results in floats for path in paths_between(results)})
     results = iter(call(program, [examples.numbers(), *inputs.values()]) if floats[0] else ())
     columns = zip(*(flat.tensors for _, flat in examples.runs), strict=True)
-    returned = [next(results) if is_inexact(each[0]) else examples.gathered(each) for each in columns]
+    returned = [next(results) if is_inexact(column[0]) else examples.gathered(column) for column in columns]
     for example, _ in examples.runs:
         mark_escapes(_tracked(example), list(example.varying.values()) if examples.levels else ())
     return output.rebuild(returned)
@@ -107,11 +107,11 @@ def _call(fn: Callable[..., Any], arguments: Flat) -> Any:
 def _tracked(example: Example) -> list[Tensor]:
     """The live tensors of a run that depend on what a transform differentiates."""
     stand_ins = [
-        x for tensor, x in example.stand_ins.values() if any(each.number for each in levels_of(tensor))
+        x for tensor, x in example.stand_ins.values() if any(level.number for level in levels_of(tensor))
     ]
-    made = [each for each in example.private.values() if each.grad_fn is not None]
+    made = [tensor for tensor in example.private.values() if tensor.grad_fn is not None]
     needed = leading_to(stand_ins, all_nodes(made))
-    return [*stand_ins, *(each for each in made if each.grad_fn in needed)]
+    return [*stand_ins, *(tensor for tensor in made if tensor.grad_fn in needed)]
 
 
 def _with_an_intermediate(example: Example, results: Sequence[Tensor]) -> str | None:
@@ -119,17 +119,17 @@ def _with_an_intermediate(example: Example, results: Sequence[Tensor]) -> str | 
     for node in filter(runs_users_backward, all_nodes(results) if example.unrecorded else ()):
         held: Any = [*saved_by(node), *vars(node).values()]
         saved: list[Any] = optree.tree_leaves(held)
-        if any(id(each) in example.unrecorded and not each.requires_grad for each in saved):
+        if any(id(tensor) in example.unrecorded and not tensor.requires_grad for tensor in saved):
             return str(node.name()).removesuffix("Backward")
     return None
 
 
 def _guard(stand_ins: Sequence[Tensor]) -> None:
     """Refuse any gradient that reaches them except through the results."""
-    for each in stand_ins:
-        each.register_post_accumulate_grad_hook(refuse_stand_in)
+    for stand_in in stand_ins:
+        stand_in.register_post_accumulate_grad_hook(refuse_stand_in)
     if (routing := find_mode(ExactLayers)) is not None:
-        routing.stand_ins.update({id(each): each for each in stand_ins})
+        routing.stand_ins.update({id(stand_in): stand_in for stand_in in stand_ins})
 
 
 def _unused(tensor: Tensor) -> Tensor:
@@ -162,7 +162,7 @@ def _leaves(example: Example, results: Sequence[Tensor], nodes: Sequence[Any]) -
     pairs = {id(stand_in): (tensor, stand_in) for tensor, stand_in in example.stand_ins.values()}
     found = {}
     reached = map(leaf_of, nodes)
-    for leaf in (*reached, *(each for each in results if each.requires_grad and each.grad_fn is None)):
+    for leaf in (*reached, *(result for result in results if result.requires_grad and result.grad_fn is None)):
         if leaf is not None and functorch.level_of(leaf) != -1:
             raise RematError(
                 "from_autograd: fn hands a tensor that it closes over straight to a custom Function, where it "

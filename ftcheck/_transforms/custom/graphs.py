@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from ftcheck._program.function import ByReverse, Function
-from ftcheck._program.program import Batch, Mask, Program, merged
+from ftcheck._program.program import Mask, Program, VmapLevel, merged
 from ftcheck._tape.scopes import any_hooks_allowed
 from ftcheck._torch.autograd import runs_users_backward, will_run
 from ftcheck._torch.nodes import all_nodes, is_an_error
@@ -28,7 +28,7 @@ def gradients_of(
 ) -> list[Tensor]:
     """Zeros where there is no path. They have a graph if grad mode is on. The nodes in `also` run too."""
     pairs = [(y, g) for y, g in zip(results, cotangents, strict=True) if y.requires_grad]
-    wanted, found = tuple(each.requires_grad and bool(pairs) for each in leaves), ()
+    wanted, found = tuple(leaf.requires_grad and bool(pairs) for leaf in leaves), ()
     if any(wanted):
         outputs, given = zip(*pairs, strict=True)
         edges = [GradientEdge(*edge) for node in also for edge in node.next_functions if edge[0] is not None]
@@ -47,8 +47,10 @@ def opaque_backwards(results: Sequence[Tensor], but: Container[Any] = ()) -> Ite
     names: list[str] = []
 
     def check(name: str, gradients: Sequence[Any], cotangents: Sequence[Any]) -> None:
-        is_cut = lambda each: each is not None and (not each.requires_grad or is_an_error(each.grad_fn))
-        if any(each is not None and each.requires_grad for each in cotangents) and any(map(is_cut, gradients)):
+        is_cut = lambda tensor: tensor is not None and (not tensor.requires_grad or is_an_error(tensor.grad_fn))
+        if any(cotangent is not None and cotangent.requires_grad for cotangent in cotangents) and any(
+            map(is_cut, gradients)
+        ):
             names.append(name)
 
     with ExitStack() as exits:
@@ -74,7 +76,7 @@ def check_linear(pull: Function, results: Sequence[Tensor], name: str) -> Functi
     with torch.no_grad():
         probes = [torch.arange(x.numel(), device=x.device).cos().view(x.shape).to(x.dtype) for x in results]
         differs = torch.zeros((), dtype=torch.bool, device="cpu")
-        for got, once in zip(pull([each * _PROBE for each in probes]), pull(probes), strict=True):
+        for got, once in zip(pull([probe * _PROBE for probe in probes]), pull(probes), strict=True):
             error, size = (got / _PROBE - once).norm(), once.norm()
             differs = differs | got.isfinite().all() & (error > torch.finfo(size.dtype).eps ** 0.5 * size)
     checked = refusing_if(
@@ -85,7 +87,7 @@ def check_linear(pull: Function, results: Sequence[Tensor], name: str) -> Functi
     return lambda tangents: list(map(checked, tangents))
 
 
-class Graph(NamedTuple):
+class AutogradGraph(NamedTuple):
     """Results that autograd has computed from some leaves."""
 
     leaves: Sequence[Tensor]
@@ -105,14 +107,14 @@ class _Reuse(torch.autograd.Function):
     """Its backward is a backward pass in the graph, which is a graph in turn."""
 
     @staticmethod
-    def forward(ctx: Any, graph: Callable[[], Graph], *inputs: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, graph: Callable[[], AutogradGraph], *inputs: Tensor) -> tuple[Tensor, ...]:
         ctx.graph, ctx.inputs = graph(), inputs
         ctx.set_materialize_grads(False)
-        return tuple(each.detach().clone() for each in ctx.graph.results)
+        return tuple(result.detach().clone() for result in ctx.graph.results)
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        graph: Graph = ctx.graph
+        graph: AutogradGraph = ctx.graph
         if graph.opaque:
             raise refuse_opaque(graph.opaque[0], "from_autograd")
         if graph.saves_an_intermediate and any(
@@ -124,8 +126,8 @@ class _Reuse(torch.autograd.Function):
                 "compute the rest in its backward."
             )
         results = [y for y, g in zip(graph.results, cotangents, strict=True) if g is not None]
-        given = [each for each in cotangents if each is not None]
-        leaves = [each.detach().requires_grad_(torch.is_grad_enabled()) for each in given]
+        given = [cotangent for cotangent in cotangents if cotangent is not None]
+        leaves = [tensor.detach().requires_grad_(torch.is_grad_enabled()) for tensor in given]
         with graph.state(), opaque_backwards(results, but=graph.pruned) as opaque:
             gradients = gradients_of(results, graph.leaves, leaves, also=graph.pruned)
         backward = graph._replace(leaves=[*graph.leaves, *leaves], results=gradients, opaque=opaque, pruned=())
@@ -167,15 +169,17 @@ class ByAutograd(ByReverse):
         program._primals, program.known_paths = len(mask), self.known_paths  # noqa: SLF001
         return program  # type: ignore[no-any-return]
 
-    def batched(self, batch: Batch) -> Program:
-        shared, only_tangents = set[int](), self._primals and not any(batch.mask[: self._primals])
+    def batched(self, level: VmapLevel) -> Program:
+        shared, only_tangents = set[int](), self._primals and not any(level.mask[: self._primals])
 
         def loop(inputs: Sequence[Tensor]) -> list[Tensor]:
-            examples = zip(*(each.unbind() for each in compress(inputs, batch.mask)), strict=True)
-            results = list(zip(*(self.fn(merged(inputs, batch.mask, each)) for each in examples), strict=True))
+            examples = zip(*(tensor.unbind() for tensor in compress(inputs, level.mask)), strict=True)
+            results = list(
+                zip(*(self.fn(merged(inputs, level.mask, example)) for example in examples), strict=True)
+            )
             shared.update(range(len(results) // 2 if only_tangents else 0))
-            return [each[0] if i in shared else torch.stack(each) for i, each in enumerate(results)]
+            return [result[0] if i in shared else torch.stack(result) for i, result in enumerate(results)]
 
-        program = type(self)(loop, shared)
+        program = type(self)(loop, [*self.unbatched, shared])
         program.known_paths = self.known_paths
         return program

@@ -21,28 +21,28 @@ from ftcheck._util.trees import is_inexact
 from ftcheck.errors import RematError
 
 
-class Level(NamedTuple):
+class DerivativeLevel(NamedTuple):
     """Plain autograd and bare `forward_ad` both have the number 0."""
 
     number: int
     is_forward: bool
 
 
-def levels_of(tensor: Tensor) -> list[Level]:
+def levels_of(tensor: Tensor) -> list[DerivativeLevel]:
     """Those that follow it."""
     found, forward = [], functorch.jvp_levels()
     for layer in functorch.layers(functorch.unwrap_dead(tensor)) if is_inexact(tensor) else ():
         number = max(functorch.level_of(layer), 0)
         if number in forward and functorch.tangent_of(layer) is not None:
-            found.append(Level(number, True))
+            found.append(DerivativeLevel(number, True))
         if layer.requires_grad and torch.is_grad_enabled():
-            found.append(Level(number, False))
+            found.append(DerivativeLevel(number, False))
     if in_dual_level() and not forward and functorch.has_bare_tangent(tensor):
-        found.append(Level(0, True))
+        found.append(DerivativeLevel(0, True))
     return found
 
 
-def innermost(tensors: Sequence[Tensor]) -> Level | None:
+def innermost(tensors: Sequence[Tensor]) -> DerivativeLevel | None:
     return max((level for tensor in tensors for level in levels_of(tensor)), default=None)
 
 
@@ -53,7 +53,7 @@ def refuse_mixed_mode(name: str) -> None:
         )
 
 
-def _at(level: Level, fn: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
+def _at(level: DerivativeLevel, fn: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
     """Apply `fn` as at that level, below any vmaps inside it. No other level inside it follows `tensor`."""
     if (number := functorch.level_of(tensor := functorch.unwrap_dead(tensor))) > level.number:
         result = _at(level, fn, functorch.unwrap(tensor))
@@ -66,7 +66,7 @@ def _at(level: Level, fn: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
         return fn(tensor)
 
 
-def stopped(tensor: Tensor, level: Level) -> Tensor:
+def stopped(tensor: Tensor, level: DerivativeLevel) -> Tensor:
     """`detach`, for one level."""
     if level not in levels_of(tensor):
         return tensor
@@ -87,7 +87,7 @@ class _Zero(SingleLevelFunction):  # type: ignore[misc]
         return cotangent
 
 
-def change_of(tensor: Tensor, level: Level) -> Tensor:
+def change_of(tensor: Tensor, level: DerivativeLevel) -> Tensor:
     """Zeros with the derivative of `tensor` at this level. The levels below see only how that moves."""
     if level not in levels_of(tensor):
         return torch.zeros_like(tensor)
@@ -116,7 +116,7 @@ def _renumbered(tensor: Tensor, numbers: dict[int, int]) -> Tensor:
     )
 
 
-def in_the_same_vmaps(pull: Pull, tensors: Sequence[Tensor], level: Level, name: str) -> Pull:
+def in_the_same_vmaps(pull: Pull, tensors: Sequence[Tensor], level: DerivativeLevel, name: str) -> Pull:
     """For a backward that closes over tensors of the vmaps inside `level`, which will have ended by then.
 
     A Function's backward runs in a new vmap for each that maps its `tensors`. Those get the old numbers.
@@ -134,9 +134,9 @@ def in_the_same_vmaps(pull: Pull, tensors: Sequence[Tensor], level: Level, name:
             )
         numbers = dict(enumerate(old, below + 1))
         with functorch.down_to(below), functorch.vmaps_at({then: vmaps[now] for now, then in numbers.items()}):
-            found = pull(*([_renumbered(each, numbers) for each in given] for given in (saved, cotangents)))
+            found = pull(*([_renumbered(tensor, numbers) for tensor in given] for given in (saved, cotangents)))
         back = {then: now for now, then in numbers.items()}
-        return [None if each is None else _renumbered(each, back) for each in found]
+        return [None if tensor is None else _renumbered(tensor, back) for tensor in found]
 
     return renumbered
 

@@ -17,7 +17,7 @@ from ftcheck._torch.dispatch import is_tracing, no_torch_function
 from ftcheck._torch.ops import is_custom
 from ftcheck._torch.overrides import custom_function_call, function_modes
 from ftcheck._torch.tensors import base_of
-from ftcheck._transforms.custom.levels import Level, levels_of
+from ftcheck._transforms.custom.levels import DerivativeLevel, levels_of
 from ftcheck._transforms.mixed.calls import name_of_call
 from ftcheck._util.caches import LRUCache
 from ftcheck._util.objects import tensors_in
@@ -70,10 +70,10 @@ def _is_affine(func: Any, leaves: list[Any], spec: optree.PyTreeSpec, moving: li
         with RandomState([]).rewound():
             result = func(*arguments[0], **arguments[1])
         results = filter(is_inexact, tensors_in(arguments[0][0] if result is None else result))
-        return torch.cat([each.flatten() for each in results])
+        return torch.cat([result.flatten() for result in results])
 
     with suppress(Exception), outside_everything(), torch.no_grad():
-        examples = [example(each) if isinstance(each, Tensor) else each for each in leaves]
+        examples = [example(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
         zero, once, far = at(0), at(1), at(_SCALE)
         error = (far - zero) / _SCALE - (once - zero)
         return bool((error.abs() <= 1e-4 * (1 + once.abs().max()))[once.isfinite()].all())
@@ -86,7 +86,7 @@ def _is_linear_call(func: Any, leaves: list[Any], spec: optree.PyTreeSpec, movin
     if name in _SUMS or (name in _PRODUCTS and sum(moving) == 1):
         return True
     is_the_users = is_custom(func) or func in (custom_function_call, torch.autograd.grad)
-    if is_the_users or any(isinstance(each, torch.Generator) for each in leaves):
+    if is_the_users or any(isinstance(leaf, torch.Generator) for leaf in leaves):
         return True
     with no_torch_function():
         key = func, spec, *moving, *[(x.shape, x.dtype) if isinstance(x, Tensor) else repr(x) for x in leaves]
@@ -96,7 +96,7 @@ def _is_linear_call(func: Any, leaves: list[Any], spec: optree.PyTreeSpec, movin
 class Linear(TorchFunctionMode):
     """Follows what the rule of `function` computes from its tangents, whose derivative is at `level`."""
 
-    def __init__(self, function: object, tangents: Iterable[Any], level: Level, name: str) -> None:
+    def __init__(self, function: object, tangents: Iterable[Any], level: DerivativeLevel, name: str) -> None:
         super().__init__()
         self.function, self.level, self._name = function, level, name
         self._is_grad_enabled, self._is_in_the_function = torch.is_grad_enabled(), False
@@ -110,10 +110,10 @@ class Linear(TorchFunctionMode):
         return isinstance(leaf, Tensor) and self.level in levels_of(leaf)
 
     def _follow(self, leaves: Iterable[Any]) -> None:
-        self._tangents.update({id(each): each for each in leaves if self._moves(each)})
+        self._tangents.update({id(leaf): leaf for leaf in leaves if self._moves(leaf)})
 
     def follows(self, tensors: Iterable[Tensor]) -> bool:
-        return any(id(layer) in self._tangents for each in tensors for layer in functorch.layers(each))
+        return any(id(layer) in self._tangents for tensor in tensors for layer in functorch.layers(tensor))
 
     @contextmanager
     def in_the_function(self) -> Iterator[None]:
@@ -141,26 +141,26 @@ class Linear(TorchFunctionMode):
             return result
         returned: list[Any] = optree.tree_leaves(args[0] if result is None and args else result)
         if not (made := list(filter(is_inexact, returned))):
-            if any(moving) and not may_look and any(isinstance(each, Tensor) for each in returned):
+            if any(moving) and not may_look and any(isinstance(result, Tensor) for result in returned):
                 self._refuse(f"looks at the value of a tangent at {user_site()}")
             return result
-        if any(id(each) in self._lost for each in leaves) or (
+        if any(id(leaf) in self._lost for leaf in leaves) or (
             any(moving) and is_lost and not self._moves(made[0])
         ):
             self._cut = self._cut or user_site()
-            self._lost.update({id(each): each for each in made})
+            self._lost.update({id(tensor): tensor for tensor in made})
         if any(moving) and not may_look and not cuts:
             if not _is_linear_call(func, leaves, spec, moving):
                 self._refuse(f"applies {name} to a tangent at {user_site()}")
             self._may_have_a_constant |= name not in _PRODUCTS and not all(moving)
         if any(moving):
             with no_torch_function():
-                self._follow([*made, *(base_of(each) for each in made if each is leaves[0])])
+                self._follow([*made, *(base_of(tensor) for tensor in made if tensor is leaves[0])])
         return result
 
     def _check_outer_levels(self, leaves: Sequence[Any]) -> None:
         with torch.set_grad_enabled(self._is_grad_enabled):
-            if any(levels_of(each) for each in leaves if isinstance(each, Tensor)):
+            if any(levels_of(leaf) for leaf in leaves if isinstance(leaf, Tensor)):
                 raise RematError(
                     f"the rule of {self._name} calls that function on a tangent, and at {user_site()} it hides "
                     "an argument from a higher derivative. Write it in ops that can be differentiated, or use "

@@ -15,7 +15,7 @@ from ftcheck._program.program import merged
 from ftcheck._torch import functorch
 from ftcheck._torch.autograd import graph_task_id, next_sequence_number
 from ftcheck._torch.dispatch import is_tracing
-from ftcheck._torch.nodes import leaf_of, sequence_number
+from ftcheck._torch.nodes import all_nodes, leaf_of, sequence_number
 from ftcheck._transforms.grad import vjp
 from ftcheck._util.state import Precision
 from ftcheck._util.trees import is_inexact
@@ -39,15 +39,8 @@ def _is_alike(a: Tensor, b: Tensor) -> bool:
 
 def _sources(tensors: Sequence[Tensor], start: int) -> set[Any]:
     """The autograd nodes from before `start` that they were computed from."""
-    found, seen, stack = set(), set(), [each.grad_fn for each in tensors]
-    while stack:
-        if (node := stack.pop()) is not None and node not in seen:
-            seen.add(node)
-            if leaf_of(node) is not None or sequence_number(node) < start:
-                found.add(node)
-            else:
-                stack += [after for after, _ in node.next_functions]
-    return found
+    is_a_source = lambda node: leaf_of(node) is not None or sequence_number(node) < start
+    return set(filter(is_a_source, all_nodes(tensors, lambda node: not is_a_source(node))))
 
 
 def _refuse_changed(name: str) -> NoReturn:
@@ -63,8 +56,8 @@ class _Again(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(call: "_Call", *tensors: Tensor) -> tuple[Tensor, ...]:
-        return tuple(each.clone() for each in tensors[: call.count])
+    def forward(call: "_RuleCall", *tensors: Tensor) -> tuple[Tensor, ...]:
+        return tuple(tensor.clone() for tensor in tensors[: call.count])
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
@@ -74,18 +67,18 @@ class _Again(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Tensor) -> tuple[Tensor, ...]:
-        return tuple(each.clone() for each in tangents[: ctx.call.count])
+        return tuple(tangent.clone() for tangent in tangents[: ctx.call.count])
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
-        call: _Call = ctx.call
+        call: _RuleCall = ctx.call
         if not (torch.is_grad_enabled() and any(ctx.needs_input_grad[call.count + 1 :])):
             return None, *cotangents, *[None] * (len(ctx.needs_input_grad) - call.count - 1)
         call.replaced_in = graph_task_id()
         return None, *cotangents, *call.gradients(ctx.saved_tensors, cotangents)
 
 
-class _Call:
+class _RuleCall:
     """One application of a rule."""
 
     def __init__(self, again: Again, count: int, name: str, start: int | None) -> None:
@@ -100,7 +93,7 @@ class _Call:
         if not self.can_repeat:
             refuse_more_orders(self.name)
         before, inputs = saved[: self.count], saved[self.count :]
-        mask = tuple(each.requires_grad for each in inputs)
+        mask = tuple(tensor.requires_grad for tensor in inputs)
         fn = lambda *chosen: list(filter(is_inexact, self.again(merged(inputs, mask, chosen))))
         start = next_sequence_number()
         with self.precision.restored():
@@ -111,7 +104,7 @@ class _Call:
         if not is_same:
             _refuse_changed(self.name)
         gradients = merged([None] * len(inputs), mask, pullback(list(cotangents)))
-        self.expected = {i: each.detach() for i, each in enumerate(gradients) if each is not None}
+        self.expected = {i: gradient.detach() for i, gradient in enumerate(gradients) if gradient is not None}
         return gradients
 
     def replace(self, position: int, gradients: Sequence[Tensor | None], _: object) -> Any:
@@ -137,7 +130,7 @@ def at_every_plain_order(
     `start` is the sequence number before the rule ran, or None if a second derivative would not be exact.
     """
     inexact = tuple(map(is_inexact, results))
-    call = _Call(again, sum(inexact), name, start)
+    call = _RuleCall(again, sum(inexact), name, start)
     for position, change in enumerate(changes):
         if change is not None and (node := functorch.data_of(change).grad_fn) is not None:
             node.register_hook(partial(call.replace, position))
@@ -148,7 +141,7 @@ def at_every_plain_order(
     )
 
 
-class _Switch(torch.autograd.Function):
+class _SecondIfRecorded(torch.autograd.Function):
     """Of two equal tensors, the second gets the cotangent if the backward pass is recorded."""
 
     generate_vmap_rule = True
@@ -179,5 +172,5 @@ def second_if_recorded(value: Tensor, refine: Callable[[Tensor], Tensor], name: 
             )
 
     functorch.data_of(entrance := value.clone()).register_hook(guard)
-    result: Tensor = _Switch.apply(value, refine(entrance))
+    result: Tensor = _SecondIfRecorded.apply(value, refine(entrance))
     return result

@@ -22,7 +22,7 @@ from ftcheck._transforms.copies import copyable
 from ftcheck._transforms.custom import levels
 from ftcheck._transforms.custom.examples import Examples
 from ftcheck._transforms.custom.graphs import ByAutograd, gradients_of, opaque_backwards, refuse_opaque
-from ftcheck._transforms.custom.levels import Level
+from ftcheck._transforms.custom.levels import DerivativeLevel
 from ftcheck._transforms.custom.linear import LinearSolver, Matvec
 from ftcheck._transforms.custom.plain import second_if_recorded
 from ftcheck._transforms.custom.stand_ins import Example
@@ -85,11 +85,11 @@ def _run(solver: Callable[..., Any], arguments: Flat) -> Flat:
         init, args, kwargs = arguments.rebuild(tensors)
         start = Flat(init, "init")
         solution = Flat(solver(start.rebuild(x.clone() for x in start.tensors), *args, **kwargs), "solution")
-        return Flat(solution.rebuild(each.detach() for each in solution.tensors), "solution")
+        return Flat(solution.rebuild(tensor.detach() for tensor in solution.tensors), "solution")
 
     try:
         with torch.no_grad(), set_forward_grad_enabled(False):
-            return on([each.detach() for each in arguments.tensors])
+            return on([tensor.detach() for tensor in arguments.tensors])
     except RuntimeError as error:
         if isinstance(error, torch.OutOfMemoryError):
             raise
@@ -102,7 +102,7 @@ def _run(solver: Callable[..., Any], arguments: Flat) -> Flat:
                 leaf.grad = gradient  # an inner `.backward()` is no part of the outer one
         return solution
 
-    examples = Examples(run, [each.device for each in arguments.tensors], tracks=False)
+    examples = Examples(run, [tensor.device for tensor in arguments.tensors], tracks=False)
     columns = zip(*(solution.tensors for _, solution in examples.runs), strict=True)
     return Flat(examples.output().rebuild(map(examples.gathered, columns)), "solution")
 
@@ -112,15 +112,15 @@ class _Root:
 
     def __init__(self, optimality: Callable[..., Any], solution: Flat, arguments: Flat) -> None:
         self._optimality, self._solution, self._arguments = optimality, solution, arguments
-        self._mask = tuple(each.is_floating_point() for each in solution.tensors)
-        self._parts = [each for each in solution.tensors if each.is_floating_point()]
-        if not self._parts or any(each.is_complex() for each in solution.tensors):
+        self._mask = tuple(tensor.is_floating_point() for tensor in solution.tensors)
+        self._parts = [tensor for tensor in solution.tensors if tensor.is_floating_point()]
+        if not self._parts or any(tensor.is_complex() for tensor in solution.tensors):
             raise TypeError(
                 "custom_root: the solver must return real floating-point tensors, or a pytree of them"
             )
 
     def _tree(self, vector: Tensor, tensors: Sequence[Tensor]) -> Any:
-        pieces = zip(vector.split([each.numel() for each in self._parts]), self._parts, strict=True)
+        pieces = zip(vector.split([part.numel() for part in self._parts]), self._parts, strict=True)
         return self._solution.rebuild(
             merged(tensors, self._mask, [x.view(y.shape).to(y.dtype) for x, y in pieces])
         )
@@ -142,7 +142,7 @@ class _Root:
 
     def with_derivatives(self, solve: Solve) -> Any:
         with WithoutModes():  # so that a region keeps it, and does not run the solver again
-            vector = torch.cat([each.flatten() for each in self._parts])
+            vector = torch.cat([part.flatten() for part in self._parts])
         with below_user_modes(draws := NotesDraws()):
             residual = self._residual(vector)
         if not (found := levels.levels_of(residual)):
@@ -162,7 +162,7 @@ class _Root:
 
         examples = Examples(linearized, [vector.device], tracks=False)
         jacobians, numbers = [jacobian for _, jacobian in examples.runs], examples.numbers()
-        program = _Linear(lambda given: [_Solve.apply(jacobians[int(given[0])], False, given[1])])
+        program = _LinearProgram(lambda given: [_Solve.apply(jacobians[int(given[0])], False, given[1])])
 
         def step(vector: Tensor, residual: Tensor) -> Tensor:
             return vector - call(program, [numbers, levels.zeroed(residual)])[0]  # type: ignore[operator]
@@ -170,11 +170,11 @@ class _Root:
         vector = step(vector, residual)
         for _ in found[1:]:
             vector = step(vector, self._residual(vector))
-        if Level(0, False) in found:
+        if DerivativeLevel(0, False) in found:
             vector = second_if_recorded(vector, lambda y: step(y, self._residual(y)), "custom_root")
         levels.note_first_order([vector], "custom_root")
         tree = Flat(self._tree(vector, self._solution.tensors), "solution")
-        return tree.rebuild(each.clone() for each in tree.tensors)
+        return tree.rebuild(tensor.clone() for tensor in tree.tensors)
 
 
 class _Jacobian:
@@ -217,11 +217,11 @@ class _Solve(torch.autograd.Function):
         return None, None, _Solve.apply(ctx.jacobian, not ctx.is_transposed, cotangent)
 
 
-class _Linear(ByAutograd):
+class _LinearProgram(ByAutograd):
     """A function that is linear in its floating-point inputs is its own tangent."""
 
     def push(
         self, inputs: Sequence[Tensor], mask: Mask, tangents: list[Tensor]
     ) -> tuple[list[Tensor], list[Tensor]]:
-        still = [torch.zeros_like(each) if is_inexact(each) else each for each in inputs]
+        still = [torch.zeros_like(tensor) if is_inexact(tensor) else tensor for tensor in inputs]
         return self.fn(inputs), self.fn(merged(still, mask, tangents))

@@ -4,7 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import Any, Generic, SupportsIndex, TypeVar
+from typing import Any, Generic, NamedTuple, SupportsIndex, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ from ftcheck._torch.overrides import find_mode
 from ftcheck._transforms.common import check_callable, derivative_leaves
 from ftcheck._transforms.copies import global_name
 from ftcheck._transforms.custom import levels
-from ftcheck._transforms.custom.levels import Level, in_the_same_vmaps
+from ftcheck._transforms.custom.levels import DerivativeLevel, in_the_same_vmaps
 from ftcheck._transforms.custom.linearity import Linear, running_rules
 from ftcheck._transforms.custom.plain import at_every_plain_order
 from ftcheck._transforms.custom.shapes import Shapes
@@ -25,7 +25,7 @@ from ftcheck._transforms.grad import pullbacks_may_outlive_their_levels
 from ftcheck._transforms.mixed.calls import shown
 from ftcheck._transforms.refusals import explaining_escapes
 from ftcheck._util.interrupts import entry_point
-from ftcheck._util.objects import is_record
+from ftcheck._util.objects import Opaque, is_record
 from ftcheck._util.trees import Flat, is_inexact
 from ftcheck.errors import RematError
 
@@ -35,7 +35,7 @@ Applied = tuple[Flat, list[Tensor], bool]
 is_linearizing = ContextVar("is_linearizing", default=False)  # forward mode, by transposing a pullback
 
 
-class _Custom(Generic[R]):
+class _WithRule(Generic[R]):
     """A function with a rule in place of its derivative."""
 
     _define = ""
@@ -72,11 +72,11 @@ class _Custom(Generic[R]):
                 with rule.in_the_function():
                     return self._fn(*args.rebuild(args.tensors))
         start = next_sequence_number()
-        primals = args.rebuild(levels.stopped(each, level) for each in args.tensors)
-        changes = [levels.change_of(each, level) if is_inexact(each) else None for each in args.tensors]
+        primals = args.rebuild(levels.stopped(tensor, level) for tensor in args.tensors)
+        changes = [levels.change_of(tensor, level) if is_inexact(tensor) else None for tensor in args.tensors]
         output, results, can_repeat = self._apply(args, primals, changes, level)
         levels.note_first_order(results, self._name)
-        if level == Level(0, False):
+        if level == DerivativeLevel(0, False):
             again = lambda tensors: Flat(self._call(Flat(args.rebuild(tensors), "args")), "output").tensors
             results = at_every_plain_order(
                 results, args.tensors, changes, again, self._name, start if can_repeat else None
@@ -84,7 +84,7 @@ class _Custom(Generic[R]):
             args.drop_tensors()
         return output.rebuild(results)
 
-    def _apply(self, args: Flat, primals: Any, changes: list[Any], level: Level) -> Applied:
+    def _apply(self, args: Flat, primals: Any, changes: list[Any], level: DerivativeLevel) -> Applied:
         """The output, its tensors with this level's derivative, and whether that level may take a second."""
         raise NotImplementedError
 
@@ -123,7 +123,7 @@ def _positional(fn: Callable[..., Any], args: Any, kwargs: Any, name: str) -> tu
     return bound.args
 
 
-class custom_jvp(_Custom[R]):
+class custom_jvp(_WithRule[R]):
     """Give a function a forward derivative of your own. Reverse mode and higher orders follow from it.
 
     Args:
@@ -147,13 +147,13 @@ class custom_jvp(_Custom[R]):
         self._rule = rule
         return rule
 
-    def _apply(self, args: Flat, primals: Any, changes: list[Any], level: Level) -> Applied:
+    def _apply(self, args: Flat, primals: Any, changes: list[Any], level: DerivativeLevel) -> Applied:
         given = args.rebuild(changes, [0.0 if type(x) is float else x for x in args.leaves])
         with Linear(self, changes, level, self._name) as linear:
             returned = self._rule(primals, given)
         value, tangent = self._pair(returned, "its rule must return a pair (output, tangent)")
         self._shapes.check(self._fn, args, output := Flat(value, "output"))
-        tangents = self._matching(output, [each.shape for each in output.tensors], tangent, "tangent")
+        tangents = self._matching(output, [tensor.shape for tensor in output.tensors], tangent, "tangent")
         return (
             output,
             [
@@ -164,7 +164,7 @@ class custom_jvp(_Custom[R]):
         )
 
 
-class custom_vjp(_Custom[R]):
+class custom_vjp(_WithRule[R]):
     """Give a function a reverse derivative of your own. It has no forward mode then.
 
     Args:
@@ -189,7 +189,7 @@ class custom_vjp(_Custom[R]):
         check_callable(backward, "defvjp", "backward")
         self._rule = forward, backward
 
-    def _apply(self, args: Flat, primals: Any, changes: list[Any], level: Level) -> Applied:
+    def _apply(self, args: Flat, primals: Any, changes: list[Any], level: DerivativeLevel) -> Applied:
         if level.is_forward or is_linearizing.get():
             raise RematError(
                 f"{self._name} has no forward derivative, which jvp, hvp, hessian and linearize need. Give "
@@ -204,8 +204,8 @@ class custom_vjp(_Custom[R]):
             Flat(saved, "residuals").opened(lambda _: True, self._name, only=is_record),
             [x.shape for x in args.tensors],
         )
-        closed_over = {each for tensor in output.tensors for each in levels.levels_of(tensor)}
-        if any(each > level for each in closed_over):
+        closed_over = {outer for tensor in output.tensors for outer in levels.levels_of(tensor)}
+        if any(outer > level for outer in closed_over):
             raise RematError(
                 f"{self._name} closes over a tensor that an inner transform differentiates, and its rule "
                 "cannot say how that derivative depends on the arguments. Pass that tensor as an argument."
@@ -236,23 +236,24 @@ class custom_vjp(_Custom[R]):
         floats = list(filter(is_inexact, results))
         tensors = [*floats, *given, *(changes[i] for i in moving)]
         has_a_closure = any(map(callable, residuals.leaves))  # such as a pullback, with tensors of the vmaps
-        box = _Box(
+        rule = _Rule(
             in_the_same_vmaps(pull, tensors, level, self._name) if has_a_closure else pull,
             len(floats),
             len(given),
         )
-        attached = _Pullback.apply(box, *tensors)
+        attached = _Pullback.apply(Opaque(rule), *tensors)
         return output, merged(results, inexact, attached), level not in closed_over
 
 
 _EMPTY = torch.empty(0, device="meta")
 
 
-class _Box:
-    """Carries Python objects through `Function.apply`, which would take a container apart."""
+class _Rule(NamedTuple):
+    """A pullback, and how many of the tensors beside it are results and residuals."""
 
-    def __init__(self, pull: Callable[..., list[Tensor | None]], results: int, residuals: int) -> None:
-        self.pull, self.results, self.residuals = pull, results, residuals
+    pull: Callable[..., list[Tensor | None]]
+    results: int
+    residuals: int
 
 
 class _Pullback(torch.autograd.Function):
@@ -262,22 +263,22 @@ class _Pullback(torch.autograd.Function):
     calls_a_rule = True
 
     @staticmethod
-    def forward(box: _Box, *tensors: Tensor) -> tuple[Tensor, ...]:
-        return tuple(each.clone() for each in tensors[: box.results])
+    def forward(box: Opaque[_Rule], *tensors: Tensor) -> tuple[Tensor, ...]:
+        return tuple(tensor.clone() for tensor in tensors[: box.value.results])
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.box, *tensors = inputs
-        ctx.count = len(tensors) - ctx.box.results - ctx.box.residuals
-        ctx.save_for_backward(*tensors[ctx.box.results : len(tensors) - ctx.count])
-        ctx.save_for_forward(*tensors[ctx.box.results : len(tensors) - ctx.count])
+        ctx.rule, tensors = inputs[0].value, inputs[1:]
+        ctx.count = len(tensors) - ctx.rule.results - ctx.rule.residuals
+        ctx.save_for_backward(*tensors[ctx.rule.results : len(tensors) - ctx.count])
+        ctx.save_for_forward(*tensors[ctx.rule.results : len(tensors) - ctx.count])
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Tensor) -> tuple[Tensor, ...]:
-        return tuple(each.clone() for each in tangents[: ctx.box.results])
+        return tuple(tangent.clone() for tangent in tangents[: ctx.rule.results])
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
         is_its_level = any(ctx.needs_input_grad[-ctx.count :])
-        found = ctx.box.pull(ctx.saved_tensors, cotangents) if is_its_level else [None] * ctx.count
-        return None, *cotangents, *[None] * ctx.box.residuals, *found
+        found = ctx.rule.pull(ctx.saved_tensors, cotangents) if is_its_level else [None] * ctx.count
+        return None, *cotangents, *[None] * ctx.rule.residuals, *found

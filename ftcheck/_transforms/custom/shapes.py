@@ -25,7 +25,7 @@ def _shapes_of(flat: Flat) -> _ByPath:
 
 def _key(args: Flat) -> Hashable:
     with no_torch_function():
-        return tuple([each.shape for each in args.tensors])
+        return tuple([tensor.shape for tensor in args.tensors])
 
 
 def _give_up(what: str, advice: str) -> NoReturn:
@@ -50,7 +50,7 @@ class Shapes:
         want = got = _shapes_of(output)
         if got == self._known.get(_key(args)):
             return
-        given = args.rebuild(each.detach() for each in args.tensors)
+        given = args.rebuild(tensor.detach() for tensor in args.tensors)
         with suppress(Exception), torch.no_grad(), below_user_modes(Repeatable(_give_up)):
             with Repeat((fn, given), _give_up).undone():
                 trial = fn(*given)

@@ -104,7 +104,7 @@ class Example(SwapsTensors):
             with no_torch_function(), functorch.down_to(0), WithoutModes():
                 layers = list(functorch.layers(tensor))
                 data = layers[-1].detach()
-                for layer in reversed([each for each in layers if functorch.is_batched(each)]):
+                for layer in reversed([layer for layer in layers if functorch.is_batched(layer)]):
                     self.mapped.add(level := functorch.level_of(layer))
                     data = data.select(functorch.batch_dim(layer), self._index.get(level, 0))
                 self.stand_ins[id(tensor)] = tensor, data.detach().requires_grad_(self._moving(tensor))
@@ -137,21 +137,21 @@ class Example(SwapsTensors):
         return self.plain(leaf) if is_theirs and id(leaf) not in self._own else leaf
 
     def _is_made_here(self, wrapper: Tensor) -> bool:
-        return any(id(each) in self.private or id(each) in self._own for each in functorch.layers(wrapper))
+        return any(id(layer) in self.private or id(layer) in self._own for layer in functorch.layers(wrapper))
 
     def _fits_the_vmaps(self, wrapper: Tensor) -> bool:
         """One that does not was made in here, by torch.vmap from a constant."""
         batched = filter(functorch.is_batched, functorch.layers(wrapper))
         size = lambda layer: functorch.unwrap(layer).shape[functorch.batch_dim(layer)]
-        return all(self._sizes.get(functorch.level_of(each)) == size(each) for each in batched)
+        return all(self._sizes.get(functorch.level_of(tensor)) == size(tensor) for tensor in batched)
 
     def _note(self, result: Any, arguments: Any) -> None:
-        given = {id(each) for each in optree.tree_leaves(arguments)}
-        varies = any(each in self.varying for each in given)
-        for each in optree.tree_leaves(result):
-            if isinstance(each, Tensor):
-                data = functorch.data_of(each)
-                if id(each) not in given:
+        given = {id(leaf) for leaf in optree.tree_leaves(arguments)}
+        varies = any(tensor in self.varying for tensor in given)
+        for leaf in optree.tree_leaves(result):
+            if isinstance(leaf, Tensor):
+                data = functorch.data_of(leaf)
+                if id(leaf) not in given:
                     self.private[id(data)] = data
                 if varies and id(data) in self.private:
                     self.varying[id(data)] = data
@@ -168,7 +168,7 @@ class Example(SwapsTensors):
                 )
             name = name_of_call(func)
             is_flat = name in _STEPS or name.endswith("_like") or name.startswith("new_")
-            if not is_flat and any(each.requires_grad or id(each) in self.unrecorded for each in floats):
+            if not is_flat and any(tensor.requires_grad or id(tensor) in self.unrecorded for tensor in floats):
                 self.unrecorded.update({id(x): x for x in optree.tree_leaves(result) if is_inexact(x)})
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
@@ -180,7 +180,7 @@ class Example(SwapsTensors):
         swapped: Any = optree.tree_map(self.swap, arguments)
         result = func(*swapped[0], **swapped[1])
         if func is show_before_wrapping:
-            result = [each if functorch.level_of(each) != -1 else _renamed(each) for each in result]
+            result = [tensor if functorch.level_of(tensor) != -1 else _renamed(tensor) for tensor in result]
         self._note(result, swapped)
         if not (forward_grad_enabled() or torch.is_grad_enabled()):
             self._in_a_custom_forward(func, swapped, result)

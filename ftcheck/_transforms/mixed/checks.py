@@ -16,7 +16,9 @@ _pending: deque[tuple[Tensor, torch.Event]] = deque(maxlen=64)  # verdicts on th
 
 def fingerprint(value: Tensor, gradients: Sequence[Tensor]) -> Tensor:
     sizes = [
-        torch.linalg.vector_norm(each.detach()).to(value.device) for each in gradients if not each.is_sparse
+        torch.linalg.vector_norm(gradient.detach()).to(value.device)
+        for gradient in gradients
+        if not gradient.is_sparse
     ]
     return torch.stack([value.detach(), *sizes])
 

@@ -20,7 +20,7 @@ from ftcheck._torch.autograd import graph_is_retained, in_dual_level
 from ftcheck._torch.overrides import default_device, find_mode
 from ftcheck._torch.tensors import kind_of, version
 from ftcheck._transforms.common import Differentiated, flat_result, split_aux
-from ftcheck._transforms.levels import Call, Forward, Reverse, gradient_pass, reverse_gradient
+from ftcheck._transforms.levels import Application, ReversePass, TangentPass, gradient_pass, reverse_gradient
 from ftcheck._transforms.mixed import checks
 from ftcheck._transforms.mixed.calls import (
     STATE_SIZE,
@@ -31,6 +31,7 @@ from ftcheck._transforms.mixed.calls import (
     TorchCall,
 )
 from ftcheck._transforms.mixed.closures import frozen
+from ftcheck._util.objects import Opaque
 from ftcheck._util.sizes import describe
 from ftcheck._util.state import Precision, RandomState, is_capturing
 from ftcheck._util.trees import Flat, is_inexact
@@ -88,7 +89,7 @@ def _refuse_effect(what: str, advice: str) -> NoReturn:
 class _SavedFunction:
     """How to call the function again. The inputs are saved apart, so that an outer region can drop them."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: Application) -> None:
         self.fn, self.has_aux, self.transform = frozen(call.fn), call.has_aux, call.transform
         self.args = [Flat(arg, f"args[{i}]") for i, arg in enumerate(call.args)]
         self.kwargs = Flat(call.kwargs, "kwargs")
@@ -118,7 +119,7 @@ class _SavedFunction:
 
     def again(
         self, tensors: Sequence[Tensor], wanted: Sequence[int], result: Callable[[Any, Any], Any]
-    ) -> Call:
+    ) -> Application:
         """The call as a function of the `wanted` inputs, with `result` of its value and aux as the output."""
         tensors = [t.clone() if copied else t for t, copied in zip(tensors, self.copied, strict=True)]
 
@@ -138,7 +139,7 @@ class _SavedFunction:
             return result(*split_aux(returned, self.has_aux, self.transform))
 
         args = [tensors[index] for index in wanted], tensors
-        return Call(fn, args, {}, Differentiated(args, 0, self.transform), False, self.transform)
+        return Application(fn, args, {}, Differentiated(args, 0, self.transform), False, self.transform)
 
 
 @contextmanager
@@ -162,14 +163,14 @@ class _MixedGradient(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(box: "_Box", *tensors: Tensor) -> tuple[Tensor, ...]:
-        return tuple(tensor.detach() for tensor in tensors[len(box.saved_fn.copied) + 1 :])
+    def forward(box: Opaque[tuple[_SavedFunction, list[int]]], *tensors: Tensor) -> tuple[Tensor, ...]:
+        return tuple(tensor.detach() for tensor in tensors[len(box.value[0].copied) + 1 :])
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         box, *tensors = inputs
-        ctx.saved_fn, ctx.tracked, ctx.count = box.saved_fn, box.tracked, len(inputs)
-        ctx.save_for_backward(*tensors[: len(box.saved_fn.copied) + 1])
+        (ctx.saved_fn, ctx.tracked), ctx.count = box.value, len(inputs)
+        ctx.save_for_backward(*tensors[: len(ctx.saved_fn.copied) + 1])
         ctx.set_materialize_grads(False)
 
     @staticmethod
@@ -205,8 +206,10 @@ def _pull_back(
     terms: list[Sequence[Tensor]] = []
     if moved:
         args = ([tensors[i] for i in moved],)
-        call = Call(gradients, args, {}, Differentiated(args, 0, saved_fn.transform), True, saved_fn.transform)
-        forward = Forward(call, [of_gradients[i] for i in moved])
+        call = Application(
+            gradients, args, {}, Differentiated(args, 0, saved_fn.transform), True, saved_fn.transform
+        )
+        forward = TangentPass(call, [of_gradients[i] for i in moved])
         slopes, second = forward.outputs, forward.aux
         terms.append(forward.tangents)
     else:
@@ -218,7 +221,7 @@ def _pull_back(
         pick = lambda _, aux: [
             list(filter(is_inexact, flat_result(aux, "aux", "grad").tensors))[i] for i in used
         ]
-        reverse = Reverse(saved_fn.again(tensors, wanted, pick), lambda _: None)
+        reverse = ReversePass(saved_fn.again(tensors, wanted, pick), lambda _: None)
         terms.append(reverse.pull([of_aux[i] for i in used], retain_graph=False))
     totals = (sum(others, first) for first, *others in zip(*terms, strict=True))
     if differs is not None:
@@ -227,14 +230,7 @@ def _pull_back(
     return {index: total for index, total in zip(wanted, totals, strict=False) if index in tracked}
 
 
-class _Box:
-    """Carries Python objects through `Function.apply`, which would take a container apart."""
-
-    def __init__(self, saved_fn: _SavedFunction, tracked: list[int]) -> None:
-        self.saved_fn, self.tracked = saved_fn, tracked
-
-
-def mixed_gradient(call: Call) -> tuple[Tensor, Any, list[Tensor]]:
+def mixed_gradient(call: Application) -> tuple[Tensor, Any, list[Tensor]]:
     """As `reverse_gradient`, but outer levels record one node in place of the forward and backward passes."""
     # Under jvp, or inside another mixed gradient, plain reverse mode already is forward over reverse.
     # Under any other mode that swaps tensors, the second call would not find its stand-ins.
@@ -250,7 +246,7 @@ def mixed_gradient(call: Call) -> tuple[Tensor, Any, list[Tensor]]:
     first_call = FirstCall(inputs.add_once, saved_fn.random_state)
     differentiated = Differentiated(args, tuple(saved_fn.positions), call.transform)
     reverse, gradients = gradient_pass(
-        Call(first_call.around(call.fn), args, kwargs, differentiated, call.has_aux, call.transform)
+        Application(first_call.around(call.fn), args, kwargs, differentiated, call.has_aux, call.transform)
     )
     (value,), aux = reverse.outputs, reverse.aux
     results = [value, *gradients, *filter(is_inexact, reverse.aux_tensors)]
@@ -270,10 +266,12 @@ def mixed_gradient(call: Call) -> tuple[Tensor, Any, list[Tensor]]:
     )
     saved_fn.dtypes |= first_call.dtypes
     saved_fn.fn, fingerprint = frozen(saved_fn.fn, inputs.forget), checks.fingerprint(value, gradients)
-    attached = _MixedGradient.apply(_Box(saved_fn, tracked), fingerprint, *inputs.saved, *results)
+    attached = _MixedGradient.apply(Opaque((saved_fn, tracked)), fingerprint, *inputs.saved, *results)
     watch_inputs(
         [(x, False) for x, is_copy in zip(inputs.saved, inputs.copied, strict=True) if not is_copy], attached
     )
     rest = iter(attached[saved_fn.count + 1 :])
-    aux = reverse.flat_aux.rebuild(next(rest) if is_inexact(each) else each for each in reverse.aux_tensors)
+    aux = reverse.flat_aux.rebuild(
+        next(rest) if is_inexact(tensor) else tensor for tensor in reverse.aux_tensors
+    )
     return attached[0], aux, list(attached[1 : saved_fn.count + 1])

@@ -1,0 +1,1 @@
+"""Captured graphs: passes over them, and the back ends that run them."""

@@ -1,0 +1,149 @@
+"""A graph with its options, as something to call. It lowers the graph once, and checks what Inductor makes."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+
+import torch
+from torch import Tensor, fx
+
+from ftcheck._graph import lowering
+from ftcheck._graph.callees import CALL, by_digest, call_as_an_op
+from ftcheck._graph.compiler.check import Checked, Reference, fall_back, summary_of
+from ftcheck._graph.graph import Graph, digest_of, graph_of, runs_once
+from ftcheck._graph.lock import LOCK
+from ftcheck._graph.lowering import Lowered
+from ftcheck._graph.options import Options
+from ftcheck._graph.passes import segments
+from ftcheck._graph.passes.fuse import fuse
+from ftcheck._graph.passes.layouts import laid_out, pin_layouts
+from ftcheck._guard.code.frames import traced_by
+from ftcheck._program.meta import Meta
+from ftcheck._program.program import Results
+from ftcheck._tape import scopes
+from ftcheck._tape.ops.settings import all_flags
+from ftcheck._torch.compilers import tracing
+from ftcheck._torch.dispatch import is_tracing, without_transforms
+from ftcheck._util.interrupts import clean_interrupts
+from ftcheck.errors import RematError
+
+
+class Executable:
+    """Equal ones are one object, so that they compile once. Make one with `executable_of`."""
+
+    def __init__(self, graph: Graph, options: Options, digest: str) -> None:
+        self.graph, self.options, self.digest = graph, options, digest
+        self.draws, self.can_run_twice = graph.draws, graph.can_run_twice
+        self._parts: list[Executable] = []  # those that its compiled code names by their digests
+
+    def __call__(self, inputs: Sequence[Tensor], outer: Options | None, keep_aliases: bool = False) -> Results:
+        """Run it, or record it in the region or the capture around it. `outer` is how that one captures."""
+        region = scopes.current_region()
+        with without_transforms():
+            if region is None and not is_tracing():
+                outputs = self.compiled(*inputs)
+            elif keep_aliases or (region and region.selective) or self._must_show_its_ops(outer):
+                with traced_by(None):
+                    outputs = self.op_by_op(*inputs)
+            else:
+                outputs = call_as_an_op(self, inputs)
+        # The graph has no `detach` left, so an output may be an input itself.
+        detached = iter([output.detach() if output.requires_grad else output for output in outputs])
+        return [meta and next(detached) for meta in self.graph.results]
+
+    def _must_show_its_ops(self, outer: Options | None) -> bool:
+        """It joins the plan of an outer budget, unless it has a tighter one of its own."""
+        theirs, own = outer and outer.budget, self.options.budget
+        joins_a_plan = theirs is not None and (own is None or own.limit >= theirs.limit)
+        return joins_a_plan or not self.graph.can_be_an_op
+
+    @cached_property
+    def op_by_op(self) -> Lowered:
+        return lowering.as_python(self.graph, pin_layouts(self.graph.module.graph))
+
+    @cached_property
+    def compiled(self) -> Lowered:
+        """By its back end, and within its budget."""
+        graph, budget = self.graph, self.options.budget
+        is_eager = self.options.backend == "eager" or graph.has_workspace
+        if all(node.op != "call_function" for node in graph.nodes) or (is_eager and budget is None):
+            return self.op_by_op
+        with clean_interrupts(), LOCK, tracing.outside_everything(), torch.no_grad():
+            # A compiler's own order of ops may need more, so it gets the whole only with room to spare.
+            fitted, room = lowering.within(graph, budget, margin=1 if is_eager else 2)
+            plain = self.op_by_op if fitted is None else lowering.as_python(graph, fitted)
+            if is_eager or (fitted is not None and not graph.can_run_twice):
+                return plain
+            if not graph.can_run_twice:
+                cut = segments.between(pin_layouts(graph.module.graph), runs_once, self._segment)
+                return lowering.as_python(graph, cut)
+            return self._checked(fitted, plain, room - sum(graph.inputs[i].nbytes for i in graph.written))
+
+    def _checked(self, fitted: fx.Graph | None, plain: Lowered, room: float) -> Lowered:
+        graph = self.graph
+        if room < 0:
+            fall_back(
+                graph.name, "to check it takes copies of the inputs that it writes, which exceed the budget"
+            )
+            return plain
+        try:
+            compiled = (
+                self.unchecked if fitted is None else lowering.as_python(graph, fuse(fitted, self._kernel))
+            )
+        except FileNotFoundError as error:
+            raise RematError(
+                'jit: backend="inductor" needs a C++ compiler, and found none that works. Install g++, '
+                'point the CXX environment variable at one, or use backend="eager".'
+            ) from error
+        except Exception as error:
+            fall_back(graph.name, f"to compile it raised {summary_of(error)}")
+            return plain
+        return Checked(compiled, Reference(graph, fitted or pin_layouts(graph.module.graph), plain, room))
+
+    @cached_property
+    def unchecked(self) -> Lowered:
+        def outline(outer: fx.Graph, part: fx.Graph, inputs: list[fx.Node]) -> fx.Node:
+            return outer.call_function(CALL, (self._part(part, Options("eager")).digest, inputs))
+
+        return lowering.by_inductor(self.graph, outline)
+
+    def _part(self, part: fx.Graph, options: Options) -> "Executable":
+        self._parts.append(executable_of(graph_of(self.graph.module, part, self.graph.name), options))
+        return self._parts[-1]
+
+    def _kernel(self, part: fx.Graph) -> Callable[[Sequence[Tensor]], Sequence[Tensor]]:
+        """A run of pointwise ops. Op by op it could exceed the budget, so only the whole graph is checked."""
+        kernel = self._part(part, Options(self.options.backend))
+        run = kernel.unchecked
+        return lambda inputs: kernel.as_promised(run(*inputs))
+
+    def _segment(self, part: fx.Graph) -> Callable[[Sequence[Tensor]], Sequence[Tensor]]:
+        run = self._part(part, self.options).compiled  # now, while no memory is held
+        return lambda inputs: run(*inputs)
+
+    # As a `Callee`.
+
+    def as_an_op(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        return self.as_promised(self.compiled(*inputs))
+
+    def as_promised(self, results: Sequence[Tensor]) -> list[Tensor]:
+        outputs = [result.resolve_conj().resolve_neg() for result in results]
+        for i in self.graph.aliases:
+            outputs[i] = outputs[i].clone()
+        return [laid_out(output, meta.stride) for output, meta in zip(outputs, self.op_results, strict=True)]
+
+    @cached_property
+    def op_results(self) -> list[Meta]:
+        return [meta._replace(stride=meta.dense_stride(), offset=0) for meta in self.graph.outputs]
+
+    def memory(self, growth: float) -> tuple[int, int]:
+        peak, budget = lowering.peak_of(self.graph), self.options.budget  # its own budget does not grow
+        return peak if budget is None else min(peak, budget.limit), 0
+
+
+def executable_of(graph: Graph, options: Options) -> Executable:
+    # The digest goes into outer graphs, and so into the keys of Inductor's cache, which outlives the process.
+    flags = [flag.get() for flag in all_flags() if options.backend == "inductor"]
+    digest = digest_of(graph.digest, options.backend, options.budget, flags)
+    found = by_digest.get(digest) or by_digest.setdefault(digest, Executable(graph, options, digest))
+    assert isinstance(found, Executable)
+    return found

@@ -1,0 +1,159 @@
+"""Follow a function as it is captured: swap its tensors for fakes, and refuse what a graph would freeze."""
+
+import sys
+import threading
+import types
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Generator, Tensor
+from torch.autograd import Function
+
+from ftcheck._graph.options import Options
+from ftcheck._guard import boxes
+from ftcheck._guard.allowlist import Allowlist, class_of
+from ftcheck._guard.boxes import Box, Contents
+from ftcheck._guard.code.frames import refresh, traced_by
+from ftcheck._guard.code.lines import Line
+from ftcheck._guard.failures import RunAsIs
+from ftcheck._guard.reads import Reads
+from ftcheck._guard.writes import Write, holds_a_fake, is_fill, undo
+from ftcheck._util.sites import Site
+from ftcheck.errors import RematError
+
+_DIFFER_IN_A_CAPTURE = frozenset(("initial_seed", "is_inference", "is_inference_mode_enabled"))
+_local = threading.local()
+
+
+def current_watch() -> "CaptureWatch | None":
+    """That of the innermost capture on this thread."""
+    return getattr(_local, "watch", None)
+
+
+def outer_options() -> Options | None:
+    """Those of the innermost capture on this thread."""
+    watch: CaptureWatch | None = getattr(_local, "watch", None)
+    return None if watch is None else watch.options
+
+
+class CaptureWatch(Allowlist):
+    """A tensor is swapped before the line that uses it runs."""
+
+    def __init__(
+        self,
+        reads: Reads,
+        swap: Callable[[Tensor], Tensor],
+        on_generator: Callable[[Generator], None],
+        options: Options,
+        is_first: bool = False,
+    ) -> None:
+        super().__init__(reads, lambda tensor, _: swap(tensor), on_generator, self._swap_in, is_first)
+        self.options, self._has_swapped_a_cell = options, False
+
+    @contextmanager
+    def following(self, roots: Sequence[Any]) -> Iterator[None]:
+        """Afterwards the state is as it was before, but for logs, which keep their new entries on success."""
+        outer, _local.watch = current_watch(), self
+        keep_logs = False
+        try:
+            self.walk.start(roots)
+            with self._tracing():
+                yield
+            self._finish()
+            writes = self.writes()
+            has_a_kv_cache = any("Cache" in getattr(visit.cls, "__name__", "") for visit in self.walk.visits)
+            if (failure := _objection(writes, self.options.allows_logs, has_a_kv_cache)) is not None:
+                raise failure
+            self.walk.reads.logs |= {write.visit.label for write in writes}
+            self.walk.reads.logs -= self._inspected
+            keep_logs = True
+        finally:
+            _local.watch = outer
+            for lookups in self._lookups.values():
+                lookups.close()
+            if keep_logs:
+                for visit in reversed(self.walk.visits):
+                    visit.swap_back()
+            else:
+                undo(self.walk)
+            self._empty_caches()
+
+    @contextmanager
+    def _tracing(self) -> Iterator[None]:
+        try:
+            with traced_by(tracer := self._on_call):
+                yield
+                is_unbroken = sys.gettrace() is tracer
+        except Exception as error:  # perhaps from compiled code that wanted the real container
+            if self._lookups and not isinstance(error, RematError):
+                next(iter(self._lookups.values())).refuse()
+            raise
+        if self.walk.failure is not None:  # the function has caught it, or a jitted function inside has
+            raise self.walk.failure
+        if not is_unbroken:
+            self.refuse("fn is traced by a debugger", "Remove the breakpoint to capture it.")
+
+    def absorb(self, reads: Reads) -> None:
+        """Take in the reads of a jitted function whose graph runs in place of its lines."""
+        self.walk.reads.logs |= reads.logs
+        self.walk.add_attributes(reads.attributes)
+        for cls in reads.reflected:
+            self.walk.add_reflected(cls)
+        for scope, names in reads.globals.values():
+            self.walk.add_globals(scope, names)
+        for getter in reads.getters.values():
+            self.walk.add_getter(getter)
+
+    def has_met_a_custom_function(self) -> bool:
+        return any(
+            issubclass(type(reached), type) and issubclass(reached, Function)
+            for reached in self.walk.by_identity
+        )
+
+    def _empty_caches(self) -> None:
+        spoilt = [memo.function for memo in self._memos.values() if holds_a_fake(memo.results())]
+        for function in spoilt:
+            function.cache_clear()
+        if spoilt:
+            self.refuse(f"`{spoilt[0].__name__}` caches a tensor", "Call it outside, and pass its result in.")
+
+    def _swap_in(self, box: Box, replaced: Contents) -> None:
+        box.update(replaced)
+        self._has_swapped_a_cell |= isinstance(box, boxes.Cell)
+
+    def _on_line(self, frame: types.FrameType, event: str, arg: Any) -> Any:
+        next_function = super()._on_line(frame, event, arg)
+        if self._has_swapped_a_cell and event == "line":
+            self._has_swapped_a_cell = False
+            refresh(frame)
+        return next_function
+
+    def _add(self, line: Line, frame: types.FrameType, is_torchs: bool) -> None:
+        super()._add(line, frame, is_torchs)
+        for name in () if is_torchs else line.attributes & _DIFFER_IN_A_CAPTURE:
+            site = Site(frame.f_code.co_filename, frame.f_lineno)
+            self.refuse(f"{site} calls {name}, which gives another result in a capture", "Pass that result in.")
+
+    def _on_each_run(self, line: Line, frame: types.FrameType) -> None:
+        super()._on_each_run(line, frame)
+        for cls in (class_of(chain, line, frame) for chain in line.identified if "id" not in frame.f_globals):
+            if cls is object or issubclass(cls, Tensor):
+                site = Site(frame.f_code.co_filename, frame.f_lineno)
+                self.refuse(
+                    f"{site} calls id, which tells a fake tensor from the real one", "Use `is`, or names."
+                )
+
+
+def _objection(writes: Sequence[Write], allows_logs: bool, has_a_kv_cache: bool) -> RunAsIs | None:
+    """Why no graph can stand for a function that made these writes. None if they all go to logs."""
+    advice = "Keep state that changes in a tensor, and update that in place or return it."
+    advice = "If you do not need this KV cache, pass use_cache=False." if has_a_kv_cache else advice
+    objections = []
+    for write in writes:
+        if not (allows_logs and write.is_a_log):
+            quiet = is_fill(write.changes) and not write.is_a_list
+            objections.append(RunAsIs(f"fn overwrites {write.where}", advice, may_pass=True, quiet=quiet))
+        elif holds_a_fake([value for key, value in write.visit.box.read().items() if key in write.changes]):
+            objections.append(RunAsIs(f"fn appends a tensor to {write.where}", "Return it instead."))
+    return min(objections, key=lambda failure: failure.quiet, default=None)

@@ -1,0 +1,113 @@
+"""The derivatives of a jitted call: as one graph, as two with residuals between them, or as Python.
+
+All three call the function again. A graph has lost the custom backwards, hooks and `no_grad` that they need.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+
+import torch
+from torch import Tensor, fx
+
+from ftcheck._graph.executable import executable_of
+from ftcheck._graph.graph import graph_of
+from ftcheck._graph.lock import LOCK
+from ftcheck._graph.passes.partition import partition
+from ftcheck._guard.failures import RunAsIs
+from ftcheck._guard.guard import Guard
+from ftcheck._jit.binding import Traced
+from ftcheck._jit.call import JitCall
+from ftcheck._jit.capture.trace import Trace
+from ftcheck._jit.capture.watch import CaptureWatch
+from ftcheck._program.draws import draws_differ
+from ftcheck._program.meta import Meta
+from ftcheck._program.nests import Nest, Transposed, derivative_name
+from ftcheck._program.program import Outcome
+from ftcheck._torch.compilers import tracing
+from ftcheck._torch.dispatch import is_tracing
+from ftcheck._transforms.derived import Function, derived, repeats_under_a_new_vmap
+from ftcheck._util.interrupts import clean_interrupts
+
+Wrap = Callable[[Function], Function]  # gives the function other inputs and results
+
+_NOTHING = torch.empty(0, device="meta")
+
+
+def _as_it_is(fn: Function) -> Function:
+    return fn
+
+
+def trace_whole(call: JitCall, nest: Nest, metas: Sequence[Meta], wrap: Wrap = _as_it_is) -> Traced | None:
+    """None, with a warning, if this derivative cannot be captured."""
+    try:
+        graph, traced = _trace(call, nest, metas, wrap)
+    except (Exception, RunAsIs) as failure:  # as Python, it will raise whatever is the function's own fault
+        if is_tracing():
+            raise
+        call.binding.warnings.once(derivative_name(nest, call.binding.name), failure)
+        return None
+    return traced(graph)
+
+
+def trace_halves(
+    call: JitCall, nest: Nest, metas: Sequence[Meta], counts: tuple[int, int], wrap: Wrap = _as_it_is
+) -> Traced | None:
+    """A forward pass with residuals and its `backward`, from a nest with a joint transform.
+
+    `counts` are those of its inputs and results. None if the backward pass must start from the inputs alone.
+    """
+    try:
+        joint, traced = _trace(call, nest, metas, wrap)
+    except (RuntimeError, RunAsIs):  # the backward pass will say why, if there ever is one
+        return None
+    if (halves := partition(joint, *counts)) is None:
+        return None
+    early, late = map(traced, halves)
+    gradients = range(len(late.graph.results))
+    unbatched = [{i for i in gradients if i + counts[1] in indices} for indices in late.unbatched]
+    return early._replace(backward=late._replace(unbatched=unbatched))
+
+
+def _trace(
+    call: JitCall, nest: Nest, metas: Sequence[Meta], wrap: Wrap
+) -> tuple[fx.Graph, Callable[[fx.Graph], Traced]]:
+    """Its graph, and how to make a `Traced` of that or of a part."""
+    captured, guard, trace = call.captured, call.binding.guard, Trace(meta.device for meta in metas)
+    reads, options = captured.reads.copy(), captured.options._replace(allows_logs=True)
+    trace.calls.earlier_answers = captured.answers
+    # Any other derivative starts from the inputs alone, where the region would only repeat more work.
+    is_joint = any(type(transform) is Transposed and transform.joint for transform in nest)
+
+    def body() -> Outcome:
+        inputs = [trace.new_input(meta) for meta in metas]
+        watch = CaptureWatch(reads, lambda tensor: tensor, trace.generators.add, options)
+        with watch.following(guard.roots), call.again(in_its_region=is_joint) as fn:
+            return derived(wrap(fn), nest, inputs, trace.end_forward)
+
+    with guard.reinstated([_NOTHING] * len(guard.sources)):
+        _, unbatched, constant, _ = trace.run(body)
+        more = Guard(reads, guard.roots, beyond=guard)
+
+    def traced(part: fx.Graph) -> Traced:
+        graph = graph_of(trace.module, part, derivative_name(nest, call.binding.name))
+        return Traced(executable_of(graph, options), unbatched, constant, None if more.is_empty else more)
+
+    return trace.graph(trace.inputs), traced
+
+
+def run_as_python(call: JitCall, nest: Nest, inputs: Sequence[Tensor]) -> Outcome:
+    graph = call.captured.graph
+    if graph.draws and not call.draws.is_laid_out_alike(nest):
+        raise draws_differ()
+    if graph.has_fused_dropout and repeats_under_a_new_vmap(nest):
+        raise draws_differ()
+    call.binding.check_answers()
+    with (
+        clean_interrupts(),
+        call.draws.around(None) if graph.draws else nullcontext(),
+        LOCK,
+        tracing.outside_everything(),
+        call.again(is_live=True) as fn,
+    ):
+        outcome = derived(fn, nest, [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in inputs])
+        return outcome._replace(results=[None if x is None else x.detach() for x in outcome.results])

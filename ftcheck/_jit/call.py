@@ -28,10 +28,13 @@ class JitCall:
         self._hidden = list(map(weakref.ref, hidden))
 
     @property
+    def recomputes_all(self) -> bool:
+        return self.binding.region is not None and self.binding.region.policy == save_nothing
+
+    @property
     def keeps_residuals(self) -> bool:
         """Whether its backward pass may start from more than the inputs."""
-        region, budget = self.binding.region, self.captured.options.budget
-        return budget is None and (region is None or region.policy != save_nothing)
+        return self.captured.options.budget is None and not self.recomputes_all
 
     def has_moved_on(self) -> bool:
         """Whether the user's code in a backward pass could now read other state than that of the call."""

@@ -207,6 +207,8 @@ class CapturedStep:
 
     def halves(self, nest: Nest, metas: Sequence[Meta], counts: tuple[int, int]) -> Traced | None:
         """As `trace_halves`."""
+        if self._call.recomputes_all:
+            return None
         return self._cached(
             nest, metas, lambda: trace_halves(self._call, nest, metas, counts, self._wiring.around)
         )

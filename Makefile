@@ -6,7 +6,7 @@ VENV ?= $(if $(filter $(PINNED),$(TORCH)),.venv,.venv-$(TORCH))
 BIN := $(abspath $(VENV))/bin
 PYTEST := $(BIN)/python -m pytest -n 2
 
-.PHONY: demo test test-slow test-guard test-opinfo test-derivatives test-fuzz lint bench gpu
+.PHONY: demo test test-slow test-guard test-models test-opinfo test-derivatives test-fuzz lint bench gpu
 
 demo: $(VENV)/.has-examples
 	$(BIN)/python examples/clean_labels.py
@@ -19,6 +19,9 @@ test-slow: $(VENV)/.has-examples $(VENV)/.has-models $(VENV)/.has-test
 
 test-guard: $(VENV)/.has-test
 	$(PYTEST) -m "not slow" tests/guard tests/jit/test_refusals.py tests/transforms/test_second_calls.py
+
+test-models: $(VENV)/.has-models $(VENV)/.has-test
+	$(PYTEST) tests/jit/test_stock_models.py --all-models
 
 test-opinfo: $(VENV)/.has-test
 	$(PYTEST) tests/tape/test_opinfo.py tests/jit/test_databases.py --all-opinfos

@@ -19,6 +19,7 @@ settings.load_profile("quick")
 
 def pytest_addoption(parser):
     parser.addoption("--all-opinfos", action="store_true", help="test every op of torch's OpInfo database")
+    parser.addoption("--all-models", action="store_true", help="test every stock model in every form")
 
 
 def pytest_collection_finish():

@@ -397,7 +397,7 @@ def test_a_capture_leaves_the_dropout_of_an_rnn_alone(device):
 def test_a_function_that_waits_for_a_stream_is_not_captured(device):
     side = torch.Stream(device=device)
     jitted = ft.jit(lambda x: (torch.accelerator.current_stream().wait_stream(side), 2 * x)[1])
-    with pytest.warns(UserWarning, match="runs as it is, .* because fn uses"):
+    with pytest.warns(UserWarning, match="cannot be captured.*because fn uses"):
         jitted(torch.ones(2))
 
 

@@ -58,7 +58,7 @@ class Executable:
 
     @cached_property
     def op_by_op(self) -> Lowered:
-        return lowering.as_python(self.graph, pin_layouts(self.graph.module.graph))
+        return lowering.as_python(self.graph, self.graph.module.graph)
 
     @cached_property
     def compiled(self) -> Lowered:
@@ -74,7 +74,7 @@ class Executable:
             if is_eager or (fitted is not None and not graph.can_run_twice):
                 return plain
             if not graph.can_run_twice:
-                cut = segments.between(pin_layouts(graph.module.graph), runs_once, self._segment)
+                cut = segments.between(graph.module.graph, runs_once, self._segment)
                 return lowering.as_python(graph, cut)
             return self._checked(fitted, plain, room - sum(graph.inputs[i].nbytes for i in graph.written))
 
@@ -97,7 +97,7 @@ class Executable:
         except Exception as error:
             fall_back(graph.name, f"to compile it raised {summary_of(error)}")
             return plain
-        return Checked(compiled, Reference(graph, fitted or pin_layouts(graph.module.graph), plain, room))
+        return Checked(compiled, Reference(graph, pin_layouts(fitted or graph.module.graph), plain, room))
 
     @cached_property
     def unchecked(self) -> Lowered:

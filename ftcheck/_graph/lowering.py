@@ -28,7 +28,7 @@ _SLACK = 1 / 32  # of a budget that has been planned in full, for the copies tha
 
 def as_python(graph: Graph, rewritten: fx.Graph) -> Lowered:
     """Call torch's kernels one by one, as `rewritten` lists them."""
-    forward: Lowered = fx.GraphModule(graph.module, rewritten).forward
+    forward: Lowered = fx.GraphModule(graph.module, pin_layouts(rewritten)).forward
     forward.__globals__["__name__"] = __name__  # so that its lines are not taken for the user's
     return torch.enable_grad()(forward) if graph.has_workspace else forward
 
@@ -62,9 +62,7 @@ def within(graph: Graph, budget: GraphBudget | None, margin: int) -> tuple[fx.Gr
         return None, math.inf
     values = _values(graph, 1)
     spare = budget.limit - margin * evict.unplanned(values.problem)[1]
-    fitted = (
-        pin_layouts(fit(values, graph.module.graph, budget, partial(_values, graph))) if spare < 0 else None
-    )
+    fitted = fit(values, graph.module.graph, budget, partial(_values, graph)) if spare < 0 else None
     return fitted, max(spare, _SLACK * budget.limit)
 
 

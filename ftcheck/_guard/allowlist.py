@@ -24,7 +24,7 @@ from ftcheck._guard.code import libraries
 from ftcheck._guard.code.frames import arguments_of, module_of, values_along
 from ftcheck._guard.code.libraries import Known, is_followed, is_standard, is_users, known
 from ftcheck._guard.code.lines import Chain, Label, Line, lines_of, words_in
-from ftcheck._guard.failures import RunAsIs, Uncapturable
+from ftcheck._guard.failures import Uncapturable
 from ftcheck._guard.generators import PythonGenerators
 from ftcheck._guard.large import LONGEST, Lookups, can_be_replaced, is_large
 from ftcheck._guard.memos import CACHED_FUNCTION, Memo
@@ -61,7 +61,7 @@ class Allowlist(Watch):
         self._has_namespaces = False
 
     def refuse(self, cause: str, advice: str) -> NoReturn:
-        self.walk.failure = RunAsIs(cause, advice)
+        self.walk.failure = Uncapturable(cause, advice)
         raise self.walk.failure
 
     def _refuse_unknown(self, what: str) -> NoReturn:

@@ -1,4 +1,4 @@
-"""The two ways in which a capture fails, and the warning when the function then runs as it is."""
+"""Why a function cannot be captured, and the one message that says so."""
 
 import inspect
 import traceback
@@ -8,53 +8,53 @@ from typing import TypeVar
 
 from ftcheck._guard.code.frames import traced_by
 from ftcheck._torch.dispatch import no_torch_function
-from ftcheck._util.sites import is_library, user_site
+from ftcheck._util.sites import Site, is_library, own_site
 from ftcheck.errors import RematError
 
 T = TypeVar("T")
 
 
-class Uncapturable(RematError):
-    """No graph can do what the function does. Under a transform it runs as it is. Elsewhere this is raised."""
-
-    def __init__(self, cause: str, advice: str) -> None:
-        super().__init__(f"jit: {cause}. {advice}")
-        self.cause, self.advice = cause, advice
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return type(self), (self.cause, self.advice)
-
-
-class RunAsIs(BaseException):
-    """The function must run as it is, anywhere. It is no `Exception`, so that the function cannot catch it."""
+class Uncapturable(BaseException):
+    """No graph can do what the function does. It is no `Exception`, so that the function cannot catch it."""
 
     def __init__(self, cause: str, advice: str, *, may_pass: bool = False, quiet: bool = False) -> None:
-        self.cause, self.advice = cause, advice
+        self.cause, self.advice, self.site = cause, advice, own_site()
         self.may_pass = may_pass  # the next call deserves another try
         self.quiet = quiet  # and no warning is due unless that one fails too
+        self.error: Exception | None = None  # what the capture raised, if that may be the function's own fault
         self.confirm: Callable[[], None] = lambda: None  # to call once the function has run without an error
 
     @classmethod
-    def because_of(cls, error: BaseException, confirm: Callable[[], None] = lambda: None) -> "RunAsIs":
-        if isinstance(error, Uncapturable | RunAsIs):
-            failure = cls(error.cause, error.advice)
-        else:
-            failure = cls(f"its capture at {user_site()} raised {type(error).__name__}", str(error))
-        failure.confirm = confirm
+    def because_of(cls, error: Exception) -> "Uncapturable":
+        words = str(error).strip().rstrip(".")
+        failure = cls(f"its capture raised {type(error).__name__}: {words}", "Move that line out of the jit.")
+        failure.site, failure.error = own_site(error), error
         return failure
 
+    def at(self, site: Site) -> "Uncapturable":
+        self.site = site
+        return self
 
-def attempt(prepare: Callable[[], T], *errors: type[Exception]) -> tuple[T | None, RunAsIs | None]:
+    def message(self, subject: str) -> str:
+        where = "" if f"{self.site.file}:{self.site.line}" in self.cause else f" at {self.site}"
+        return (
+            f"jit: {subject}{where}, because {self.cause}. {self.advice} "
+            "Such a call runs as it is, or raises with strict=True or a budget."
+        )
+
+
+def attempt(prepare: Callable[[], T], *errors: type[Exception]) -> tuple[T | None, Uncapturable | None]:
     """The result of `prepare`, or else why the function must run as it is. No trace or mode sees this."""
     try:
         with traced_by(None), no_torch_function():
             return prepare(), None
-    except RunAsIs as failure:  # a copy, without the frames and fake tensors of its traceback
-        copy = RunAsIs(failure.cause, failure.advice, quiet=failure.quiet)
-        copy.confirm = failure.confirm
-        return None, copy
+    except Uncapturable as caught:
+        failure = caught
     except errors as error:
-        return None, RunAsIs.because_of(error)
+        failure = Uncapturable.because_of(error)
+    # The function is about to run, and the frames of the traceback hold tensors.
+    failure.__context__ = failure.__cause__ = None
+    return None, failure.with_traceback(None)
 
 
 def warn(message: str) -> None:
@@ -67,13 +67,23 @@ def warn(message: str) -> None:
     )
 
 
-class Warnings:
-    """One warning for each cause."""
+class Fallback:
+    """The one rule for what cannot be captured: it runs as it is and warns once, unless that is forbidden."""
 
-    def __init__(self) -> None:
-        self._causes: set[str] = set()
+    def __init__(self, is_forbidden: bool) -> None:
+        self.is_forbidden, self._causes = is_forbidden, set[str]()
 
-    def once(self, name: str, error: BaseException, outcome: str = "runs as it is, with no speed-up") -> None:
-        if (failure := RunAsIs.because_of(error)).cause not in self._causes:
+    def run(self, fn: Callable[[], T], failure: Uncapturable, subject: str) -> T:
+        """`subject` says what cannot be done. The warning waits until it is sure that `fn` itself is sound."""
+        error, failure.error = failure.error, None
+        if self.is_forbidden:
+            if isinstance(error, RematError):
+                raise error
+            raise RematError(failure.message(subject)) from error
+        del error
+        result = fn()
+        failure.confirm()
+        if not failure.quiet and failure.cause not in self._causes:
             self._causes.add(failure.cause)
-            warn(f"jit: {name} {outcome}, because {failure.cause}. {failure.advice}")
+            warn(failure.message(subject))
+        return result

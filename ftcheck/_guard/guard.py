@@ -4,7 +4,7 @@ import operator
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -122,6 +122,13 @@ class Guard:
     def tensors(self) -> list[Any]:
         """What is now where the tensors were."""
         return [get(owner, key) for get, owner, key in self.sources]
+
+    def loose_tensors(self) -> Iterator[Tensor]:
+        """Those of `tensors` that are in no module, and are still there."""
+        for (get, owner, key), is_a_modules in zip(self.sources, self.in_modules, strict=True):
+            with suppress(AttributeError, LookupError, ValueError):
+                if not is_a_modules and issubclass(type(tensor := get(owner, key)), Tensor):
+                    yield tensor
 
     @contextmanager
     def reinstated(self, tensors: Sequence[Tensor]) -> Iterator[None]:

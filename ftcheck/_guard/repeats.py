@@ -10,7 +10,7 @@ from torch import Generator, Tensor
 
 from ftcheck._guard.code.frames import traced_by
 from ftcheck._guard.code.lines import Line
-from ftcheck._guard.failures import RunAsIs
+from ftcheck._guard.failures import Uncapturable
 from ftcheck._guard.generators import PythonGenerators
 from ftcheck._guard.reads import Reads
 from ftcheck._guard.walk import Walk
@@ -43,7 +43,7 @@ class Repeat(Watch):
             self.walk.start(self._roots)
             with no_collections(), traced_by(self._on_call):
                 yield
-        except RunAsIs as failure:
+        except Uncapturable as failure:
             if failure is not self.walk.failure:
                 raise
         if self.walk.failure is not None:

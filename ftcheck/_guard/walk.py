@@ -6,6 +6,7 @@ their name, so a model's unread settings, and a trainer's other fields, are left
 
 import gc
 import io
+import logging
 import operator
 import random
 import re
@@ -25,10 +26,11 @@ from ftcheck._guard import boxes
 from ftcheck._guard.boxes import MISSING, Box, Contents
 from ftcheck._guard.code.libraries import compiled_name, home_of, is_followed, is_standard, is_users
 from ftcheck._guard.code.lines import Label, words_in
-from ftcheck._guard.failures import RunAsIs, Uncapturable
+from ftcheck._guard.failures import Uncapturable
 from ftcheck._guard.large import is_large, real_of
 from ftcheck._guard.reads import Getter, Reads
 from ftcheck._guard.signature import atom_key, is_plain
+from ftcheck._torch.compilers.tracing import PATCHING_MODULE
 from ftcheck._util.objects import slots_of
 
 _BOUND = (types.BuiltinMethodType, types.MethodWrapperType)
@@ -118,7 +120,7 @@ class Walk:
         self.scopes_reached: set[int] = set()  # the ids of the globals of the functions that it has met
         self.words: set[str] = set()  # in the strings that it has met, which a line may use as attributes
         self.labels: defaultdict[int, set[Label]] = defaultdict(set)  # every name of an object, by its id
-        self.failure: RunAsIs | Uncapturable | None = None
+        self.failure: Uncapturable | None = None
         self._on_generator = on_generator
         self._seen: dict[int, tuple[int, Any, Any]] = {}
         self._waiting: defaultdict[str, list[Visit]] = defaultdict(list)
@@ -178,7 +180,8 @@ class Walk:
                 self._follow(visit, list(visit.box.read()))
 
     def is_reflected(self, cls: type) -> bool:
-        return not _is_ours(cls) and any(
+        """A logger is not, since it leads to every handler and its files, and none of that gives a result."""
+        return not (_is_ours(cls) or issubclass(cls, logging.Logger)) and any(
             reflected is object or cls in reflected.__mro__ for reflected in self.reads.reflected
         )
 
@@ -273,7 +276,7 @@ class Walk:
         return self._seen[id(value)][2]
 
     def _fail(self, cause: str, advice: str, **options: bool) -> NoReturn:
-        self.failure = RunAsIs(cause, advice, **options)
+        self.failure = Uncapturable(cause, advice, **options)
         raise self.failure
 
     def _by_identity(self, value: Any) -> Any:
@@ -321,7 +324,9 @@ class Walk:
             self._open_object(value, label)
 
     def _open_function(self, fn: Any) -> None:
-        if not (fn.__closure__ or vars(fn) or is_users(fn.__globals__.get("__name__") or "")):
+        module = fn.__globals__.get("__name__") or ""
+        # While it runs, torch's tracer puts closures over itself in place of `Module.__call__` and others.
+        if module == PATCHING_MODULE or not (fn.__closure__ or vars(fn) or is_users(module)):
             self._by_identity(fn)
             return
         self.scopes_reached.add(id(self._by_identity(fn.__globals__)))

@@ -35,6 +35,28 @@ class Write(NamedTuple):
             self.is_a_list and self.is_unread and (only_grew or getattr(self.visit.box.owner, "maxlen", 0) > 0)
         )
 
+    @property
+    def fills_a_memo(self) -> bool:
+        """Whether it only fills in what was missing, with what would serve a call on real tensors too."""
+        now = self.visit.box.read()
+        values = [now.get(key) for key in self.changes]
+        is_of_the_capture = holds_a_fake([*self.changes, *values]) or any(x is FakeTensor for x in values)
+        return is_fill(self.changes) and not (self.is_a_list or is_of_the_capture)
+
+
+class Fill(NamedTuple):
+    """The entries that a call has added to a memo."""
+
+    box: boxes.Box
+    entries: Contents
+
+    @classmethod
+    def taken_back(cls, write: Write) -> "Fill":
+        box = write.visit.box
+        entries = {key: value for key, value in box.read().items() if key in write.changes}
+        box.update(write.changes)
+        return cls(box, entries)
+
 
 def is_fill(changes: Contents) -> bool:
     """Whether they only fill in what was missing, as a cache or a default does."""
@@ -45,7 +67,8 @@ def changes_in(visit: Visit, walk: Walk) -> Contents:
     """The keys of its box that have been written since the walk, with what they held. It changes nothing."""
     now, given = visit.box.read(), visit.found | visit.replaced
     written = [key for key in given if not is_same(given[key], now.get(key, MISSING))]
-    is_import = lambda key: given.get(key, MISSING) is MISSING and type(now[key]) is types.ModuleType
+    was_absent = lambda key: given.get(key, MISSING) is MISSING or key not in written
+    is_import = lambda key: was_absent(key) and type(now[key]) is types.ModuleType
     changes = {
         key: visit.found.get(key, MISSING)
         for key in (*written, *_added(visit, now, walk))

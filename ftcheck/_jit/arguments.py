@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ftcheck._guard.signature import atom_key, signature_of
+from ftcheck._guard.failures import Uncapturable
+from ftcheck._guard.signature import atom_key, is_plain, signature_of
 from ftcheck._tape.ops.settings import restored
 from ftcheck._torch.backends import ACCELERATOR_SWITCHES, ATTENTION_SWITCHES, CPU_SWITCHES
 from ftcheck._torch.functorch import unwrap_dead
@@ -83,19 +84,29 @@ class Arguments:
         """The roots, and then the static parts of registered classes, which may be changed in place."""
         return [*self.roots, *self._contexts]
 
-    def unhashable(self) -> TypeError | None:
-        """Such an object, as a numpy array is, would capture again at each change."""
+    def check(self) -> None:
+        for index, tensor in zip(self._flat.indices, self.tensors, strict=True):
+            if not is_plain(tensor):
+                cause = f"{self._path(index)} is a sparse, nested or lazily conjugated tensor, or a subclass"
+                raise Uncapturable(cause, "Pass a plain tensor.")
         for index in self._root_indices:
-            if (cls := type(self._flat.leaves[index])).__hash__ is None:
-                path = self._flat.path(index).replace("arguments[0]", "args").replace("arguments[1]", "kwargs")
-                return TypeError(f"jit: {path} must be a tensor, a pytree or hashable, got {cls.__name__}")
-        return None
+            if (cls := type(self._flat.leaves[index])).__hash__ is None:  # each change would capture again
+                cause = f"{self._path(index)} is a {cls.__name__}, which is no pytree and is not hashable"
+                raise Uncapturable(cause, "Pass a tensor, or register the class as a pytree.")
+
+    def _path(self, index: int) -> str:
+        return self._flat.path(index).replace("arguments[0]", "args").replace("arguments[1]", "kwargs")
 
     def key(self) -> Hashable:
         return *self._static, self.settings, signature_of(self.tensors)
 
     def modules(self) -> list[nn.Module]:
         return [root for root in self.roots if issubclass(type(root), nn.Module)]
+
+    @property
+    def has_objects(self) -> bool:
+        """Whether an argument is an object other than a module, which may be a new one at each call."""
+        return not all(issubclass(type(root), nn.Module) for root in self.roots[1:])
 
     def without_values(self) -> "Arguments":
         """Let go of the tensors and the roots, where only the structure is needed later."""

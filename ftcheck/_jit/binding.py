@@ -5,19 +5,26 @@ from dataclasses import dataclass, field
 from functools import reduce
 from typing import NamedTuple
 
+from torch import UntypedStorage
+
 from ftcheck._graph.executable import Executable
 from ftcheck._graph.graph import Graph
 from ftcheck._graph.lock import LOCK
 from ftcheck._guard.code.frames import traced_by
-from ftcheck._guard.failures import Warnings
+from ftcheck._guard.failures import Fallback, Uncapturable
 from ftcheck._guard.guard import Guard
+from ftcheck._guard.signature import is_plain
+from ftcheck._guard.writes import Fill
 from ftcheck._jit.arguments import Arguments
 from ftcheck._jit.capture.first import Captured
 from ftcheck._jit.capture.watch import current_watch
 from ftcheck._program.nests import Forward, Transform, Transposed
+from ftcheck._torch.functorch import data_of
 from ftcheck._transforms.remat import InRegion
 from ftcheck._util.interrupts import clean_interrupts
 from ftcheck.errors import RematError
+
+_BYTES_OF_A_CAPTURE, _BYTES_OF_A_NODE = 2**18, 2**11  # a little more than a small Llama was measured to take
 
 
 @dataclass(eq=False)
@@ -26,11 +33,18 @@ class Derivative:
 
     nest: tuple[Transform, ...] = ()
     children: dict[tuple[type, Transform], "Derivative"] = field(default_factory=dict)
-    traced: dict[Hashable, "Traced | None"] = field(default_factory=dict)  # by the layout of the inputs
+    traced: dict[Hashable, "Traced | Uncapturable"] = field(default_factory=dict)  # by the layout of the inputs
     last_backward: dict[Forward, Transposed] = field(default_factory=dict)  # the best guess at the next one
 
     def then(self, *nest: Transform) -> "Derivative":
         return reduce(Derivative._child, nest, self)
+
+    def node_count(self) -> int:
+        """Of its graphs, and of those of all that derive from it."""
+        found = [traced for traced in self.traced.values() if isinstance(traced, Traced)]
+        found += [traced.backward for traced in found if traced.backward]
+        own = sum(len(traced.graph.module.graph.nodes) for traced in found)
+        return own + sum(child.node_count() for child in self.children.values())
 
     def _child(self, transform: Transform) -> "Derivative":
         key = type(transform), transform
@@ -66,8 +80,26 @@ class Binding:
     arguments: Arguments
     region: InRegion | None
     name: str
-    warnings: Warnings
+    fallback: Fallback
     _own: dict[Hashable, Traced] = field(default_factory=dict)  # those with a guard, which is on its objects
+    after: Guard | None = None  # on the state that its call leaves, if that has filled a memo
+
+    def fill(self, fills: Sequence[Fill]) -> None:
+        """Its own guard stays on the state from before, in which its derivatives are traced."""
+        for box, entries in fills:
+            box.update(entries)
+        self.after = Guard(self.guard.reads, self.guard.roots)
+
+    @property
+    def nbytes(self) -> int:
+        """About how much its graphs and its guard take, as Python objects."""
+        nodes = len(self.captured.graph.module.graph.nodes) + self.root.node_count()
+        return _BYTES_OF_A_CAPTURE + _BYTES_OF_A_NODE * (nodes + len(self.guard.visits))
+
+    def storages(self) -> list[UntypedStorage]:
+        """Those of the hidden inputs outside modules, which its guard may be the last to keep alive."""
+        tensors = self.guard.loose_tensors()
+        return [data_of(tensor).untyped_storage() for tensor in tensors if is_plain(tensor)]
 
     def check_answers(self) -> None:
         """Before the function is called again. A guard can put back all other state, but not this."""
@@ -84,24 +116,26 @@ class Binding:
         derivative: Derivative,
         key: Hashable,
         offset_of: Callable[[int], int],
-        make: Callable[[], Traced | None],
-    ) -> Traced | None:
-        """What `make` gives. None, for a failure, is remembered too.
+        make: Callable[[], Traced | Uncapturable],
+    ) -> Traced | Uncapturable:
+        """What `make` gives. A failure is remembered too.
 
         `key` has the layouts of the inputs, but for their storage offsets, on which few graphs depend.
         """
         while (derivative, key) in self._own or key in derivative.traced:
             traced = self._own.get((derivative, key)) or derivative.traced[key]
-            if traced is not None and not traced.is_current():
+            if isinstance(traced, Uncapturable):
+                return traced
+            if not traced.is_current():
                 break
-            if traced is None or all(offset_of(i) == offset for i, offset in traced.graph.offsets.items()):
+            if all(offset_of(i) == offset for i, offset in traced.graph.offsets.items()):
                 return traced
             key = key, *map(offset_of, traced.graph.offsets)
         self.check_answers()
         with clean_interrupts(), LOCK, traced_by(None):
             traced = make()
         self._own.pop((derivative, key), None)
-        if traced is not None and traced.guard is not None and traced.is_current():
+        if isinstance(traced, Traced) and traced.guard is not None and traced.is_current():
             self._own[derivative, key] = traced
         else:
             derivative.traced[key] = traced

@@ -6,34 +6,35 @@
 """
 
 import weakref
-from collections.abc import Hashable
+from collections import Counter
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from ftcheck._graph.lock import LOCK
 from ftcheck._graph.options import Options
-from ftcheck._guard.failures import RunAsIs, Warnings, warn
+from ftcheck._guard.failures import Fallback, Uncapturable, warn
 from ftcheck._guard.guard import Guard
 from ftcheck._guard.signature import is_plain, signature_of
+from ftcheck._guard.writes import Fill
 from ftcheck._jit.arguments import Arguments
 from ftcheck._jit.binding import Binding, Derivative
 from ftcheck._jit.capture.first import Captured, FirstCapture
 from ftcheck._jit.capture.watch import current_watch
 from ftcheck._tape.scopes import name_of
-from ftcheck._torch.dispatch import is_tracing
-from ftcheck._torch.functorch import current_level
 from ftcheck._transforms.remat import InRegion
 from ftcheck._util.caches import LRUCache
 
 _CALLERS = 512
-_KEYS = 16  # for each caller
+_BYTES = 512 * 2**20  # that the bindings of one caller may keep alive
 _BINDINGS = 4  # for each key, as for train() and eval()
+_FAILED_KEYS = 1024
 _PATIENCE = 64  # calls between a failure and the next try, which doubles each time
-_WARN_AT = 8  # captures for one caller
+_MANY_STATES = 8  # captures for one set of shapes, which deserve a warning
+_MANY_SHAPES = 64
 
 
 class Found(NamedTuple):
@@ -41,16 +42,50 @@ class Found(NamedTuple):
 
     binding: Binding
     tensors: list[Tensor]
+    fills: Sequence[Fill] = ()  # which the call must make. The binding then serves no other
 
 
 @dataclass
 class _Caller:
     """A function, with the modules among its arguments."""
 
-    bindings: LRUCache[Hashable, list[Binding]] = field(default_factory=lambda: LRUCache(_KEYS))
+    bindings: dict[Hashable, list[Binding]] = field(default_factory=dict)  # the most recently used come last
     modules: list[weakref.ref[nn.Module]] = field(default_factory=list)
-    captures: int = 0
-    failed_quietly: bool = False  # at its last capture
+    captures: Counter[Hashable] | None = field(default_factory=Counter)  # by shapes, until it has warned
+    filled_for: Hashable = None  # the key of its last capture, if that filled a memo
+
+    def add(self, key: Hashable, binding: Binding) -> None:
+        """Make it the first of its key, and forget the oldest keys beyond the limit."""
+        others = [other for other in self.bindings.pop(key, ()) if other.captured is not binding.captured]
+        self.bindings[key] = [binding, *others[: _BINDINGS - 1]]
+        seen, total = {id(storage) for storage in binding.storages()}, 0
+        for older in list(reversed(self.bindings))[1:]:
+            for other in self.bindings[older]:
+                held = {
+                    id(storage): storage.nbytes() for storage in other.storages() if id(storage) not in seen
+                }
+                seen.update(held)
+                total += other.nbytes + sum(held.values())
+            if total > _BYTES:
+                del self.bindings[older]
+
+    def count(self, key: Hashable, arguments: Arguments) -> None:
+        """Count a capture, and warn once if there are many."""
+        if (captures := self.captures) is None:
+            return
+        captures[shapes := tuple(tensor.shape for tensor in arguments.tensors)] += 1
+        if captures[shapes] == _MANY_STATES:
+            changed = next(
+                filter(None, (binding.guard.changed() for binding in self.bindings.get(key, ()))), None
+            )
+            reason = f"a new value of `{changed}`" if changed else "other arguments"
+            reason = f"most recently for {reason}. Pass numbers that change as tensors."
+        elif len(captures) == _MANY_SHAPES:
+            reason = f"for {_MANY_SHAPES} sets of shapes. Pad them to a few sizes."
+        else:
+            return
+        self.captures = None
+        warn(f"jit has captured {name_of(arguments.roots[0])} {captures.total()} times, {reason}")
 
 
 @dataclass
@@ -59,43 +94,35 @@ class _Failures:
 
     count: int = 0
     wait: int = 0  # calls until the next try
+    was_quiet: bool = False
 
     def add(self, may_pass: bool = False) -> None:
         self.count += 1
         self.wait = 0 if may_pass and self.count == 1 else _PATIENCE << self.count
 
 
-def may_be_differentiated(arguments: Arguments) -> bool:
-    """Or captured in turn. An error is then no use to the caller, whose program may have run without jit."""
-    tensors = [
-        *arguments.tensors,
-        *(parameter for module in arguments.modules() for parameter in module.parameters()),
-    ]
-    is_tracked = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-    return is_tracked or current_level() > 0 or is_tracing()
-
-
 class Cache:
     """The captures of one jitted function, or of all the modules of one `remat_modules`."""
 
-    def __init__(self, options: Options, region: InRegion | None) -> None:
-        self._options, self._region, self.warnings = options, region, Warnings()
+    def __init__(self, options: Options, region: InRegion | None, fallback: Fallback) -> None:
+        self._options, self._region, self.fallback = options, region, fallback
         self._callers = LRUCache[Hashable, _Caller](_CALLERS)
         self._captures = weakref.WeakKeyDictionary[Derivative, tuple[Hashable, Captured]]()
-        self._failures = LRUCache[Hashable, _Failures](_KEYS)
+        self._failures = LRUCache[Hashable, _Failures](_FAILED_KEYS)
 
-    def find(self, arguments: Arguments) -> Found | None:
-        """None if the function is to run as it is."""
+    def find(self, arguments: Arguments, may_fill: bool) -> Found | None:
+        """None if a capture has failed lately, and it is too soon for another try."""
         key = arguments.key()
         with LOCK:
             caller = self._caller(arguments)
-            bindings = caller.bindings.get_or_make(key, list)
-            found = (
-                _own(bindings, arguments) or self._shared(key, arguments) or self._new(caller, key, arguments)
-            )
-            if found is not None and not (bindings and bindings[0] is found.binding):
-                others = [binding for binding in bindings if binding.captured is not found.binding.captured]
-                bindings[:] = found.binding, *others[: _BINDINGS - 1]
+            if bindings := caller.bindings.pop(key, None):
+                caller.bindings[key] = bindings
+                if (found := _own(bindings, arguments)) is not None:
+                    bindings.insert(0, bindings.pop(bindings.index(found.binding)))
+                    return found
+            found = self._shared(key, arguments) or self._new(caller, key, arguments, may_fill)
+            if found is not None and not found.fills:
+                caller.add(key, found.binding)
             return found
 
     def _caller(self, arguments: Arguments) -> _Caller:
@@ -113,52 +140,48 @@ class Cache:
                 _tell_outer_capture(captured)
                 try:
                     guard = Guard(captured.reads, arguments.reachable)
-                except RunAsIs:  # a new capture will say why
+                except Uncapturable:  # a new capture will say why
                     continue
                 if captured.admits(guard) and (tensors := _tensors(captured, guard, arguments)) is not None:
                     return Found(self._bind(captured, root, guard, arguments), tensors)
         return None
 
-    def _new(self, caller: _Caller, key: Hashable, arguments: Arguments) -> Found | None:
+    def _new(self, caller: _Caller, key: Hashable, arguments: Arguments, may_fill: bool) -> Found | None:
         if (failures := self._failures.get_or_make(key, _Failures)).wait:
             failures.wait -= 1
             return None
-        first = FirstCapture(arguments, self._options)
+        # A function may set up state of its own at its first call. An argument's is new each time.
+        may_fill &= not arguments.has_objects and caller.filled_for != key
+        first = FirstCapture(arguments, self._options, may_fill)
         try:
-            captured, guard = first.run()
-        except RunAsIs as failure:
-            # A module may fill a cache of its own at its first call. An argument's is new each time.
-            has_objects = len(arguments.roots[1:]) > len(arguments.modules())
-            failure.quiet = caller.failed_quietly = failure.quiet and not (caller.failed_quietly or has_objects)
+            captured, guard = _explaining_errors(first)
+        except Uncapturable as failure:
+            failure.quiet = failures.was_quiet = failure.quiet and not (
+                failures.was_quiet or arguments.has_objects
+            )
             if not failure.quiet:
-                failures.add(failure.may_pass)
+                failure.confirm = partial(failures.add, failure.may_pass)
             raise
-        except RecursionError as error:
-            cause = "fn, or the state that it reads, is nested too deeply to follow"
-            raise RunAsIs.because_of(RunAsIs(cause, "Pass in only what it needs."), failures.add) from error
-        except Exception as error:
-            if may_be_differentiated(arguments) or (
-                torch.is_grad_enabled() and first.has_met_a_tracked_tensor()
-            ):
-                raise RunAsIs.because_of(error, failures.add) from error
-            raise
-        failures.count, caller.failed_quietly, caller.captures = 0, False, caller.captures + 1
-        if caller.captures == _WARN_AT:
-            changed = next(
-                filter(None, (binding.guard.changed() for binding in caller.bindings.get(key) or ())), None
-            )
-            warn(
-                f"jit has captured {name_of(arguments.roots[0])} {_WARN_AT} times, most recently for "
-                f"{f'a new value of `{changed}`' if changed else 'other arguments or shapes'}. "
-                "Keep shapes fixed, and pass numbers that change as tensors."
-            )
-        self._captures[root := Derivative()] = key, captured
-        tensors = [*arguments.tensors, *guard.tensors()]
-        return Found(self._bind(captured, root, guard, arguments), tensors)
+        failures.count, failures.was_quiet, caller.filled_for = 0, False, key if first.fills else None
+        caller.count(key, arguments)
+        root, tensors = Derivative(), [*arguments.tensors, *guard.tensors()]
+        if not first.fills:
+            self._captures[root] = key, captured
+        return Found(self._bind(captured, root, guard, arguments), tensors, first.fills or ())
 
     def _bind(self, captured: Captured, root: Derivative, guard: Guard, arguments: Arguments) -> Binding:
         name = name_of(arguments.roots[0])
-        return Binding(captured, root, guard, arguments.without_values(), self._region, name, self.warnings)
+        return Binding(captured, root, guard, arguments.without_values(), self._region, name, self.fallback)
+
+
+def _explaining_errors(first: FirstCapture) -> tuple[Captured, Guard]:
+    try:
+        return first.run()
+    except RecursionError as error:
+        cause = "fn, or the state that it reads, is nested too deeply to follow"
+        raise Uncapturable(cause, "Pass in only what it needs.") from error
+    except Exception as error:
+        raise Uncapturable.because_of(error) from error
 
 
 def _forget(callers: weakref.ref[LRUCache[Hashable, _Caller]], ids: Hashable, _: object) -> None:

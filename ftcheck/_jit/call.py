@@ -38,7 +38,7 @@ class JitCall:
 
     def has_moved_on(self) -> bool:
         """Whether the user's code in a backward pass could now read other state than that of the call."""
-        guard = self.binding.guard
+        guard = self.binding.after or self.binding.guard
         if not self.captured.has_custom_backward:
             return False
         return not guard.holds(self._roots) or any(

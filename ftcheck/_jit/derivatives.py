@@ -5,6 +5,7 @@ All three call the function again. A graph has lost the custom backwards, hooks 
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from functools import partial
 
 import torch
 from torch import Tensor, fx
@@ -13,7 +14,7 @@ from ftcheck._graph.executable import executable_of
 from ftcheck._graph.graph import graph_of
 from ftcheck._graph.lock import LOCK
 from ftcheck._graph.passes.partition import partition
-from ftcheck._guard.failures import RunAsIs
+from ftcheck._guard.failures import Uncapturable, attempt
 from ftcheck._guard.guard import Guard
 from ftcheck._jit.binding import Traced
 from ftcheck._jit.call import JitCall
@@ -24,11 +25,11 @@ from ftcheck._program.meta import Meta
 from ftcheck._program.nests import Nest, Transposed, derivative_name
 from ftcheck._program.program import Outcome
 from ftcheck._torch.compilers import tracing
-from ftcheck._torch.dispatch import is_tracing
 from ftcheck._transforms.derived import Function, derived, repeats_under_a_new_vmap
 from ftcheck._util.interrupts import clean_interrupts
 
 Wrap = Callable[[Function], Function]  # gives the function other inputs and results
+_Found = tuple[fx.Graph, Callable[[fx.Graph], Traced]]  # with how to make a `Traced` of it or of a part
 
 _NOTHING = torch.empty(0, device="meta")
 
@@ -37,41 +38,44 @@ def _as_it_is(fn: Function) -> Function:
     return fn
 
 
-def trace_whole(call: JitCall, nest: Nest, metas: Sequence[Meta], wrap: Wrap = _as_it_is) -> Traced | None:
-    """None, with a warning, if this derivative cannot be captured."""
-    try:
-        graph, traced = _trace(call, nest, metas, wrap)
-    except (Exception, RunAsIs) as failure:  # as Python, it will raise whatever is the function's own fault
-        if is_tracing():
-            raise
-        call.binding.warnings.once(derivative_name(nest, call.binding.name), failure)
-        return None
+def trace_whole(
+    call: JitCall, nest: Nest, metas: Sequence[Meta], wrap: Wrap = _as_it_is
+) -> Traced | Uncapturable:
+    """That derivative as one graph, or why it cannot be."""
+    if isinstance(found := _attempt(call, nest, metas, wrap), Uncapturable):
+        return found
+    graph, traced = found
     return traced(graph)
 
 
 def trace_halves(
     call: JitCall, nest: Nest, metas: Sequence[Meta], counts: tuple[int, int], wrap: Wrap = _as_it_is
-) -> Traced | None:
+) -> Traced | Uncapturable:
     """A forward pass with residuals and its `backward`, from a nest with a joint transform.
 
-    `counts` are those of its inputs and results. None if the backward pass must start from the inputs alone.
+    `counts` are those of its inputs and results. On failure the backward pass starts from the inputs alone.
     """
-    try:
-        joint, traced = _trace(call, nest, metas, wrap)
-    except (RuntimeError, RunAsIs):  # the backward pass will say why, if there ever is one
-        return None
+    if isinstance(found := _attempt(call, nest, metas, wrap), Uncapturable):
+        return found
+    joint, traced = found
     if (halves := partition(joint, *counts)) is None:
-        return None
+        return Uncapturable("fn changes the shape of a tensor in place", "Use a view.")
     early, late = map(traced, halves)
     gradients = range(len(late.graph.results))
     unbatched = [{i for i in gradients if i + counts[1] in indices} for indices in late.unbatched]
     return early._replace(backward=late._replace(unbatched=unbatched))
 
 
-def _trace(
-    call: JitCall, nest: Nest, metas: Sequence[Meta], wrap: Wrap
-) -> tuple[fx.Graph, Callable[[fx.Graph], Traced]]:
-    """Its graph, and how to make a `Traced` of that or of a part."""
+def _attempt(call: JitCall, nest: Nest, metas: Sequence[Meta], wrap: Wrap) -> _Found | Uncapturable:
+    found, failure = attempt(partial(_trace, call, nest, metas, wrap), Exception)
+    if failure is not None:
+        failure.error = None  # it is cached, and an exception has frames
+        return failure
+    assert found is not None
+    return found
+
+
+def _trace(call: JitCall, nest: Nest, metas: Sequence[Meta], wrap: Wrap) -> _Found:
     captured, guard, trace = call.captured, call.binding.guard, Trace(meta.device for meta in metas)
     reads, options = captured.reads.copy(), captured.options._replace(allows_logs=True)
     trace.calls.earlier_answers = captured.answers
@@ -81,7 +85,7 @@ def _trace(
     def body() -> Outcome:
         inputs = [trace.new_input(meta) for meta in metas]
         watch = CaptureWatch(reads, lambda tensor: tensor, trace.generators.add, options)
-        with watch.following(guard.roots), call.again(in_its_region=is_joint) as fn:
+        with watch.following(guard.roots, fills=[]), call.again(in_its_region=is_joint) as fn:
             return derived(wrap(fn), nest, inputs, trace.end_forward)
 
     with guard.reinstated([_NOTHING] * len(guard.sources)):

@@ -1,5 +1,6 @@
 """`jit`: decide whether a call runs a graph directly, as a program, or as it is."""
 
+import math
 from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any, Literal, ParamSpec, TypeVar, overload
@@ -9,11 +10,11 @@ from torch import Tensor, nn
 
 from ftcheck._graph.observer import GraphObserver, GraphRun
 from ftcheck._graph.options import BACKENDS, GraphBudget, Options
-from ftcheck._guard.failures import RunAsIs, attempt
-from ftcheck._guard.signature import is_plain, overlap
+from ftcheck._guard.failures import Fallback, Uncapturable, attempt
+from ftcheck._guard.signature import overlap
 from ftcheck._jit.arguments import Arguments
 from ftcheck._jit.binding import Binding
-from ftcheck._jit.cache import Cache, may_be_differentiated
+from ftcheck._jit.cache import Cache
 from ftcheck._jit.call import JitCall
 from ftcheck._jit.capture.first import Captured
 from ftcheck._jit.capture.watch import current_watch, outer_options
@@ -42,6 +43,13 @@ R = TypeVar("R")
 Backend = Literal["eager", "inductor"]
 
 _OUR_MODES = ("ftcheck._program", "ftcheck._rules", Linear.__module__, "ftcheck._jit", "torch.fx")
+_NAMES_OF_MODES = {
+    "_CallMode": 'mode="mixed"',
+    "Example": "from_autograd",
+    "SameStandIns": "from_autograd",
+    "_NoGenerators": 'a vmap with randomness="same" whose examples take different branches',
+    "CollectGenerators": 'a vmap with randomness="same" and chunks',
+}
 
 
 class Jit:
@@ -50,12 +58,15 @@ class Jit:
     Stored models name this class. A copy starts with nothing captured.
     """
 
-    def __init__(self, backend: str, region: InRegion | None, limit: int | None = None) -> None:
-        self._backend, self._region, self._limit = backend, region, limit
-        self.cache = Cache(Options(backend, None if limit is None else GraphBudget(limit, limit)), region)
+    def __init__(
+        self, backend: str, region: InRegion | None, limit: int | None = None, strict: bool = False
+    ) -> None:
+        self._backend, self._region, self._limit, self._strict = backend, region, limit, strict
+        options = Options(backend, None if limit is None else GraphBudget(limit, limit))
+        self.cache = Cache(options, region, Fallback(is_forbidden=strict or limit is not None))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Jit, (self._backend, self._region, self._limit)
+        return Jit, (self._backend, self._region, self._limit, self._strict)
 
     @property
     def verifies(self) -> bool:
@@ -66,74 +77,85 @@ class Jit:
         run, failure = attempt(partial(self._prepare, fn, args, kwargs))
         if run is not None:
             return run()
-        result = self._region(fn, args, kwargs) if self._region else fn(*args, **kwargs)
-        failure = None if failure is None or failure.quiet else failure
-        if failure is None and self._limit is not None and not is_tracing():
-            failure = RunAsIs("a graph cannot serve this call", "See what cannot be captured in docs/jit.md.")
-        if failure is not None:  # only now is it sure that the fault is not the function's own
-            failure.confirm()
-            outcome = () if self._limit is None else ("runs as it is, and its budget does not hold",)
-            self.cache.warnings.once(name_of(fn), failure, *outcome)
-        return result
+        as_it_is = lambda: self._region(fn, args, kwargs) if self._region else fn(*args, **kwargs)
+        if failure is None or self._may_join_a_trace():
+            return as_it_is()
+        return self.cache.fallback.run(as_it_is, failure, f"{name_of(fn)} cannot be captured")
+
+    def _may_join_a_trace(self) -> bool:
+        """Whether the function's lines are captured by a tracer around it, within its budget."""
+        outer = outer_options()
+        theirs = outer.budget.limit if outer and outer.budget else math.inf
+        return is_tracing() and (self._limit is None or theirs <= self._limit)
 
     def _prepare(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Callable[[], Any] | None:
-        """The rest of the call, or None if the function is to run as it is."""
-        if must_see_each_op():
-            return None
+        """The rest of the call. None if it has been said lately why the function must run as it is."""
+        if (observer := who_must_see_each_op()) is not None:
+            raise Uncapturable(
+                f"{observer} must see each of its ops", "Call fn outside that, or drop this jit."
+            )
         if self.verifies:
-            raise RunAsIs(
+            raise Uncapturable(
                 "verify=True checks a replay, and a graph has none", "Turn it off once it has passed."
             )
         arguments = Arguments(fn, args, kwargs)
-        if not all(map(is_plain, arguments.tensors)):
+        arguments.check()
+        if any(rule.follows(arguments.tensors) for rule in running_rules()):
+            raise Uncapturable("a custom_jvp rule checks each op on a tangent", "Put the jit around that rule.")
+        if (found := self.cache.find(arguments, may_fill=True)) is None:
             return None
-        if any(rule.follows(arguments.tensors) for rule in running_rules()):  # it checks each op on a tangent
-            return None
-        if (error := arguments.unhashable()) is not None:
-            raise RunAsIs.because_of(error) if may_be_differentiated(arguments) else error
-        found = self.cache.find(arguments)
-        return None if found is None else _choose(*found)
+        run = _choose(found.binding, found.tensors)
+        if found.fills:
+            found.binding.fill(found.fills)
+        return run
 
 
-def must_see_each_op() -> bool:
-    """Whether something is active that a graph would escape: a tracer, a mode, or bare forward AD."""
+def who_must_see_each_op() -> str | None:
+    """Whatever is active that a graph would escape."""
     if torch.is_anomaly_enabled():
-        return True
+        return "anomaly detection"
     kinds = [kind for kind, _ in functorch.active_levels()]
-    if "" in kinds or (in_dual_level() and "Jvp" not in kinds) or (is_tracing() and current_watch() is None):
-        return True
-    return not all(type(mode).__module__.startswith(_OUR_MODES) for mode in function_modes())
+    watch = current_watch()
+    if "" in kinds or (is_tracing() and watch is None):
+        return "another tracer or transform"
+    if in_dual_level() and "Jvp" not in kinds and not (watch and watch.began_in_a_dual_level):
+        return "torch.autograd.forward_ad"
+    for cls in map(type, function_modes()):
+        if not cls.__module__.startswith(_OUR_MODES):
+            names = (_NAMES_OF_MODES.get(base.__name__) for base in cls.__mro__)
+            return next(filter(None, names), f"the mode {cls.__name__}")
+    return None
 
 
-def _choose(binding: Binding, tensors: list[Tensor]) -> Callable[[], Any] | None:
+def _choose(binding: Binding, tensors: list[Tensor]) -> Callable[[], Any]:
     captured = binding.captured
     inputs = [tensors[at] for at in captured.inputs]
     if captured.written and overlap(inputs, captured.written):
-        return None
+        raise Uncapturable("fn writes to memory that it also reads as another tensor", "Pass a clone().")
     if captured.differentiated and is_entangled([inputs[i] for i in captured.differentiated], inputs):
-        raise RunAsIs(
+        raise Uncapturable(
             "fn calls torch.autograd.grad for a tensor from outside that has a hook, or that another of its "
             "inputs was computed from",
             "Use ftcheck.grad, or compute that input inside the jit.",
         )
     in_a_cuda_graph = bool(captured.graph.draws) and any(map(is_capturing, captured.graph.devices))
-    if in_a_cuda_graph and captured.graph.has_a_drawing_loop:  # its sweeps rewind the generator
-        return None
-    if not (functorch.current_level() or captured.is_tracked) and captured.graph.fits(inputs):
+    is_direct = not (functorch.current_level() or captured.is_tracked) and captured.graph.fits(inputs)
+    if is_direct and not (in_a_cuda_graph and captured.graph.has_a_drawing_loop):
         return partial(_run_directly, binding, inputs, tensors)
     check_derivable(captured)
-    # No outer graph can rewind a generator, and a view would lose touch with the tangent of its base.
-    cannot_rewind = in_a_cuda_graph or (captured.graph.draws and is_tracing())
-    if cannot_rewind or (captured.aliased and in_dual_level()):
-        return None
+    if in_a_cuda_graph or (captured.graph.draws and is_tracing()):
+        cause = "its derivative must rewind a generator, which the graph around it cannot"
+        raise Uncapturable(cause, "Pass the noise in, or use only the outer graph.")
+    if captured.aliased and in_dual_level():
+        raise Uncapturable("fn returns a view, which would lose the tangent of its base", "Return a clone().")
     return partial(_run_as_a_program, binding, inputs, tensors)
 
 
 def check_derivable(captured: Captured) -> None:
     if captured.obstacle is not None:
-        raise RunAsIs.because_of(captured.obstacle)
+        raise Uncapturable(*captured.obstacle)
     if captured.has_custom_backward and is_linearizing.get():
-        raise RunAsIs("linearize must see its custom backward", "Put the jit around the rest of it.")
+        raise Uncapturable("linearize must see its custom backward", "Put the jit around the rest of it.")
 
 
 def _run_directly(binding: Binding, inputs: list[Tensor], tensors: list[Tensor]) -> Any:
@@ -169,11 +191,13 @@ def check_backend(backend: object, caller: str, name: str) -> None:
 
 
 @overload
-def jit(fn: M, *, backend: Backend = ..., budget: float | str | None = ...) -> M: ...
+def jit(fn: M, *, backend: Backend = ..., budget: float | str | None = ..., strict: bool = ...) -> M: ...
 @overload
-def jit(fn: Callable[P, R], *, backend: Backend = ..., budget: float | str | None = ...) -> Callable[P, R]: ...
+def jit(
+    fn: Callable[P, R], *, backend: Backend = ..., budget: float | str | None = ..., strict: bool = ...
+) -> Callable[P, R]: ...
 @copyable
-def jit(fn: Any, *, backend: Backend = "eager", budget: float | str | None = None) -> Any:
+def jit(fn: Any, *, backend: Backend = "eager", budget: float | str | None = None, strict: bool = False) -> Any:
     """Capture `fn` as a graph, and run that on later calls, under any transform.
 
     The Python of `fn` runs at captures only: once for new shapes or new Python state, and once for each
@@ -184,6 +208,8 @@ def jit(fn: Any, *, backend: Backend = "eager", budget: float | str | None = Non
         backend: "eager" runs torch's kernels one by one. "inductor" compiles them, which takes a while.
         budget: The most memory that a call may allocate, its results included, as bytes or as text such as
             "2GiB". What does not fit is computed again, with no `remat` needed.
+        strict: Raise `RematError` if a call cannot be captured, as a budget does. By default such a call runs
+            as it is, with one warning.
 
     Returns:
         A function with the signature of `fn`. For a module, a module that shares its state and hooks.
@@ -194,8 +220,10 @@ def jit(fn: Any, *, backend: Backend = "eager", budget: float | str | None = Non
     """
     check_callable(fn, "jit")
     check_backend(backend, "jit", "backend")
+    if not isinstance(strict, bool):
+        raise TypeError(f"jit: strict must be a bool, got {strict!r}")
     inner, region = split_region(fn)
-    caller = Jit(backend, region, None if budget is None else parse_size(budget, "jit: budget"))
+    caller = Jit(backend, region, None if budget is None else parse_size(budget, "jit: budget"), strict)
     if isinstance(fn, nn.Module):
         return with_caller(inner, caller)
 

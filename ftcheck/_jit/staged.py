@@ -6,12 +6,14 @@ other backward pass starts from the inputs alone, so that it can be differentiat
 
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
+from functools import partial
 from itertools import compress, takewhile
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from ftcheck._graph.observer import GraphObserver, GraphRun
+from ftcheck._guard.failures import Uncapturable
 from ftcheck._guard.signature import is_plain
 from ftcheck._jit.binding import Derivative, Traced
 from ftcheck._jit.call import JitCall
@@ -34,11 +36,14 @@ from ftcheck._torch.dispatch import innermost_mode, is_tracing, without_transfor
 from ftcheck._util.state import Precision
 
 
-class _Purpose(NamedTuple):
-    """The backward pass that some residuals were kept for."""
+class _Halves(NamedTuple):
+    """A forward pass that keeps residuals, and the backward pass that they are for."""
 
-    derivative: Derivative
-    traced: Traced | None
+    forward: "Staged"
+    derivative: Derivative  # these two are of the forward pass
+    whole: Traced
+    early: Traced
+    backward: Derivative
 
 
 class Staged(Nested[JitCall]):
@@ -63,7 +68,8 @@ class Staged(Nested[JitCall]):
         return captured.constant if is_known else ()
 
     def aliased_results(self) -> Sequence[int]:
-        return () if self.is_backward else self.source.captured.aliased
+        captured = self.source.captured
+        return () if self.is_backward else [*captured.aliased, *captured.picked]
 
     def paths(self) -> Sequence[tuple[int, int]]:
         return () if self.is_backward else self.source.captured.paths
@@ -79,22 +85,57 @@ class Staged(Nested[JitCall]):
         if len(inputs) > count:  # one layout for tangents and cotangents, so one graph for every layer
             with without_transforms():
                 inputs = [*inputs[:count], *map(packed, inputs[count:])]
-        if not all(map(is_plain, inputs[count:])) or (self.is_backward and call.has_moved_on()):
-            return run_as_python(call, derivative.nest, inputs)
+        if not all(map(is_plain, inputs[count:])):
+            failure = Uncapturable("a tangent or a cotangent is no plain tensor", "Pass a plain one.")
+            return self._run_as_python(derivative, inputs, failure)
+        if self.is_backward and call.has_moved_on():
+            cause = "the state that its custom backward may read has changed since the call"
+            return self._run_as_python(
+                derivative, inputs, Uncapturable(cause, "Change it after the backward pass.")
+            )
         if self.is_backward:
             self._note_backward()
-        if residuals.purpose is not None and residuals.purpose.derivative is derivative:
-            traced, given = residuals.purpose.traced, [*inputs, *residuals.tensors]
-            if traced.is_current() and traced.graph.fits(given):
-                return Outcome(self._execute(traced, given, may_draw=False), traced.unbatched)
-        if (whole := self._whole(derivative, inputs)) is None:
-            return run_as_python(call, derivative.nest, inputs)
-        if (split := self._split(derivative, whole, inputs)) is None:
+        if residuals.purpose is not None and (outcome := self._from_residuals(derivative, inputs, residuals)):
+            return outcome
+        if isinstance(whole := self._whole(derivative, inputs), Uncapturable):
+            return self._run_as_python(derivative, inputs, whole)
+        if (split := self.split(derivative, whole, inputs)) is None:
             return Outcome(self._execute(whole, inputs), whole.unbatched, whole.constant)
-        (early, backward), length = split, len(whole.graph.results)
-        results: Any = self._execute(early, inputs, length)
-        kept = Residuals(results[length:], _Purpose(backward, early.backward))
-        return Outcome(results[:length], early.unbatched, whole.constant, kept)
+        length = len(whole.graph.results)
+        results: Any = self._execute(split.early, inputs, length)
+        kept = Residuals(results[length:], split)
+        return Outcome(results[:length], split.early.unbatched, whole.constant, kept)
+
+    def _run_as_python(
+        self, derivative: Derivative, inputs: Sequence[Tensor], failure: Uncapturable
+    ) -> Outcome:
+        if is_tracing():  # it would escape the outer capture
+            raise Uncapturable(failure.cause, failure.advice).at(failure.site)
+        binding, run = self.source.binding, partial(run_as_python, self.source, derivative.nest, inputs)
+        return binding.fallback.run(
+            run, failure, f"{derivative_name(self.nest, binding.name)} cannot be captured"
+        )
+
+    def _from_residuals(
+        self, derivative: Derivative, inputs: Sequence[Tensor], residuals: Residuals
+    ) -> Outcome | None:
+        """None if this backward pass must start from the inputs alone.
+
+        If the residuals are for another, it makes its own, with the graph that the next forward pass will use.
+        """
+        split, tensors = residuals.purpose, list[Any](residuals.tensors)
+        if split.backward is not derivative:
+            primals = inputs[: len(self.source.captured.inputs)]
+            if [*map(type, derivative.nest)] != [*map(type, split.backward.nest)]:
+                return None
+            split = split.forward.split(split.derivative, split.whole, primals)
+            if split is None or split.backward is not derivative:
+                return None
+            tensors = self._execute(split.early, primals)[len(split.whole.graph.results) :]
+        late, given = split.early.backward, [*inputs, *tensors]
+        if not (late.is_current() and late.graph.fits(given)):
+            return None
+        return Outcome(self._execute(late, given, may_draw=False), late.unbatched)
 
     def _note_backward(self) -> None:
         """The next forward pass will keep residuals for a backward pass like this one."""
@@ -118,8 +159,7 @@ class Staged(Nested[JitCall]):
             observer.graph_ran(GraphRun(name, graph, results, self.is_backward, *kept))
         return results
 
-    def _whole(self, derivative: Derivative, inputs: Sequence[Tensor]) -> Traced | None:
-        """None if this derivative cannot be captured."""
+    def _whole(self, derivative: Derivative, inputs: Sequence[Tensor]) -> Traced | Uncapturable:
         call, captured, nest = self.source, self.source.captured, derivative.nest
         # Under torch.func, dropout lays its mask out in another way.
         is_the_function = all(
@@ -132,10 +172,8 @@ class Staged(Nested[JitCall]):
             derivative, None, inputs, lambda: trace_whole(call, nest, list(map(meta_of, inputs)))
         )
 
-    def _split(
-        self, derivative: Derivative, whole: Traced, inputs: Sequence[Tensor]
-    ) -> tuple[Traced, Derivative] | None:
-        """This forward pass with residuals, and the backward pass that they are for. None if it keeps none."""
+    def split(self, derivative: Derivative, whole: Traced, inputs: Sequence[Tensor]) -> _Halves | None:
+        """None if this pass keeps no residuals."""
         call, nest, results = self.source, self.nest, whole.graph.results
         if [kind for kind in map(type, nest) if kind is not Batched] != [Forward] or not call.keeps_residuals:
             return None
@@ -154,7 +192,7 @@ class Staged(Nested[JitCall]):
             for vmap, unbatched in zip(vmaps, whole.unbatched[at:], strict=True)
         ]
 
-        def make() -> Traced | None:
+        def make() -> Traced | Uncapturable:
             metas = [
                 *map(meta_of, inputs),
                 *(meta.packed() for meta in compress(results, backward.used) if meta),
@@ -163,11 +201,17 @@ class Staged(Nested[JitCall]):
             return trace_halves(call, joint, metas, (len(inputs), len(results)))
 
         early = self._cached(derivative, backward, inputs, make) if used else None
-        return early and (early, before.then(backward, *after))
+        if not isinstance(early, Traced):
+            return None
+        return _Halves(self, derivative, whole, early, before.then(backward, *after))
 
     def _cached(
-        self, derivative: Derivative, key: Hashable, inputs: Sequence[Tensor], make: Callable[[], Traced | None]
-    ) -> Traced | None:
+        self,
+        derivative: Derivative,
+        key: Hashable,
+        inputs: Sequence[Tensor],
+        make: Callable[[], Traced | Uncapturable],
+    ) -> Traced | Uncapturable:
         key = key, *[(tensor.shape, tensor.stride(), tensor.dtype, tensor.device) for tensor in inputs]
         return self.source.binding.cached(derivative, key, lambda i: int(inputs[i].storage_offset()), make)
 

@@ -17,7 +17,7 @@ from torch import Tensor
 from ftcheck._graph.options import GraphBudget, Options
 from ftcheck._graph.passes import nodes
 from ftcheck._guard.code.frames import traced_by
-from ftcheck._guard.failures import RunAsIs
+from ftcheck._guard.failures import Fallback, Uncapturable
 from ftcheck._jit.arguments import Arguments
 from ftcheck._jit.binding import Binding, Traced
 from ftcheck._jit.cache import Cache
@@ -25,7 +25,7 @@ from ftcheck._jit.call import JitCall
 from ftcheck._jit.capture.first import Captured
 from ftcheck._jit.capture.watch import outer_options as outer_options
 from ftcheck._jit.derivatives import trace_halves, trace_whole
-from ftcheck._jit.jit import check_derivable, must_see_each_op, split_jit, to_save
+from ftcheck._jit.jit import check_derivable, split_jit, to_save, who_must_see_each_op
 from ftcheck._jit.staged import Staged
 from ftcheck._program.call import call
 from ftcheck._program.meta import Meta, meta_of
@@ -213,10 +213,14 @@ class CapturedStep:
             nest, metas, lambda: trace_halves(self._call, nest, metas, counts, self._wiring.around)
         )
 
-    def _cached(self, nest: Nest, metas: Sequence[Meta], make: Callable[[], Traced | None]) -> Traced | None:
+    def _cached(
+        self, nest: Nest, metas: Sequence[Meta], make: Callable[[], Traced | Uncapturable]
+    ) -> Traced | None:
+        """A failure is not reported, since the loop then calls the step, which says why."""
         binding, layouts = self._call.binding, [meta[:4] for meta in metas]
         key = CapturedStep, self.visible, self.scanned, *layouts
-        return binding.cached(binding.root.then(*nest), key, lambda i: metas[i].offset, make)
+        traced = binding.cached(binding.root.then(*nest), key, lambda i: metas[i].offset, make)
+        return traced if isinstance(traced, Traced) else None
 
 
 class StepFunction(NamedTuple):
@@ -224,22 +228,22 @@ class StepFunction(NamedTuple):
 
     fn: Callable[..., Any]
     cache: Cache
-    is_jitted: bool
+    fallback: Fallback | None  # None for a plain step, which an outer capture takes unrolled too
 
     @classmethod
     def of(cls, step: Callable[..., Any]) -> "StepFunction | None":
         with traced_by(None):
             inner, region = split_caller(step, InRegion)  # a rolled loop recomputes its step in any case
             fn, jit = split_jit(step if region is None or region.verify else inner)
-        if must_see_each_op() or (jit is not None and jit.verifies):
+        if who_must_see_each_op() is not None or (jit is not None and jit.verifies):
             return None
         outer = outer_options()
         if jit is not None and not (outer and outer.budget):
-            return cls(fn, jit.cache, True)
+            return cls(fn, jit.cache, jit.cache.fallback)
         if outer is None:
             return None
         options = Options(outer.backend, outer.budget and outer.budget.part(_STEP_SHARE), allows_logs=False)
-        return cls(step if jit is None else fn, Cache(options, None), False)
+        return cls(step if jit is None else fn, Cache(options, None, Fallback(is_forbidden=False)), None)
 
     def capture(
         self, carry: Any, x: Any, carried: int, scanned: int
@@ -248,16 +252,18 @@ class StepFunction(NamedTuple):
         arguments = Arguments(self.fn, (carry, x), {})
         if type(bound := self.fn) is partial:  # its tensors are arguments then, so no cache holds on to them
             arguments = Arguments(_bound_step, (carry, x, bound.func, bound.args, bound.keywords), {})
-        if (found := self.cache.find(arguments)) is None:
+        if (found := self.cache.find(arguments, may_fill=False)) is None:
             return None
         check_derivable(found.binding.captured)
         if len(found.binding.captured.returned) < carried:
             return None  # the unrolled loop will say what is wrong
         return CapturedStep(found.binding, found.tensors, carried, scanned), found.tensors[carried + scanned :]
 
-    def warn(self, failure: RunAsIs, outcome: str) -> None:
-        if self.is_jitted:
-            self.cache.warnings.once(name_of(getattr(self.fn, "func", self.fn)), failure, outcome)
+    def fall_back(self, unrolled: Callable[[], T], failure: Uncapturable | None) -> T:
+        if self.fallback is None or failure is None:
+            return unrolled()
+        name = name_of(getattr(self.fn, "func", self.fn))
+        return self.fallback.run(unrolled, failure, f"the scan of {name} cannot be rolled")
 
 
 def outer_budget() -> GraphBudget | None:

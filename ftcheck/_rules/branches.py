@@ -3,7 +3,7 @@
 import gc
 import re
 import weakref
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Container, Sequence
 from typing import Any
 
 import torch
@@ -44,11 +44,12 @@ class Written:
         if isinstance(tensor, Tensor) and kind_of(data := functorch.data_of(tensor)).dense:
             self._storages[self.count], self.count = data.untyped_storage(), self.count + 1
 
-    def any_since(self, count: int) -> bool:
-        """Once a call has been abandoned, what it wrote is alive only if it belongs outside."""
-        if any(storage >= count for storage in self._storages):
+    def any_since(self, count: int, but: Container[UntypedStorage] = ()) -> bool:
+        """Once a call has been abandoned, what it wrote is alive only if it belongs outside, or in a graph."""
+        is_any = lambda: any(at >= count and storage not in but for at, storage in self._storages.items())
+        if is_any():
             gc.collect()  # its frames may be in a cycle
-        return any(storage >= count for storage in self._storages)
+        return is_any()
 
 
 class Split(BaseException):
@@ -58,9 +59,12 @@ class Split(BaseException):
         self.level, self.outcomes, self.site = level, outcomes, user_site()  # a number for each example
 
 
+def is_mapped(value: object) -> bool:
+    return isinstance(value, Tensor) and any(map(functorch.is_batched, functorch.layers(value)))
+
+
 def answer(func: Callable[..., Any], args: Sequence[Any], kwargs: Any, splittable: Collection[int]) -> Any:
     """NotImplemented leaves the question to torch."""
-    is_mapped = lambda x: isinstance(x, Tensor) and any(map(functorch.is_batched, functorch.layers(x)))
     if is_tracing() or not any(map(is_mapped, (*args, *kwargs.values()))):
         return NotImplemented
     if func is is_left_aligned:  # it only chooses a fast path, which vmap could not take

@@ -5,14 +5,15 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from functools import cache, partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ftcheck._program.function import ByReverse
-from ftcheck._rules import branches, collectives, tangents
+from ftcheck._rules import branches, collectives, fills, picks, tangents
+from ftcheck._rules.forms import indexing
 from ftcheck._rules.fused import FusedResult, LayerCall
 from ftcheck._rules.mapped import WithLuSolves
 from ftcheck._rules.programs import as_a_program
@@ -43,6 +44,7 @@ _SUSPECTS = {
     *branches.WRITES,
     torch.autograd.grad,
     Tensor.data_ptr,
+    Tensor.__getitem__,
     _get_data,
 }
 _DEFAULT_OVERRIDES = Tensor.__torch_function__.__func__, nn.Parameter.__torch_function__  # type: ignore[attr-defined]
@@ -51,6 +53,10 @@ _NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
 
 def _overrides_functions(cls: Any) -> bool:
     return getattr(cls.__torch_function__, "__func__", cls.__torch_function__) not in _DEFAULT_OVERRIDES
+
+
+def _refuse_a_pick(cause: str) -> NoReturn:
+    raise RematError(f"vmap: {cause}. {picks.ADVICE}")
 
 
 class ExactLayers(TorchFunctionMode):
@@ -62,6 +68,7 @@ class ExactLayers(TorchFunctionMode):
         self.lost_tangent = ""  # the first custom op that was given one
         self.splittable: set[int] = set()  # the levels of ftcheck's vmaps
         self.written = branches.Written()
+        self.picks = picks.Picks(_refuse_a_pick)
         self.questions = 0  # how often the function has asked for a tensor's value
         self.first_order_nodes: dict[Any, str] = {}  # of custom rules, with their names
         self.stand_ins = weakref.WeakValueDictionary[int, Tensor]()  # by id: the leaves of `from_autograd`
@@ -79,6 +86,8 @@ class ExactLayers(TorchFunctionMode):
         kwargs = kwargs or {}
         if torch.compiler.is_dynamo_compiling():  # the graph's calls come here again when it runs
             return func(*args, **kwargs)
+        if self.picks and func is not Tensor.__setitem__:
+            self.picks.check_uses((args, kwargs))
         is_forward = in_dual_level()
         if not (is_forward or func in _SUSPECTS):
             return func(*args, **kwargs)
@@ -99,8 +108,15 @@ class ExactLayers(TorchFunctionMode):
             _check_levels(args[0], args[1])
             self._check_order(args[0], args[1], kwargs)
             return func(*args, **kwargs)
+        if func is Tensor.__getitem__:
+            return (self.picks.getitem if indexing.has_a_scalar(args[1], branches.is_mapped) else func)(*args)
         if self.splittable and func in branches.WRITES and args:
+            fills.check_write(func, args, kwargs, self.splittable)
             self.written.note(args[0])
+        if func is Tensor.__setitem__ and indexing.has_a_scalar(args[1], branches.is_mapped):
+            return self.picks.setitem(*args)
+        if func is Tensor.__setitem__ and self.picks:
+            self.picks.check_uses(args)
         if func in branches.QUESTIONS:
             self.questions += 1
             result = branches.answer(func, args, kwargs, self.splittable)
@@ -180,7 +196,8 @@ class ExactLayers(TorchFunctionMode):
                 layer.first_order(*bound.args, **bound.kwargs) if layer.first_order else fused(*args, **kwargs)
             )
 
-        if layer.always_fails(bound.arguments):  # rule 4
+        may_be_mapped = self._vmaps_ahead() and layer.fails_if_mapped(bound.arguments)
+        if may_be_mapped or layer.always_fails(bound.arguments):  # rule 4
             return run(elementary=True)
         if layer.trust is Trust.SECOND_ORDER and not plain and (depth < 2 or self._is_over_grad()):  # rule 5
             self._left_a_norm_fused = True
@@ -204,11 +221,14 @@ class ExactLayers(TorchFunctionMode):
         inner = levels if plain or trust is Trust.REVERSE_ONLY else levels[1:]
         return not self.grad_levels.issuperset(inner)
 
-    def may_nest_vmaps(self) -> bool:
-        """Whether a derivative of the op may run under two. A pullback may be called under one more."""
+    def _vmaps_ahead(self) -> int:
+        """How many a derivative of the op may run under. A pullback may be called under one more."""
         levels = functorch.active_levels()
         later = any(kind == "Grad" and level not in self.grad_levels for kind, level in levels)
-        return sum(kind == "Vmap" for kind, _ in levels) + later > 1
+        return sum(kind == "Vmap" for kind, _ in levels) + later
+
+    def may_nest_vmaps(self) -> bool:
+        return self._vmaps_ahead() > 1
 
     def _check_order(self, outputs: Any, inputs: Any, options: dict[str, Any]) -> None:
         """`torch.autograd.grad` adds an order that norms and custom rules could not foresee when they ran."""

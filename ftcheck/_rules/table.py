@@ -19,6 +19,7 @@ from ftcheck._rules import mapped
 from ftcheck._rules.forms import (
     activations,
     attention,
+    experts,
     linalg,
     lookups,
     losses,
@@ -60,6 +61,8 @@ class Layer(NamedTuple):
     needs_a_rerun: Callable[[Arguments], bool] = lambda _: False
     first_order: Function | None = None  # stands in for the kernel, up to one reverse derivative
     calls_lu_solve: bool = False  # in its derivatives, which nested vmaps then get wrong
+    # Whether its backward kernel fails under any vmap, even one that starts later, as that of jacrev does.
+    fails_if_mapped: Callable[[Arguments], bool] = lambda _: False
 
 
 def _without_statistics(arguments: Arguments) -> Arguments:
@@ -78,9 +81,12 @@ def _under_vmap(_: Arguments) -> bool:
     return functorch.batch_size() is not None
 
 
-def _mixes_dtypes_under_vmap(arguments: Arguments) -> bool:
-    dtypes = {argument.dtype for argument in arguments.values() if isinstance(argument, Tensor)}
-    return len(dtypes) > 1 and _under_vmap(arguments)
+def _mixes_dtypes(arguments: Arguments) -> bool:
+    return len({argument.dtype for argument in arguments.values() if isinstance(argument, Tensor)}) > 1
+
+
+def _norm(form: Function, **more: Any) -> Layer:
+    return Layer(form, Trust.SECOND_ORDER, fails_if_mapped=_mixes_dtypes, **more)
 
 
 def _is_mapped_on_a_device(arguments: Arguments) -> bool:
@@ -92,6 +98,8 @@ def _is_mapped_on_a_device(arguments: Arguments) -> bool:
 def _attention_fails(arguments: Arguments) -> bool:
     """With dropout, the CPU builds the whole matrix, and under torch.func its backward fails with autocast."""
     query, dropout_p = arguments["query"], arguments["dropout_p"]
+    if functorch.batch_size() == 0:
+        return True
     is_written_out = dropout_p and query.is_cpu and functorch.current_level()
     if is_written_out and (
         is_under_autocast(query) or attention.queries_per_chunk(query, arguments["key"], dropout_p)
@@ -101,9 +109,18 @@ def _attention_fails(arguments: Arguments) -> bool:
 
 
 def _rnn_fails(arguments: Arguments) -> bool:
-    """cuDNN reads its weights through their storages, which a transform's wrappers do not have."""
-    is_cudnn = "params" in arguments and arguments["input"].is_cuda and torch.backends.cudnn.enabled
-    return _under_vmap(arguments) or (is_cudnn and functorch.current_level() > 0)
+    """cuDNN reads its weights through their storages, which a transform's wrappers do not have.
+
+    Every kernel reads the sizes of a packed sequence in that way.
+    """
+    if (rest := arguments.get("arguments")) is None:  # a cell
+        return _under_vmap(arguments)
+    is_cudnn = arguments["input"].is_cuda and torch.backends.cudnn.enabled
+    return _under_vmap(arguments) or ((is_cudnn or recurrent.is_packed(rest)) and _under_a_level(arguments))
+
+
+def _under_a_level(_: Arguments) -> bool:
+    return functorch.current_level() > 0
 
 
 def _named(names: str, layer: Layer) -> dict[Function, Layer]:
@@ -135,10 +152,10 @@ _BY_REVERSE = Layer(None, Trust.REVERSE)
 
 _LAYERS: dict[Function, Layer] = {
     # Their backward kernels treat the saved mean and variance as constants, and give wrong numbers.
-    **_named("layer_norm", Layer(norms.layer_norm, Trust.SECOND_ORDER, _mixes_dtypes_under_vmap)),
-    F.layer_norm: Layer(norms.functional_layer_norm, Trust.SECOND_ORDER, _mixes_dtypes_under_vmap),
+    **_named("layer_norm", _norm(norms.layer_norm)),
+    F.layer_norm: _norm(norms.functional_layer_norm),
     **{
-        func: Layer(getattr(norms, name), Trust.SECOND_ORDER, _mixes_dtypes_under_vmap, _without_statistics)
+        func: _norm(getattr(norms, name), repeatable=_without_statistics)
         for name in ("batch_norm", "instance_norm")
         for func in spellings(name)
     },
@@ -161,6 +178,7 @@ _LAYERS: dict[Function, Layer] = {
         needs_a_rerun=_is_mapped_on_a_device,
         first_order=attention.fused_attention,
     ),
+    overrides.grouped_mm: Layer(experts.grouped_mm, Trust.FIRST_ORDER, fails_if_mapped=lambda _: True),
     F.hardsigmoid: Layer(activations.hardsigmoid, Trust.FIRST_ORDER, repeatable=_unless("inplace")),
     F.mish: Layer(activations.mish, Trust.FIRST_ORDER, repeatable=_unless("inplace")),
     F.embedding_bag: Layer(lookups.embedding_bag, Trust.FIRST_ORDER, repeatable=_unless("sparse", "max_norm")),
@@ -188,6 +206,8 @@ _LAYERS: dict[Function, Layer] = {
         fused: Layer(elementary, Trust.FIRST_ORDER, _rnn_fails, repeatable=lambda _: None)
         for fused, elementary in recurrent.FORMS.items()
     },
+    overrides.pack_padded: Layer(recurrent.pack, Trust.NONE, _under_a_level),
+    overrides.pad_packed: Layer(recurrent.pad, Trust.NONE, _under_a_level),
     F.glu: Layer(activations.glu, Trust.REVERSE),
     torch.linalg.vector_norm: Layer(norms.vector_norm, Trust.REVERSE),
     F.cosine_similarity: Layer(widened(norms.cosine_similarity, "cosine_similarity"), Trust.REVERSE),
@@ -280,6 +300,15 @@ def _gelu_row(row: Layer) -> Callable[..., Layer | None]:
     return choose
 
 
+def _group_norm_row(input: Any = None, num_groups: Any = None, *args: Any, **kwargs: Any) -> Layer | None:
+    """Its forward formulas take views that need a contiguous input, and its batching rules one dtype."""
+    if not isinstance(input, Tensor):
+        return None
+    tensors = [tensor for tensor in (input, *args, *kwargs.values()) if isinstance(tensor, Tensor)]
+    is_sound = functorch.data_of(input).is_contiguous() and len({tensor.dtype for tensor in tensors}) == 1
+    return None if is_sound else Layer(norms.group_norm, Trust.FIRST_ORDER, fails_if_mapped=lambda _: True)
+
+
 def _power_row(row: Layer) -> Callable[..., Layer | None]:
     """With a number as the exponent, or a base that is not 0, torch is right."""
 
@@ -293,6 +322,7 @@ def _power_row(row: Layer) -> Callable[..., Layer | None]:
 # Ops whose row depends on their arguments. With None, torch gets them right.
 CHOICES: dict[Function, Callable[..., Layer | None]] = {
     **{func: _norm_row(func) for func in (torch.linalg.matrix_norm, torch.linalg.norm)},
+    **dict.fromkeys(spellings("group_norm"), _group_norm_row),
     F.gelu: _gelu_row(_anchored(activations.tanh_gelu, F.gelu, Trust.REVERSE)),
     **dict.fromkeys(spellings("index_fill"), _fill_row(Layer(scatters.index_fill, Trust.NONE, _under_vmap))),
     **dict.fromkeys(spellings("roll"), _roll_row(Layer(scatters.roll_a_scalar, Trust.NONE, lambda _: True))),
@@ -317,6 +347,7 @@ MAPPED: dict[Function, Function] = {
 # Python functions of torch's that call one of the above.
 CALLERS = {
     F.batch_norm,
+    F.group_norm,
     F.instance_norm,
     F.max_unpool1d,
     F.max_unpool2d,

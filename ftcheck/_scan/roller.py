@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ftcheck._guard.failures import RunAsIs, attempt
+from ftcheck._guard.failures import Uncapturable, attempt
 from ftcheck._guard.signature import is_plain
 from ftcheck._jit.step import CapturedStep, StepFunction
 from ftcheck._program.meta import Meta, meta_of
@@ -48,10 +48,7 @@ class Roller(NamedTuple):
             return _run(captured, span)
         if may_peel and failure is not None and failure.quiet:
             return self._peel(init, xs, span)
-        result = unrolled(self.step, init, xs, span)
-        if failure is not None:  # only now is it sure that the fault is not the step's own
-            self.function.warn(failure, "is called for each element of its scan")
-        return result
+        return self.function.fall_back(partial(unrolled, self.step, init, xs, span), failure)
 
     def _peel(self, init: Any, xs: Flat, span: Span) -> tuple[Any, Any]:
         """Take the first step alone: it may turn numbers into tensors, reorder a dict or fill a cache."""
@@ -85,7 +82,9 @@ class Roller(NamedTuple):
             key_orders(after) != key_orders(before.rebuild(before.tensors))
             or Flat(after, "carry").spec != before.spec
         ):
-            raise RunAsIs("it changes the order or the class of a dict in the carry", "Keep them.", quiet=True)
+            raise Uncapturable(
+                "it changes the order or the class of a dict in the carry", "Keep them.", quiet=True
+            )
         checks.carry(step, before, Flat(after, "carry"))
         checks.writes(step, tensors)
         checks.inner_gradients(step, tensors)
@@ -110,7 +109,9 @@ class Roller(NamedTuple):
         if (found := steps.get(ever) or self._find(carry, ever, xs)) is None:
             return None
         if any(step.captured.answers != found[0].captured.answers for step, _ in steps.values()):
-            raise RunAsIs("it reads a requires_grad that changes from step to step", "Pass a flag.", quiet=True)
+            raise Uncapturable(
+                "it reads a requires_grad that changes from step to step", "Pass a flag.", quiet=True
+            )
         return found
 
     def _find(self, carry: Flat, tracked: Mask, xs: Flat) -> tuple[CapturedStep, list[Tensor]] | None:

@@ -54,9 +54,9 @@ def scan(
     step: Callable[[Carry, Any], tuple[Carry, Any]],
     init: Carry,
     xs: Any = None,
-    *,
     length: int | None = None,
     reverse: bool = False,
+    *,
     checkpoints: int | None = None,
     progress: bool = False,
 ) -> tuple[Carry, Any]:
@@ -87,7 +87,7 @@ def scan(
     if not isinstance(progress, bool):
         raise TypeError(f"scan: progress must be a bool, got {progress!r}")
     flat = structure.flat_xs(xs)
-    length = structure.length_of(flat, length)
+    length, checkpoints = int(structure.length_of(flat, length)), checkpoints and int(checkpoints)
     if length == 0:
         return init, structure.no_ys(step, init, flat)
     if checkpoints is not None and checkpoints < (least := fewest_checkpoints(length, _MOST_SWEEPS)):

@@ -131,6 +131,12 @@ def batch_size() -> int | None:
     return math.prod(sizes) if sizes else None
 
 
+def levels_with_different_draws() -> set[int]:
+    """Those of the vmaps with `randomness="different"`."""
+    vmaps = (_Vmap(interpreter) for interpreter in _interpreters() or () if interpreter.key() == _VMAP)
+    return {vmap.level() for vmap in vmaps if vmap.randomness().name == "Different"}
+
+
 def layers(tensor: Tensor) -> Iterator[Tensor]:
     """`tensor` as each level sees it, innermost transform first and the plain tensor last."""
     yield tensor

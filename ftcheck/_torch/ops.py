@@ -26,6 +26,8 @@ DECOMPOSITIONS: dict[Op, Callable[..., Any]] = private("torch._decomp:decomposit
 softmax_backward: Callable[..., torch.Tensor] = private("torch:_softmax_backward_data")
 
 CAST = private("torch:ops.aten._to_copy")
+FLASH_ON_A_CPU = private("torch:ops.aten._scaled_dot_product_flash_attention_for_cpu.default")
+FLASH_ON_A_CPU_BACKWARD = private("torch:ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default")
 RESHAPES = aten.view.default, private("torch:ops.aten._unsafe_view.default")
 
 # These update running statistics, and their schemas do not say so.

@@ -14,7 +14,7 @@ from ftcheck._util.interrupts import entry_point
 from ftcheck._util.trees import Flat, is_inexact
 
 F = TypeVar("F", bound=Callable[..., Any])
-Argnums = int | tuple[int, ...]
+Argnums = int | Sequence[int]
 
 
 def check_callable(fn: object, transform: str, name: str = "fn") -> None:
@@ -33,17 +33,21 @@ def is_int(value: object) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
 
-def check_chunk_size(chunk_size: object, transform: str) -> None:
-    if chunk_size is not None and not is_int(chunk_size):
+def checked_chunk_size(chunk_size: Any, transform: str) -> int | None:
+    """As a Python int, since torch takes no numpy integer for a size."""
+    if chunk_size is None:
+        return None
+    if not is_int(chunk_size):
         raise TypeError(f"{transform}: chunk_size must be an int or None, got {chunk_size!r}")
-    if chunk_size is not None and chunk_size < 1:  # type: ignore[operator]
+    if chunk_size < 1:
         raise ValueError(f"{transform}: chunk_size must be at least 1, got {chunk_size}")
+    return int(chunk_size)
 
 
 def check_argnums(argnums: object, transform: str) -> None:
-    positions = argnums if isinstance(argnums, tuple) else (argnums,)
+    positions = argnums if isinstance(argnums, tuple | list | range) else (argnums,)
     if not all(map(is_int, positions)):
-        raise TypeError(f"{transform}: argnums must be an int or a tuple of ints, got {argnums!r}")
+        raise TypeError(f"{transform}: argnums must be an int or a sequence of ints, got {argnums!r}")
     if not positions:
         raise ValueError(f"{transform}: argnums must not be empty")
 
@@ -90,7 +94,7 @@ class Differentiated:
     def __init__(
         self, args: Sequence[Any], argnums: Argnums, transform: str, *, name: str = "args", real: bool = False
     ) -> None:
-        self._single = not isinstance(argnums, tuple)
+        self._single = not isinstance(argnums, Sequence)
         self.positions = _positions(argnums, len(args), transform)
         self.flats = [Flat(args[i], f"{name}[{i}]") for i in self.positions]
         for flat in self.flats:
@@ -125,10 +129,10 @@ class Differentiated:
 
 
 def _positions(argnums: Argnums, count: int, transform: str) -> list[int]:
-    given = argnums if isinstance(argnums, tuple) else (argnums,)
+    given = argnums if isinstance(argnums, Sequence) else (argnums,)
     if any(not -count <= i < count for i in given):
         raise ValueError(f"{transform}: argnums={argnums} is out of range for {count} positional argument(s)")
-    positions = [i % count for i in given]
+    positions = [int(i) % count for i in given]
     if len(set(positions)) < len(positions):
         raise ValueError(f"{transform}: argnums={argnums} names an argument twice")
     return positions

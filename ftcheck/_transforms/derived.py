@@ -118,7 +118,7 @@ def _transposed(
 ) -> Results:
     """`vmaps` map over the cotangents alone."""
     count = len(transform.mask)
-    forward = _ForwardPass(fn, inputs[:count], transform.forward, transform.used)
+    forward = _ForwardPass(fn, inputs[:count], transform.forward, transform.used, is_mapped_later=bool(vmaps))
     results = list(forward.results) if transform.joint else []
     findings.end_forward()
     pull: Function = lambda inputs: results + forward.pull(inputs[count:], is_differentiated)
@@ -129,7 +129,14 @@ def _transposed(
 class _ForwardPass:
     """A forward pass in reverse mode. Plain autograd takes code that torch.func refuses."""
 
-    def __init__(self, fn: Function, inputs: Sequence[Tensor], transform: Forward, used: Mask) -> None:
+    def __init__(
+        self,
+        fn: Function,
+        inputs: Sequence[Tensor],
+        transform: Forward,
+        used: Mask,
+        is_mapped_later: bool = False,
+    ) -> None:
         mask = transform.mask
         self._reverse, self._chosen, self._live = None, list[Tensor](), dict[int, Tensor]()
 
@@ -152,7 +159,7 @@ class _ForwardPass:
                     )
             else:
                 self._reverse = levels.ReversePass(
-                    _call(body, chosen, transform.stops_tangents), lambda _: None, is_grad=True
+                    _call(body, chosen, transform.stops_tangents), lambda _: None, is_grad=not is_mapped_later
                 )
                 self.results = self._reverse.aux
 

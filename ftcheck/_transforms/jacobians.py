@@ -14,7 +14,7 @@ from ftcheck._transforms.common import (
     Differentiated,
     check_argnums,
     check_callable,
-    check_chunk_size,
+    checked_chunk_size,
     derivative_leaves,
     wraps,
 )
@@ -86,7 +86,7 @@ def jacrev(
     """
     check_callable(fn, "jacrev")
     check_argnums(argnums, "jacrev")
-    check_chunk_size(chunk_size, "jacrev")
+    chunk_size = checked_chunk_size(chunk_size, "jacrev")
     return _jacrev(fn, argnums, has_aux, chunk_size, stops_tangents=False)
 
 
@@ -147,7 +147,7 @@ def jacfwd(
     check_callable(fn, "jacfwd")
     check_argnums(argnums, "jacfwd")
     check_randomness(randomness, "jacfwd")
-    check_chunk_size(chunk_size, "jacfwd")
+    chunk_size = checked_chunk_size(chunk_size, "jacfwd")
 
     @wraps(fn)
     def jacobian(*args: Any, **kwargs: Any) -> Any:
@@ -208,7 +208,7 @@ def hessian(
     """
     check_callable(fn, "hessian")
     check_argnums(argnums, "hessian")
-    check_chunk_size(chunk_size, "hessian")
+    chunk_size = checked_chunk_size(chunk_size, "hessian")
     return jacfwd(
         _jacrev(fn, argnums, has_aux, None, stops_tangents=True), argnums, has_aux, chunk_size=chunk_size
     )

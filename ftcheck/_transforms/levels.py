@@ -16,8 +16,6 @@ from ftcheck._tape.tape import tick
 from ftcheck._torch import functorch
 from ftcheck._torch.autograd import hooks_removed, in_dual_level
 from ftcheck._torch.dispatch import no_torch_function
-from ftcheck._torch.nodes import all_nodes, saved_by
-from ftcheck._torch.tensors import kind_of, version
 from ftcheck._transforms.common import Differentiated, check_inexact, flat_result, split_aux
 from ftcheck._transforms.mixed.calls import show_before_wrapping
 from ftcheck._transforms.refusals import (
@@ -26,11 +24,9 @@ from ftcheck._transforms.refusals import (
     explaining_refusals,
     explaining_streams,
 )
+from ftcheck._transforms.saved import Saved
 from ftcheck._util.interrupts import clean_interrupts
-from ftcheck._util.sites import user_site
-from ftcheck._util.sizes import describe
 from ftcheck._util.trees import Flat
-from ftcheck.errors import RematError
 
 
 class Application(NamedTuple):
@@ -72,27 +68,6 @@ def _is_tracked(tensors: Sequence[Tensor]) -> bool:
         return any(map(functorch.is_tracked, tensors))
 
 
-class _Saved:
-    """What a level's graph has saved. Its wrappers have version counters of their own, which miss any write."""
-
-    def __init__(self, outputs: Sequence[Tensor], transform: str) -> None:
-        with no_torch_function():
-            level = functorch.current_level()
-            nodes = all_nodes(output for output in outputs if functorch.level_of(output) == level)
-            saved = (functorch.data_of(tensor) for node in nodes for tensor in saved_by(node))
-            self._versions = [(data, version(data)) for data in saved if kind_of(data).versioned]
-        self._transform, self._site = transform, user_site()
-
-    def check(self) -> None:
-        with no_torch_function():
-            for data in (data for data, then in self._versions if version(data) != then):
-                raise RematError(
-                    f"{self._transform}: a {describe(data)} that the derivative needs has been modified in "
-                    f"place since the call at {self._site}. Use the derivative before that write, or pass a "
-                    "clone()."
-                )
-
-
 class ReversePass:
     """A forward pass that has been run, and whose level has exited.
 
@@ -100,6 +75,8 @@ class ReversePass:
     `torch.func.grad` does it before, and so builds a graph that nobody can use.
     With `is_kept`, the user's code runs between this and a pullback, and may write to what was saved.
     """
+
+    guarded_attributes = ("_saved",)
 
     def __init__(
         self,
@@ -113,7 +90,7 @@ class ReversePass:
             with scopes.hooks_under_a_transform(hooks), exact_layers(is_grad=is_grad):
                 self.output, self.flat_aux = call.run(tensors)
             check_output(self.output)
-            self._saved = _Saved(self.output.tensors, call.transform) if is_kept else None
+            self._saved = Saved(self.output.tensors, call.transform) if is_kept else None
             return self.output.tensors, self.flat_aux.tensors
 
         start = tick()
@@ -121,6 +98,7 @@ class ReversePass:
             self.outputs, self._pullback, self.aux_tensors = torch.func.vjp(
                 body, *show_before_wrapping(call.inputs.tensors), has_aux=True
             )  # type: ignore[misc]
+        self._is_under_a_transform = functorch.current_level() > 0 or in_dual_level()
         self._has_regions = scopes.region_opened_since(start)
         self._is_tracked = _is_tracked(self.outputs)
         self.aux = self.flat_aux.drop_tensors().rebuild(self.aux_tensors)
@@ -140,6 +118,9 @@ class ReversePass:
                 return [gradient.clone() for gradient in gradients]
         if self._saved is not None:
             self._saved.check()
+            if self._saved.enter_a_capture():
+                self._check_it_can_be_traced(create_graph)
+                retain_graph = True
             self._saved = self._saved if retain_graph else None
         recorded = create_graph and self._has_regions and (self._is_tracked or _is_tracked(cotangents))
         with (
@@ -148,6 +129,17 @@ class ReversePass:
             explaining_streams(),
         ):
             return list(self._pullback(show_before_wrapping(cotangents), retain_graph, create_graph))
+
+    def _check_it_can_be_traced(self, create_graph: bool) -> None:
+        """In a capture that began after the forward pass, what that has saved is a constant."""
+        made_outside = "fn calls a derivative from vjp or linearize that was made outside it"
+        if self._has_regions or self._is_under_a_transform:
+            raise scopes.CannotTrace(
+                f"{made_outside}, under a transform or through remat", "Make it inside the jit."
+            )
+        if self._is_tracked and create_graph:
+            cause = f"{made_outside}, from tensors that need gradients"
+            raise scopes.CannotTrace(cause, "Call it under torch.no_grad(), or make it inside the jit.")
 
 
 class TangentPass:

@@ -13,7 +13,7 @@ from ftcheck._tape.stack import NO_HOOKS_INSIDE
 from ftcheck._torch import functorch, messages
 from ftcheck._torch.nodes import all_nodes, leaf_of
 from ftcheck._torch.overrides import find_mode
-from ftcheck._util.sites import Site, is_library, user_site
+from ftcheck._util.sites import Site, is_library, own_site, user_site
 from ftcheck.errors import RematError
 
 _PASS_BUFFERS = (
@@ -71,11 +71,21 @@ def _for_plain_autograd(error: BaseException) -> str | None:
     )
 
 
+def _is_from_flex_attention(error: BaseException) -> bool:
+    modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__))
+    return not isinstance(error, RematError) and "torch.nn.attention.flex_attention" in modules
+
+
 @contextmanager
 def explaining_refusals() -> Iterator[None]:
     try:
         yield
-    except RuntimeError as error:
+    except (RuntimeError, AssertionError) as error:
+        if functorch.current_level() and _is_from_flex_attention(error):
+            raise RematError(
+                f"flex_attention at {own_site(error)} cannot run under a transform, and has only a first "
+                "derivative, by .backward(). Use scaled_dot_product_attention, with the bias as its attn_mask."
+            ) from error
         if type(error) is not RuntimeError:
             raise
         advice = next((advice for words, advice in _ADVICE.items() if words in str(error)), None)

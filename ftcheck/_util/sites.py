@@ -1,7 +1,9 @@
 """Find the line of the user's code on whose behalf an op runs."""
 
 import linecache
+import re
 import sys
+import sysconfig
 import traceback
 from collections.abc import Callable
 from functools import cache, lru_cache
@@ -27,7 +29,7 @@ class Site(NamedTuple):
 COMPILED = Site("<compiled code>", 0)
 UNKNOWN = Site("<the autograd engine>", 0)
 
-
+_INSTALLED = re.compile(rf"[/\\](site|dist)-packages[/\\]|^<frozen |^{re.escape(sysconfig.get_path('stdlib'))}")
 _shared = lru_cache(maxsize=4096)(Site)
 
 
@@ -53,6 +55,16 @@ def user_site(skip: int = 2) -> Site:
             return COMPILED
         frame = frame.f_back
     return UNKNOWN
+
+
+def own_site(error: BaseException | None = None) -> Site:
+    """The innermost line outside all installed packages, on the stack or on the way to where `error` arose."""
+    raised = reversed(list(traceback.walk_tb(error.__traceback__))) if error else ()
+    for frame, line in (*raised, *traceback.walk_stack(sys._getframe())):  # noqa: SLF001
+        file = frame.f_code.co_filename
+        if not (is_library(frame.f_globals.get("__name__") or "ftcheck") or _INSTALLED.search(file)):
+            return Site(file, line)
+    return user_site()
 
 
 def is_called_by(fn: Callable[..., object]) -> bool:

@@ -80,7 +80,7 @@ def test_only_exact_zeros_that_stay_zero_are_folded(is_exact, is_written):
 
 def test_a_layout_is_pinned_where_strides_are_read():
     graph = traced(
-        lambda x, y: [x.sin().as_strided((3,), (1,)), x.cos(), y.as_strided((1,), (1,), 0)], X, X + 1
+        lambda x, y: [x.sin().as_strided((3,), (1,)), x.cos().sum(), y.as_strided((1,), (1,), 0)], X, X + 1
     )
     pinned = purely(pin_layouts, graph)
     assert [node.target for node in pinned.nodes].count(laid_out) == 1 and inputs_read_by_offset(graph) == [1]

@@ -122,7 +122,7 @@ def test_a_default_that_fn_fills_in_is_guarded_and_its_log_is_not():
         return x * options.setdefault("rate", 1.0) * options.lazy * config.scale
 
     jitted = ft.jit(fn)
-    assert_equal([jitted(X), jitted(X)], [X, X])  # the first call runs as it is
+    assert_equal([jitted(X), jitted(X)], [X, X])  # the first call has a capture of its own
     assert log == ["ran", "ran"]
     log.clear()
     assert_equal((jitted(X), log), (X, []))

@@ -86,7 +86,8 @@ def test_a_custom_backward_reads_the_state_of_its_own_time():
             y.backward()
         return x.grad
 
-    assert_exact(program, ft.jit)
+    with pytest.warns(UserWarning, match="has changed since the call"):
+        assert_exact(program, ft.jit)
 
 
 def test_a_custom_backward_that_draws():

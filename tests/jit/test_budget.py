@@ -182,8 +182,8 @@ def test_a_convolutions_workspace_counts(dimensions, channels):
     assert_holds(step, (weights, x), ft.memory_budget(re.search(r"meet is (.*?B)", str(caught.value))[1]).limit)
 
 
-def test_a_call_that_is_not_captured_says_that_its_budget_does_not_hold():
-    with torch.autograd.set_detect_anomaly(True), pytest.warns(UserWarning, match="budget does not hold"):
+def test_a_call_that_cannot_be_captured_raises_since_its_budget_would_not_hold():
+    with torch.autograd.set_detect_anomaly(True), pytest.raises(ft.RematError, match="anomaly detection"):
         ft.jit(torch.sin, budget=MIB)(torch.ones(2))
     with pytest.raises(ValueError, match="2GiB"):
         ft.jit(torch.sin, budget="lots")

@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -80,9 +81,10 @@ def test_every_nest_equals_the_function(nest, wrapper, device, float64):
 
     chain = lambda layer: lambda x: layer(layer(x)).cos().sum()
     jitted, x = WRAPPERS[wrapper](layer), torch.randn(2, 3) / 2
-    for _ in range(2):
-        weight = torch.randn(3, 3)
-        assert_equal(NESTS[nest](chain(jitted), x), NESTS[nest](chain(layer), x), 1e-8)
+    with pytest.warns(UserWarning, match='mode="mixed" must see') if nest == "mixed" else nullcontext():
+        for _ in range(2):
+            weight = torch.randn(3, 3)
+            assert_equal(NESTS[nest](chain(jitted), x), NESTS[nest](chain(layer), x), 1e-8)
 
 
 @rotated(nest=["grad", "hvp", "grad(grad)", "vmap(grad)", "double backward"], outer=[no_remat, ft.jit])
@@ -172,6 +174,7 @@ def test_custom_functions_and_hooks_keep_their_meaning(nest, float64):
     assert_equal(NESTS[nest](loss(ft.jit(inner)), x), NESTS[nest](loss(inner), x), 1e-9)
 
 
+@pytest.mark.filterwarnings("ignore:jit.*has changed since the call")
 def test_an_old_style_function_reads_its_state_at_each_backward():
     state = {"rate": 1.0}
 
@@ -335,6 +338,7 @@ def test_a_write_happens_once_and_derivatives_see_the_value_before_it(nest, wrap
     assert_equal(outcome(WRAPPERS[wrapper](fn)), outcome(fn), 1e-9)
 
 
+@pytest.mark.filterwarnings("ignore:jit.*also reads as another tensor")
 def test_arguments_that_overlap_a_written_one():
     fn = ft.grad(lambda x, a, b: (a.add_(1) * b * x).sum())
     for each in (fn, ft.jit(fn)):
@@ -342,6 +346,7 @@ def test_arguments_that_overlap_a_written_one():
         assert_equal(each(torch.ones(2), memory[:2], memory[1:]), torch.tensor([4.0, 2.0]))
 
 
+@pytest.mark.filterwarnings("ignore:jit.*forward_ad must see")
 def test_bare_forward_mode_is_right_or_refused():
     jitted, x = ft.jit(torch.sin), leaf()
     y = jitted(x)
@@ -357,7 +362,9 @@ def test_a_backward_that_cannot_be_captured_runs_as_python():
         backward = staticmethod(lambda ctx, cotangent: cotangent / max(cotangent.norm().item(), 1))
 
     fn, x = lambda x: Clipped.apply(x).mul(4).sum(), leaf()
-    with pytest.warns(UserWarning, match=r"runs as it is.*test_composition.py:\d+.*needs the values") as caught:
+    with pytest.warns(
+        UserWarning, match=r"cannot be captured.*test_composition.py:\d+.*needs the values"
+    ) as caught:
         jitted = ft.jit(fn)
         for _ in range(2):
             assert_equal(torch.autograd.grad(jitted(x), x), torch.autograd.grad(fn(x), x))

@@ -57,19 +57,14 @@ def compare(fn, tree, overwrites_state=False):
         return [each.to_dense() for each in optree.tree_leaves(transformed(*arguments))]
 
     compared = 0
-    for name, nest in NESTS.items():
+    for nest in NESTS.values():
         try:
             want = outcome(nest(no_remat, no_remat, loss))
         except Exception:  # torch itself has no such derivative
             continue
         compared += 1
         jitted = nest(ft.jit, ft.remat, counted := logged(loss))
-        try:
-            got = outcome(jitted)
-        except ft.RematError:
-            assert name != "grad(jit)", "under a transform, what cannot be captured runs as it is"
-            assert not is_traceable(nest(no_remat, no_remat, loss), arguments)
-            continue
+        got = outcome(jitted)
         torch.testing.assert_close(got, want, rtol=2e-3, atol=2e-3, equal_nan=True)
         calls = len(counted.log)
         outcome(jitted)

@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 import threading
-import types
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -15,7 +15,6 @@ import torch.nn.functional as F
 from measure import op_count, peak_bytes
 from support import BACKENDS, MIB, assert_equal, curve, no_remat, sines
 from torch import nn
-from torch.func import functional_call
 
 import ftcheck as ft
 
@@ -149,44 +148,46 @@ def test_autocast_is_part_of_the_key():
     assert jitted(x).dtype is torch.float32
 
 
-def test_the_cache_is_bounded_and_warns():
+def test_the_cache_is_bounded_and_warns(monkeypatch):
+    monkeypatch.setattr("ftcheck._jit.cache._BYTES", 2**21)  # a capture counts for at least 2**18
     captures = []
     jitted = ft.jit(lambda x, k: captures.append(k) or x * k)
     with pytest.warns(UserWarning, match="captured <lambda> 8 times") as caught:
-        for k in (*range(20), 19, 0):
+        for k in (*range(20), 19, 18, 0):
             jitted(X, k)
     assert captures == [*range(20), 0] and caught[0].filename == __file__
 
 
-def test_a_module_works_through_functional_call():
-    model, x = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)), torch.randn(5, 4)
-    state = {name: each.clone() for name, each in model.state_dict().items()}
-    assert_equal(ft.jit(lambda state, x: functional_call(model, state, x))(state, x), model(x))
-    assert_equal(state, dict(model.state_dict()))
+def test_batches_of_many_lengths_are_captured_once_each():
+    captures = []
+    jitted = ft.jit(lambda x: captures.append(None) or x.sin().sum())
+    for length in [*range(2, 42)] * 2:
+        assert_equal(jitted(torch.ones(length)), torch.ones(length).sin().sum())
+    assert len(captures) == 40
+    with pytest.warns(UserWarning, match="for 64 sets of shapes"):
+        for length in range(42, 70):
+            jitted(torch.ones(length))
 
 
-ARRAY = np.ones(4)
-
-
-def test_it_stays_differentiable(float64):
-    inner = ft.grad(ft.remat(lambda x: (curve(x) * x.detach()).sum()))
-    jitted, x = ft.jit(inner), torch.randn(3)
-    jitted(x)
-    assert_equal(ft.jacrev(jitted)(x), ft.jacrev(inner)(x))
-    assert_equal(ft.vmap(jitted)(x), ft.vmap(inner)(x))
-    x.requires_grad_()
-    assert_equal(torch.autograd.grad(jitted(x).sum(), x), torch.autograd.grad(inner(x).sum(), x))
+def test_the_tensors_that_old_captures_keep_alive_count_towards_the_bound(monkeypatch):
+    monkeypatch.setattr("ftcheck._jit.cache._BYTES", 2**23)
+    state, tables = {}, []
+    jitted = ft.jit(lambda x: x * state["batch"]["table"][0])
+    for length in range(1, 8):
+        state["batch"] = {"table": torch.ones(2**20 + length)}
+        tables.append(weakref.ref(state["batch"]["table"]))
+        jitted(torch.ones(length))
+    gc.collect()
+    assert sum(table() is not None for table in tables) <= 2  # the newest, and 8 MiB
 
 
 def test_bad_input():
-    with pytest.raises(ft.RematError, match="changes a container"):
-        ft.jit(lambda tree: tree.update(x=-tree["x"]))({"x": X})
-    with pytest.raises(TypeError, match="must be a pytree node"):
-        ft.jit(lambda x: types.SimpleNamespace(y=-x))(X)
+    with pytest.raises(TypeError, match="strict must be a bool"):
+        ft.jit(curve, strict="no")
     with pytest.raises(ValueError, match="backend"):
         ft.jit(curve, backend="xla")
-    with pytest.raises(TypeError, match=r"args\[1\]\['a'\].*hashable"):
-        ft.jit(curve)(X, {"a": ARRAY})
+    with pytest.raises(ft.RematError, match=r"args\[1\]\['a'\].*hashable"):
+        ft.jit(curve, strict=True)(X, {"a": np.ones(2)})
 
 
 @pytest.mark.slow

@@ -1,7 +1,8 @@
-"""What a graph would freeze is an error, or under a transform a warning."""
+"""What cannot be captured runs as it is and warns once. With `strict` or a budget, it raises."""
 
 import dataclasses
 import functools
+import pickle
 import random
 import sys
 
@@ -57,10 +58,17 @@ REFUSED = {
 
 
 @pytest.mark.parametrize("name", REFUSED)
-def test_it_is_refused(name):
-    fn, words = REFUSED[name]
-    with pytest.raises(ft.RematError, match=words):
-        ft.jit(fn)(X.clone())
+def test_the_warning_and_the_error_have_one_message(name):
+    (fn, words), messages = REFUSED[name], []
+    for options in ({"strict": True}, {"budget": "1MB"}, {}):
+        jitted = ft.jit(fn, **options)
+        for _ in range(2 if options else 1):
+            with (pytest.raises if options else pytest.warns)(
+                ft.RematError if options else UserWarning, match=words
+            ) as caught:
+                jitted(X.clone())
+            messages.append(str(caught.value if options else caught[0].message))
+    assert len(set(messages)) == 1 and f"{__file__}:" in messages[0]
     assert (torch.ones(1, requires_grad=True) * 2).requires_grad and sys.gettrace() is TRACER
 
 
@@ -83,7 +91,7 @@ def test_under_a_transform_it_runs_as_it_is_with_one_warning(name):
 def test_mixed_mode_with_dropout_is_refused():
     step = ft.grad(lambda x: ft.grad(lambda y: F.dropout(y).sin().sum(), mode="mixed")(x).sum())
     with pytest.raises(ft.RematError, match="seeds or rewinds"):
-        ft.jit(step)(X)
+        ft.jit(step, strict=True)(X)
 
 
 def test_a_failure_of_the_tracer_names_the_op():
@@ -92,7 +100,7 @@ def test_a_failure_of_the_tracer_names_the_op():
         return x.clone()
 
     with pytest.raises(ft.RematError, match=r"tracer failed at ftcheck_tests\.no_fake"):
-        ft.jit(lambda x: no_fake(x))(X)
+        ft.jit(lambda x: no_fake(x), strict=True)(X)
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -101,17 +109,21 @@ def test_a_higher_order_op_is_right_or_named():
     branches = lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
     for fn, name in ((loops, "while_loop"), (branches, "cond")):
         try:
-            got = ft.jit(fn)(X)
+            got = ft.jit(fn, strict=True)(X)
         except ft.RematError as error:
-            assert name in error.cause
+            assert name in str(error)
         else:
             assert_equal(got, fn(X))
 
 
 def test_the_function_s_own_error_passes_through():
-    for fn in (ft.jit(lambda x: {}["key"]), ft.grad(ft.jit(lambda x: {}["key"]))):
+    missing = lambda x: {}["key"]
+    for fn in (ft.jit(missing), ft.grad(ft.jit(missing))):
         with pytest.raises(KeyError):
             fn(X)
+    with pytest.raises(ft.RematError, match="its capture raised KeyError") as caught:
+        ft.jit(missing, strict=True)(X)
+    assert type(caught.value.__cause__) is KeyError
 
 
 @pytest.mark.parametrize("order", [lambda f: ft.grad(ft.jit(f)), lambda f: ft.jit(ft.grad(f))])
@@ -136,8 +148,8 @@ class Result:
 
 @pytest.mark.parametrize("pack", [lambda y: Result({"w": [y]}), lambda y: lambda: y, lambda y: {y}])
 def test_no_fake_tensor_gets_out(pack):
-    with pytest.raises(TypeError, match="must be a pytree node"):
-        ft.jit(lambda x: pack(-x))(X)
+    with pytest.raises(ft.RematError, match=r"holds tensors\. Return a pytree"):
+        ft.jit(lambda x: pack(-x), strict=True)(X)
 
 
 def test_a_flag_that_is_set_for_a_part_of_the_function_holds():
@@ -150,3 +162,75 @@ def test_a_flag_that_is_set_for_a_part_of_the_function_holds():
 
     with pytest.warns(UserWarning, match="sets the default dtype or a backend flag"):
         assert ft.jit(halved)(torch.tensor(2**24 + 1)) == 2**23 + 0.5
+
+
+class Ignores(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        return func(*args, **(kwargs or {}))
+
+
+def overlapping(jitted):
+    memory = torch.ones(3)
+    return jitted(lambda a, b: a.add_(1) * b)(memory[:2], memory[1:])
+
+
+def under(context):
+    def call(jitted):
+        with context():
+            return jitted(torch.sin)(X)
+
+    return call
+
+
+def in_a_derivative(jitted):
+    class Clipped(torch.autograd.Function):
+        generate_vmap_rule, setup_context = True, staticmethod(lambda *_: None)
+        forward, backward = staticmethod(lambda x: x.clone()), staticmethod(lambda _, cotangent: cotangent)
+        jvp = staticmethod(lambda _, tangent: tangent / tangent.norm().item())
+
+    return ft.jvp(jitted(Clipped.apply), (X,), (X,))
+
+
+CALLS = {
+    "anomaly detection": under(torch.autograd.detect_anomaly),
+    "forward_ad": under(torch.autograd.forward_ad.dual_level),
+    "the mode Ignores": under(Ignores),
+    r"args\[0\] is a sparse": lambda jitted: jitted(lambda x: (x * 2).to_dense())(X.to_sparse()),
+    "is not hashable": lambda jitted: jitted(lambda x, array: x * array.sum())(X, ARRAY),
+    "changes a container": lambda jitted: jitted(lambda tree: tree.update(x=-tree["x"]) or tree)({"x": X}),
+    "also reads as another tensor": overlapping,
+    "cannot be rolled": lambda jitted: ft.scan(jitted(lambda c, x: ((c[0] + x, c[1] + 1), None)), (X[0], 0), X)[
+        0
+    ],
+    r"jvp\(.*cannot be captured": in_a_derivative,
+}
+
+
+@pytest.mark.filterwarnings("ignore:Anomaly Detection")
+@pytest.mark.parametrize("words", CALLS)
+def test_every_other_way_out_of_a_graph_follows_the_rule(words):
+    with pytest.warns(UserWarning, match=f"{__file__}:.*{words}|{words}.*{__file__}:"):
+        assert_equal(CALLS[words](ft.jit), CALLS[words](lambda fn: fn))
+    with pytest.raises(ft.RematError, match=words):
+        CALLS[words](functools.partial(ft.jit, strict=True))
+
+
+def test_a_fault_in_a_library_names_the_users_line_too():
+    check_scalar = pytest.importorskip("sklearn.utils").check_scalar
+
+    with pytest.raises(ft.RematError, match=rf"{__file__}:.*check_scalar.*validation.py"):
+        ft.jit(lambda x: check_scalar(x[0], "x", torch.Tensor, min_val=0), strict=True)(X)
+
+
+def test_a_function_whose_lines_join_an_outer_graph_is_captured():
+    inner = lambda **options: ft.jit(lambda x: F.dropout(x).sum(), **options)
+    assert ft.jit(ft.grad(inner(strict=True)), strict=True)(X).shape == X.shape
+    assert ft.jit(ft.grad(inner(budget="2MB")), budget="1MB")(X).shape == X.shape
+    with pytest.raises(ft.RematError, match="must rewind a generator"):
+        ft.jit(ft.grad(inner(budget="2MB")), strict=True)(X)
+
+
+def test_a_strict_module_is_strict_in_its_copies():
+    model = pickle.loads(pickle.dumps(ft.jit(torch.nn.Identity(), strict=True)))
+    with pytest.raises(ft.RematError, match="sparse"):
+        model(X.to_sparse())

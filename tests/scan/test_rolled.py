@@ -286,7 +286,7 @@ def test_under_jit_a_log_has_an_entry_for_each_step():
     "step, init, words",
     [
         (lambda c, x: ((c[0] * c[1], c[1] + 1), None), (torch.ones(2), 1), r"carry\[1\] changes"),
-        (lambda c, x: (c + F.dropout(c), None), torch.ones(2, 3).T, "not contiguous"),
+        (lambda c, x: (c + F.dropout(c), None), torch.ones(2, 3).T, "transposed or expanded"),
         (lambda c, x: (c.add_(x), None), torch.ones(2, dtype=torch.int64), "writes to its carry"),
     ],
 )
@@ -295,7 +295,7 @@ def test_a_jitted_step_that_cannot_be_rolled_says_why(step, init, words):
         torch.manual_seed(1)
         return ft.scan(wrap(step), init.clone() if torch.is_tensor(init) else init, torch.arange(3))
 
-    with pytest.warns(UserWarning, match=f"is called for each element of its scan, because .*{words}"):
+    with pytest.warns(UserWarning, match=f"cannot be (rolled|captured).*because .*{words}"):
         assert_equal(run(ft.jit), run(no_remat))
 
 

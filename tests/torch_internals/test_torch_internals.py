@@ -725,3 +725,34 @@ def test_inductor_compiles_from_fake_examples_and_merges_no_pattern():
     graph = torch.fx.symbolic_trace(lambda a, b: [aten.add.Tensor(aten.mm.default(a, b), b)])
     run, x = tracing.inductor(graph, lambda: [torch.empty(64, 64), torch.empty(64, 64)]), torch.ones(64, 64)
     assert op_count(lambda: run(x, x), "addmm") == 0 and torch.equal(run(x, x)[0], 65 * x)
+
+
+def test_torch_says_that_it_is_compiling_during_a_trace_and_patches_modules_from_one_place():
+    seen = []
+    tracing.trace(
+        lambda: seen.extend([torch.compiler.is_compiling(), nn.Module.__call__.__globals__["__name__"]])
+    )
+    assert seen == [True, tracing.PATCHING_MODULE] and not torch.compiler.is_compiling()
+
+
+def test_the_kernels_behind_packed_sequences_and_experts():
+    called = []
+
+    class Log(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            called.append(func)
+            return func(*args, **(kwargs or {}))
+
+    with Log():
+        nn.utils.rnn.pad_packed_sequence(nn.utils.rnn.pack_padded_sequence(torch.ones(2, 1), [2]))
+        F.grouped_mm(torch.ones(4, 4), torch.ones(1, 4, 4), offs=torch.tensor([4], dtype=torch.int32))
+    assert {overrides.pack_padded, overrides.pad_packed, overrides.grouped_mm} <= set(called)
+    assert isinstance(aten.sin, overrides.OpPacket)
+
+
+def test_the_flash_kernels_of_the_cpu_are_attention_and_its_gradient():
+    query, key, value = inputs = [torch.randn(1, 2, 3, 4, requires_grad=True) for _ in range(3)]
+    result, logsumexp = ops.FLASH_ON_A_CPU(query, key, value, 0.0, True)
+    torch.testing.assert_close(result, want := F.scaled_dot_product_attention(*inputs, is_causal=True))
+    gradients = ops.FLASH_ON_A_CPU_BACKWARD(result, *inputs, result, logsumexp, 0.0, True)
+    torch.testing.assert_close(gradients, torch.autograd.grad(want, inputs, result))

@@ -7,7 +7,7 @@ from types import FrameType
 from ftcheck._guard.failures import Uncapturable
 from ftcheck._torch.compilers import tracing
 from ftcheck._torch.messages import NO_NUMPY
-from ftcheck._util.sites import Site, is_library, user_site
+from ftcheck._util.sites import Site, is_library, own_site, user_site
 
 _LAYERS = ("torch.nn", "torch.optim", "torch.distributions")
 
@@ -37,16 +37,18 @@ def _where(error: BaseException | None) -> str:
 
 def needs_values(error: BaseException | None = None) -> Uncapturable:
     return Uncapturable(
-        f"{_where(error)} needs the values in a tensor, for a branch, a shape or a Python number, and those "
-        "differ between calls",
+        f"{_where(error)} needs the values in a tensor, for a branch, a shape or a Python number, and a "
+        "capture has none",
         "Use torch.where or a mask, or move it out of the jit.",
-    )
+    ).at(own_site(error))
 
 
 def tracer_failed(error: Exception, op: object = None) -> Uncapturable:
     words = next(iter(str(error).strip().splitlines()), "").rstrip(".")
     cause = f"torch's tracer failed at {f'{op}, in ' if op else ''}{_where(error)} with {type(error).__name__}"
-    return Uncapturable(f"{cause}: {words}", "If that runs without jit, move it out of the jit.")
+    return Uncapturable(f"{cause}: {words}", "If that runs without jit, move it out of the jit.").at(
+        own_site(error)
+    )
 
 
 def explained(error: Exception) -> Uncapturable | None:

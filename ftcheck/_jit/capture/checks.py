@@ -12,9 +12,10 @@ from torch.overrides import TorchFunctionMode
 from ftcheck._graph.passes import nodes
 from ftcheck._graph.passes.nodes import newest
 from ftcheck._guard.code.frames import traced_by
-from ftcheck._guard.failures import RunAsIs, Uncapturable
+from ftcheck._guard.failures import Uncapturable
 from ftcheck._jit.capture import blame
 from ftcheck._jit.capture.generators import GeneratorChecks
+from ftcheck._rules.picks import Picks
 from ftcheck._tape import scopes
 from ftcheck._tape.ops.settings import all_flags
 from ftcheck._tape.tape import results_of
@@ -53,9 +54,11 @@ def uses_grad() -> Uncapturable:
 class CheckOps(tracing.OnRealTensors):
     """Sits just above the tracer, where it sees each op that is not a replay, and labels its nodes."""
 
-    def __init__(self, graph: fx.Graph, generators: GeneratorChecks, fail: Fail, checks_flags: bool) -> None:
+    def __init__(
+        self, graph: fx.Graph, generators: GeneratorChecks, picks: Picks, fail: Fail, checks_flags: bool
+    ) -> None:
         super().__init__(lambda tensor: fail(out_of_sight(tensor)))
-        self._graph, self._generators, self._fail = graph, generators, fail
+        self._graph, self._generators, self._picks, self._fail = graph, generators, picks, fail
         self._passes = {graph_task_id(): 0}  # the backward passes that have started inside, by their tasks
         self._flags = [(switch.get, switch.get()) for switch in all_flags() if checks_flags]
 
@@ -64,12 +67,14 @@ class CheckOps(tracing.OnRealTensors):
             return ops.no_results(op)
         if is_collective(op):
             cause = f"{user_site()} calls one of torch.distributed's collectives, which a graph cannot hold"
-            self._fail(RunAsIs(cause, "Call it outside the jit."))
+            self._fail(Uncapturable(cause, "Call it outside the jit."))
         if any(get() != value for get, value in self._flags):
             cause = (
                 f"before {user_site()}, fn sets the default dtype or a backend flag, which a graph would not"
             )
-            self._fail(RunAsIs(cause, "Set it around the call."))
+            self._fail(Uncapturable(cause, "Set it around the call."))
+        if self._picks:
+            self._picks.check_uses((args, kwargs))
         before, is_zero = newest(self._graph), op is tracing.EFFICIENT_ZEROS
         with traced_by(None):
             try:
@@ -80,9 +85,11 @@ class CheckOps(tracing.OnRealTensors):
             except tracing.NEEDS_DATA:
                 self._fail(blame.needs_values())
             except (RuntimeError, AssertionError) as error:
+                if tracing.expects_errors.get():
+                    raise
                 self._fail(blame.tracer_failed(error, op))
             if any(result is not None and result.layout is not torch.strided for result in results_of(output)):
-                self._fail(RunAsIs(f"{op} at {user_site()} makes a sparse tensor", "Use a dense one."))
+                self._fail(Uncapturable(f"{op} at {user_site()} makes a sparse tensor", "Use a dense one."))
             self._label(before, is_zero)
         return output
 
@@ -135,9 +142,11 @@ class CheckCalls(TorchFunctionMode):
             return Uncapturable(cause, "Wrap that kernel in a torch.library.custom_op.")
         if (attribute or func) in _UNLIKE_IN_A_FAKE and is_input() and is_called_by_the_user():
             cause = f"{user_site()} uses {(attribute or func).__name__} on a tensor from outside"
-            return RunAsIs(cause, "Move that out of the jit.")
+            return Uncapturable(cause, "Move that out of the jit.")
         if func in _PRINTS and is_called_by_the_user():
-            return RunAsIs(f"{user_site()} prints the values in a tensor", "Return it, and print it outside.")
+            return Uncapturable(
+                f"{user_site()} prints the values in a tensor", "Return it, and print it outside."
+            )
         if func in _READS_VALUES or func in _FROM_DATA:
             given: Any = (
                 args[:1] if func in _READS_VALUES else [arg for arg in args if type(arg) in (list, tuple)]

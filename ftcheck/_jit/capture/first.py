@@ -14,11 +14,11 @@ from ftcheck._graph.graph import Graph, graph_of
 from ftcheck._graph.options import Options
 from ftcheck._graph.passes import nodes
 from ftcheck._guard.code.frames import traced_by
-from ftcheck._guard.failures import RunAsIs, Uncapturable
+from ftcheck._guard.failures import Uncapturable
 from ftcheck._guard.guard import Guard
 from ftcheck._guard.reads import Reads
 from ftcheck._guard.signature import atom_key, is_plain, signature_of
-from ftcheck._guard.writes import holds_a_fake
+from ftcheck._guard.writes import Fill, holds_a_fake
 from ftcheck._jit.arguments import Arguments, Settings
 from ftcheck._jit.capture.trace import Trace
 from ftcheck._jit.capture.watch import CaptureWatch, current_watch
@@ -57,7 +57,8 @@ class Captured:
     written: list[int]
     unreached: list[int]  # by plain autograd
     differentiated: list[int]  # by a `torch.autograd.grad` inside
-    aliased: list[int]  # these three list results
+    aliased: list[int]  # these four list results
+    picked: list[int]  # copies of a part of an input, which without jit would be views
     constant: list[int]
     reaches: list[set[int]]  # for each result, the inputs that its gradient flows to
     new_leaves: dict[int, tuple[bool, bool]]  # whether it is a parameter, and whether it needs a gradient
@@ -65,7 +66,7 @@ class Captured:
     edges: Edges
     paths: list[tuple[int, int]]  # as `Program.paths`
     has_custom_backward: bool  # so the user's Python runs in the backward pass
-    obstacle: RunAsIs | None = None  # why the function cannot be called again for a derivative
+    obstacle: tuple[str, str] | None = None  # why it cannot be called again for a derivative, and the cure
 
     @cached_property
     def graph(self) -> Graph:
@@ -112,22 +113,23 @@ class _Faked(NamedTuple):
 class FirstCapture:
     """Makes a `Captured`."""
 
-    def __init__(self, arguments: Arguments, options: Options) -> None:
+    def __init__(self, arguments: Arguments, options: Options, may_fill: bool) -> None:
+        """With `may_fill`, the function may fill a memo. That is taken back, and `fills` can do it again."""
         self._arguments, self._options, self._reads = arguments, options, Reads()
         self._trace = Trace(tensor.device for tensor in arguments.tensors)
         self._inputs: dict[int, _Faked] = {}  # by the id of the tensor, and by that of its fake
-
-    def has_met_a_tracked_tensor(self) -> bool:
-        return any(faked.meta.requires_grad for faked in self._inputs.values())
+        self.fills: list[Fill] | None = [] if may_fill else None
 
     def run(self) -> tuple[Captured, Guard]:
         self._trace.run(self._call, is_first=True)
         for index, leaf in enumerate(self._output.leaves):
             if index not in self._output.indices and holds_a_fake(leaf):
                 path, name = self._output.path(index), type(leaf).__name__
-                raise TypeError(f"jit: {path} holds tensors, so {name} must be a pytree node")
+                raise Uncapturable(
+                    f"{path} is a {name} that holds tensors", "Return a pytree, or register the class."
+                )
         for name in self._new_objects:
-            raise RunAsIs(f"fn returns a new {name}, which all calls would share", "Return a pytree.")
+            raise Uncapturable(f"fn returns a new {name}, which all calls would share", "Return a pytree.")
         guard = Guard(self._reads, self._arguments.reachable)
         inputs = [self._inputs.get(id(tensor)) for tensor in (*self._arguments.tensors, *guard.tensors())]
         if (outer := current_watch()) is not None:  # an outer capture swaps those for fakes of its own
@@ -152,7 +154,7 @@ class FirstCapture:
         before = Flat(given, "arguments")
         watch.walk.words.update(leaf for leaf in before.leaves if type(leaf) is str)
         try:
-            with watch.following(arguments.reachable):
+            with watch.following(arguments.reachable, self.fills):
                 with arguments.settings.restored():
                     self._output = Flat(arguments.roots[0](*given[0], **given[1]), "output")
                 with traced_by(None):
@@ -161,6 +163,7 @@ class FirstCapture:
                         tensor for tensor in self._output.tensors if id(tensor) not in self._inputs
                     ]
                     self._edges = Edges.of(self._results)
+                    self._has_rules = watch.read_ahead()
                 has_hooks = not self._reads.attributes.isdisjoint(("register_hook", "register_prehook"))
                 self._is_custom = has_hooks or self._edges.has_custom_node or watch.has_met_a_custom_function()
                 if self._is_custom:
@@ -168,7 +171,7 @@ class FirstCapture:
         finally:  # a fake lacks them, so this may be why the function failed
             for faked in self._inputs.values():
                 if names := self._reads.attributes.intersection(tracing.attributes_of(faked.tensor)):
-                    raise RunAsIs(
+                    raise Uncapturable(
                         f"fn reads the attribute `{min(names)}` of a tensor", "Pass it as an argument."
                     )
         after = Flat(given, "arguments")
@@ -194,7 +197,7 @@ class FirstCapture:
         for node in (node for node in found if nodes.SITE in node.meta):
             if nodes.draws(node) or not outside.isdisjoint(map(nodes.storage_of, nodes.targets_of(node))):
                 does = "draws random numbers" if nodes.draws(node) else "writes to a tensor from outside"
-                raise RunAsIs(
+                raise Uncapturable(
                     f"its backward pass {does} at {node.meta[nodes.SITE]}", "Move that out of the jit."
                 )
 
@@ -203,32 +206,38 @@ class FirstCapture:
             if meta_of(fake)._replace(requires_grad=meta.requires_grad) != meta or (
                 fake.is_leaf and fake.requires_grad != meta.requires_grad
             ):
-                raise RunAsIs("fn changes the shape or requires_grad of a tensor from outside", "Use a copy.")
+                raise Uncapturable(
+                    "fn changes the shape or requires_grad of a tensor from outside", "Use a copy."
+                )
         if not all(map(is_plain, self._output.tensors)):
-            raise RunAsIs("fn returns a nested or lazily conjugated tensor", "Return a plain one.")
+            raise Uncapturable("fn returns a nested or lazily conjugated tensor", "Return a plain one.")
         for tensor in (*self._trace.fakes, *self._results):
             for name in self._reads.attributes.intersection(tracing.attributes_of(tensor)):
-                raise RunAsIs(f"fn sets the attribute `{name}` of a tensor", "Return it beside the tensor.")
+                raise Uncapturable(
+                    f"fn sets the attribute `{name}` of a tensor", "Return it beside the tensor."
+                )
         if any(result.is_leaf and id(result) in self._edges.leaves for result in self._results):
-            raise RunAsIs("fn returns a new leaf tensor with a result that is computed from it", "Pass it in.")
+            raise Uncapturable(
+                "fn returns a new leaf tensor with a result that is computed from it", "Pass it in."
+            )
 
     def _summary(self, tensors: list[_Faked | None], guard: Guard) -> Captured:
-        trace, position = (
-            self._trace,
-            {faked.node: i for i, faked in reversed(list(enumerate(tensors))) if faked},
-        )
+        trace = self._trace
+        position = {faked.node: i for i, faked in reversed(list(enumerate(tensors))) if faked}
         reached = self._edges.leaves | Edges.of(trace.fakes).leaves
-        # A custom backward may use a tensor that no op of the forward pass has touched.
-        touched = [node for node in trace.inputs if node.users or (self._is_custom and node in position)]
+        # A custom rule may use a tensor that no op of the forward pass has touched.
+        takes_all = self._is_custom or self._has_rules
+        touched = [node for node in trace.inputs if node.users or (takes_all and node in position)]
         returned = [self._inputs.get(id(tensor)) for tensor in self._output.tensors]
         if not position.keys() >= {*touched, *(faked.node for faked in returned if faked)}:
-            raise RunAsIs("fn moves a tensor within the state that it reads", "Pass it as an argument.")
+            raise Uncapturable("fn moves a tensor within the state that it reads", "Pass it as an argument.")
         touched.sort(key=position.__getitem__)
         index = {node: i for i, node in enumerate(touched)}
         inputs: list[Any] = [tensors[position[node]] for node in touched]
         graph = trace.graph(touched)
         written = nodes.written_inputs(graph)
         results = [*self._results, *(inputs[i].fake for i in written)]
+        outside = {fake.untyped_storage() for fake in trace.fakes}
         captured = Captured(
             executable=executable_of(
                 graph_of(trace.module, graph, name_of(self._arguments.roots[0])), self._options
@@ -252,6 +261,7 @@ class FirstCapture:
                 i for i, faked in enumerate(inputs) if id(faked.fake) in map(id, trace.calls.differentiated)
             ],
             aliased=nodes.aliased(nodes.outputs_of(graph), nodes.inputs_of(graph)),
+            picked=[i for i, result in enumerate(self._results) if trace.picks.base_of(result) in outside],
             constant=[i for i, result in enumerate(results) if result.grad_fn is None],
             reaches=[
                 {i for i, faked in enumerate(inputs) if id(faked.fake) in self._edges.leaves_of.get(at, ())}
@@ -286,14 +296,14 @@ def _is_mutable(value: Any) -> bool:
     )
 
 
-def _obstacle(captured: Captured, graph: fx.Graph) -> RunAsIs | None:
+def _obstacle(captured: Captured, graph: fx.Graph) -> tuple[str, str] | None:
     if opaque := next(filter(nodes.is_opaque, graph.nodes), None):
         cause = f"a derivative would run {opaque.target} at {opaque.meta.get(nodes.SITE)} a second time"
-        return RunAsIs(cause, "If that is safe, say so with ftcheck.declare_pure.")
+        return cause, "If that is safe, say so with ftcheck.declare_pure."
     if any(captured.requires_grad[i] for i in captured.written):
-        return RunAsIs("fn writes to a tensor from outside that needs a gradient", "Write to a clone().")
+        return "fn writes to a tensor from outside that needs a gradient", "Write to a clone()."
     if captured.written and captured.aliased:
-        return RunAsIs("fn writes to a tensor from outside, and returns a view", "Return a clone().")
+        return "fn writes to a tensor from outside, and returns a view", "Return a clone()."
     if captured.is_tracked and not captured.settings.grad_enabled:
-        return RunAsIs("fn turns gradients on under no_grad, and returns their graph", "Detach its results.")
+        return "fn turns gradients on under no_grad, and returns their graph", "Detach its results."
     return None

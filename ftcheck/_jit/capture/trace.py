@@ -14,18 +14,21 @@ from ftcheck._graph.passes.simplify import simplify
 from ftcheck._graph.passes.statistics import widen_statistics
 from ftcheck._graph.passes.zeros import fold_zeros
 from ftcheck._guard.code.frames import traced_by
-from ftcheck._guard.failures import RunAsIs
+from ftcheck._guard.failures import Uncapturable
 from ftcheck._guard.watch import no_collections
 from ftcheck._jit.capture import blame
 from ftcheck._jit.capture.checks import CheckCalls, CheckOps, out_of_sight, uses_grad
 from ftcheck._jit.capture.generators import GeneratorChecks
+from ftcheck._jit.capture.substitutes import Substitutes
 from ftcheck._program.meta import Meta
 from ftcheck._program.program import Outcome, Results
+from ftcheck._rules import picks
 from ftcheck._tape.scopes import CannotTrace
 from ftcheck._torch.compilers import tracing
 from ftcheck._torch.dispatch import Bare, below_user_modes
 from ftcheck._torch.functorch import down_to
 from ftcheck._torch.ops import aten
+from ftcheck._util.sites import own_site
 from ftcheck.errors import RematError
 
 
@@ -37,6 +40,7 @@ class Trace:
         self.inputs: list[fx.Node] = []  # one for each fake
         self.generators = GeneratorChecks(devices)
         self.calls = CheckCalls(self.fakes, self._fail)
+        self.picks = picks.Picks(lambda cause: self._fail(Uncapturable(cause, picks.ADVICE)))
         self._failure: BaseException | None = None
         self._end_of_forward: fx.Node | None = None
         self._discarded: set[fx.Node] = set()
@@ -45,6 +49,7 @@ class Trace:
         with traced_by(None), down_to(0), Bare():
             self.fakes.append(fake := meta.empty().detach())
             self.inputs.append(newest(self._graph))
+            self.inputs[-1].meta[tracing.INPUT] = True
             fake.requires_grad = meta.requires_grad
         self.generators.add_device(meta.device)
         return fake
@@ -70,17 +75,18 @@ class Trace:
 
     def run(self, body: Callable[[], Outcome], is_first: bool = False) -> Outcome:
         """Only a derivative may change torch's flags, which it does to put back those of its call."""
-
         outcome = Outcome([])
 
         def checked() -> Results:
             nonlocal outcome
             self._graph = tracing.graph_being_traced()
             self._graph.call_function(aten.zeros.default, ([],))  # so that there is a newest node
-            with below_user_modes(CheckOps(self._graph, self.generators, self._fail, is_first)), self.calls:
+            check_ops = CheckOps(self._graph, self.generators, self.picks, self._fail, is_first)
+            with below_user_modes(check_ops), self.calls, Substitutes(self.picks):
                 outcome = body()
             if self._failure is not None:
                 raise self._failure
+            self.picks.check_at_the_end(outcome.results)
             if any(fake.is_leaf and fake.grad is not None for fake in self.fakes):
                 raise uses_grad()
             for result in filter(tracing.is_real, outcome.results):
@@ -91,7 +97,7 @@ class Trace:
             try:
                 self.module = tracing.trace(checked)
             except CannotTrace as error:
-                raise RunAsIs(error.cause, error.advice) from error
+                raise Uncapturable(error.cause, error.advice).at(own_site(error)) from error
             except Exception as error:
                 failure = self._failure or (None if isinstance(error, RematError) else blame.explained(error))
                 if failure is None or failure is error:

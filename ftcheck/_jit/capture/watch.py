@@ -15,10 +15,13 @@ from ftcheck._guard import boxes
 from ftcheck._guard.allowlist import Allowlist, class_of
 from ftcheck._guard.boxes import Box, Contents
 from ftcheck._guard.code.frames import refresh, traced_by
-from ftcheck._guard.code.lines import Line
-from ftcheck._guard.failures import RunAsIs
+from ftcheck._guard.code.libraries import is_users
+from ftcheck._guard.code.lines import Line, lines_of
+from ftcheck._guard.failures import Uncapturable
 from ftcheck._guard.reads import Reads
-from ftcheck._guard.writes import Write, holds_a_fake, is_fill, undo
+from ftcheck._guard.writes import Fill, Write, holds_a_fake, is_fill, undo
+from ftcheck._torch.autograd import in_dual_level
+from ftcheck._transforms.custom.rules import WithRule
 from ftcheck._util.sites import Site
 from ftcheck.errors import RematError
 
@@ -50,10 +53,14 @@ class CaptureWatch(Allowlist):
     ) -> None:
         super().__init__(reads, lambda tensor, _: swap(tensor), on_generator, self._swap_in, is_first)
         self.options, self._has_swapped_a_cell = options, False
+        self.began_in_a_dual_level = in_dual_level()  # which gives none of its fakes a tangent
 
     @contextmanager
-    def following(self, roots: Sequence[Any]) -> Iterator[None]:
-        """Afterwards the state is as it was before, but for logs, which keep their new entries on success."""
+    def following(self, roots: Sequence[Any], fills: list[Fill] | None) -> Iterator[None]:
+        """Afterwards the state is as it was before, but for logs, which keep their new entries on success.
+
+        The function may fill a memo only if there is a list of `fills`, which then gets the entries.
+        """
         outer, _local.watch = current_watch(), self
         keep_logs = False
         try:
@@ -62,12 +69,17 @@ class CaptureWatch(Allowlist):
                 yield
             self._finish()
             writes = self.writes()
-            has_a_kv_cache = any("Cache" in getattr(visit.cls, "__name__", "") for visit in self.walk.visits)
+            filled = [write for write in writes if fills is not None and write.fills_a_memo]
+            writes = [write for write in writes if not any(write is fill for fill in filled)]
+            objects = (visit.box.owner for visit in self.walk.visits if type(visit.box) is boxes.Fields)
+            has_a_kv_cache = any(type(reached).__name__.endswith("Cache") for reached in objects)
             if (failure := _objection(writes, self.options.allows_logs, has_a_kv_cache)) is not None:
                 raise failure
             self.walk.reads.logs |= {write.visit.label for write in writes}
             self.walk.reads.logs -= self._inspected
             keep_logs = True
+            if fills is not None:
+                fills += map(Fill.taken_back, filled)
         finally:
             _local.watch = outer
             for lookups in self._lookups.values():
@@ -104,6 +116,16 @@ class CaptureWatch(Allowlist):
             self.walk.add_globals(scope, names)
         for getter in reads.getters.values():
             self.walk.add_getter(getter)
+
+    def read_ahead(self) -> bool:
+        """Reach what the custom rules name, since a derivative can take no new input. Says if there are any."""
+        found = [reached for reached in self.walk.by_identity if issubclass(type(reached), WithRule)]
+        for rule in (getattr(rule, "__func__", rule) for function in found for rule in function.rules):
+            if type(rule) is types.FunctionType and is_users(rule.__globals__.get("__name__") or ""):
+                for line in lines_of(rule.__code__, rule.__code__.co_firstlineno).values():
+                    self.walk.add_attributes(line.attributes)
+                    self.walk.add_globals(rule.__globals__, line.globals)
+        return bool(found)
 
     def has_met_a_custom_function(self) -> bool:
         return any(
@@ -145,7 +167,7 @@ class CaptureWatch(Allowlist):
                 )
 
 
-def _objection(writes: Sequence[Write], allows_logs: bool, has_a_kv_cache: bool) -> RunAsIs | None:
+def _objection(writes: Sequence[Write], allows_logs: bool, has_a_kv_cache: bool) -> Uncapturable | None:
     """Why no graph can stand for a function that made these writes. None if they all go to logs."""
     advice = "Keep state that changes in a tensor, and update that in place or return it."
     advice = "If you do not need this KV cache, pass use_cache=False." if has_a_kv_cache else advice
@@ -153,7 +175,8 @@ def _objection(writes: Sequence[Write], allows_logs: bool, has_a_kv_cache: bool)
     for write in writes:
         if not (allows_logs and write.is_a_log):
             quiet = is_fill(write.changes) and not write.is_a_list
-            objections.append(RunAsIs(f"fn overwrites {write.where}", advice, may_pass=True, quiet=quiet))
+            cure = f"If only its first call does, make that one without jit. {advice}" if quiet else advice
+            objections.append(Uncapturable(f"fn overwrites {write.where}", cure, may_pass=True, quiet=quiet))
         elif holds_a_fake([value for key, value in write.visit.box.read().items() if key in write.changes]):
-            objections.append(RunAsIs(f"fn appends a tensor to {write.where}", "Return it instead."))
+            objections.append(Uncapturable(f"fn appends a tensor to {write.where}", "Return it instead."))
     return min(objections, key=lambda failure: failure.quiet, default=None)

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ftcheck._program.function import FunctionProgram
+from ftcheck._rules.forms.flash import mappable_flash
 from ftcheck._rules.forms.precision import wide, without_autocast
 from ftcheck._rules.mapped import mapped_zero
 from ftcheck._rules.programs import as_a_program
@@ -57,10 +58,7 @@ def attention(
     """torch's own math backend will not do: its forward derivative is NaN for a row that is all masked."""
     if query.is_nested:
         return NotImplemented
-    if is_under_autocast(query) and query.dtype is not torch.float64:
-        query, key, value = (
-            tensor.to(torch.get_autocast_dtype(query.device.type)) for tensor in (query, key, value)
-        )
+    query, key, value = map(_as_autocast_would, (query, key, value))
     if not query.dtype == key.dtype == value.dtype:
         raise RuntimeError(
             f"attention needs one dtype, but query has {query.dtype}, key {key.dtype} and value {value.dtype}"
@@ -152,7 +150,7 @@ def fused_attention(
         query, attn_mask = query + zero.to(query.dtype), attn_mask + zero.to(attn_mask.dtype)
         if query.dim() == 4 and attn_mask.dim() <= 4:
             attn_mask = attn_mask.expand(len(query), *(1, 1, 1, *attn_mask.shape)[-3:])
-    attend: Any = partial(F.scaled_dot_product_attention, dropout_p=dropout_p, is_causal=is_causal, **options)
+    attend: Any = partial(_kernel, dropout_p=dropout_p, is_causal=is_causal, **options)
     is_tracked = torch.is_grad_enabled() and any(map(functorch.is_tracked, (query, key, value)))
     if not (is_tracked and attn_mask is not None and attn_mask.is_floating_point() and attn_mask.numel()):
         return attend(query, key, value, attn_mask)
@@ -165,6 +163,20 @@ def fused_attention(
     result = attend(query, key, value, drowned.where(is_padding, mask))
     share = count.reciprocal().where(is_padding, 1).to(result.dtype)
     return result.detach() + (result - result.detach()) * share
+
+
+def _kernel(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any) -> Any:
+    if query.is_cpu and functorch.batch_size() and not (query.is_nested or in_dual_level()):
+        tensors: Any = [x if x is None else _as_autocast_would(x) for x in (query, key, value, mask)]
+        is_alike = all(x is None or x.dtype in (tensors[0].dtype, torch.bool) for x in tensors)
+        if is_alike and picks_flash(*tensors, **options):
+            return mappable_flash(*tensors, options["is_causal"], options.get("scale"))  # type: ignore[call-arg]
+    return F.scaled_dot_product_attention(query, key, value, mask, **options)
+
+
+def _as_autocast_would(x: Tensor) -> Tensor:
+    is_cast = is_under_autocast(x) and x.is_floating_point() and x.dtype is not torch.float64
+    return x.to(torch.get_autocast_dtype(x.device.type)) if is_cast else x
 
 
 def _levelled(mask: Tensor, queries: int, keys: int, is_causal: bool) -> tuple[Tensor, Tensor, Tensor]:

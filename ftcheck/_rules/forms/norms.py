@@ -55,6 +55,22 @@ def functional_layer_norm(
     return layer_norm(input, normalized_shape, weight, bias, eps)
 
 
+def group_norm(
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    cudnn_enabled: bool = True,
+) -> Any:
+    if input.dim() < 2 or num_groups < 1 or input.shape[1] % num_groups:
+        return NotImplemented
+    grouped = input.unflatten(1, (num_groups, input.shape[1] // num_groups))
+    standardized = _standardize(grouped, range(2, grouped.dim()), eps).flatten(1, 2)
+    result = _affine(standardized, weight, bias, _per_channel(input))
+    return result if not input.is_cpu and is_under_autocast(input) else result.to(input.dtype)
+
+
 def _with_running_statistics(fused: Any, dims_of: Any) -> Any:
     def normalize(
         input: Tensor,

@@ -34,7 +34,7 @@ def graph_break(fn: F) -> F:
 
     @functools.wraps(fn)
     def eager(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or _frame_callback() is not None:
+        if torch.compiler.is_dynamo_compiling() or _frame_callback() is not None:
             return _call_eagerly(fn, args, kwargs)
         return fn(*args, **kwargs)
 

@@ -3,12 +3,13 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
 from itertools import islice
 from typing import Any
 
 import optree
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, UntypedStorage, fx, nn
 
 from ftcheck._torch import private
 from ftcheck._torch.autograd import ban_lifted, hooks_removed
@@ -22,10 +23,12 @@ _no_dispatch_modes = private("torch.utils._python_dispatch:_disable_current_mode
 _PROXIES = "torch.fx.experimental.proxy_tensor"  # slow to import
 
 _OF_A_FAKE = re.compile(r"_?fake_\w+|_\w+_memo\w*|constant|real_tensor|pytype|dispatch_keys")
+_LITERALS = torch.ops.aten.lift_fresh.default, torch.ops.aten.lift_fresh_copy.default  # from `torch.tensor`
 
 EFFICIENT_ZEROS = private("torch:ops.aten._efficientzerotensor.default")
 MODULE_TABLES = ("_parameters", "_buffers")  # the attributes in which a module keeps its tensors
 TRACER_MODULES = ("torch._dynamo", "torch._subclasses", "torch._higher_order_ops", "torch.fx")
+PATCHING_MODULE = "torch.fx._symbolic_trace"
 OPERATOR_MODULES = "torch._higher_order_ops"
 
 # What an op raises when its result's value or shape cannot be known without the data.
@@ -36,16 +39,22 @@ NEEDS_DATA: tuple[type[Exception], ...] = (
 
 
 class OnRealTensors(Mode):
-    """Passes each real tensor that reaches an op through `replace`."""
+    """Passes each real tensor that reaches an op through `replace`, unless it has a stand-in."""
 
     def __init__(self, replace: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
         self._replace = replace
+        self.stand_ins: dict[int, Tensor] = {}  # by the id of a tensor that its owner keeps alive
+
+    def _replaced(self, leaf: Any) -> Any:
+        if id(leaf) in self.stand_ins:
+            return self.stand_ins[id(leaf)]
+        return self._replace(leaf) if is_real(leaf) else leaf
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         arguments: Any = args, kwargs or {}
-        if op is not torch.ops.aten.lift_fresh.default or not args[0].untyped_storage().resizable():
-            arguments = optree.tree_map(lambda leaf: self._replace(leaf) if is_real(leaf) else leaf, arguments)
+        if op not in _LITERALS or not args[0].untyped_storage().resizable():
+            arguments = optree.tree_map(self._replaced, arguments)
         return op(*arguments[0], **arguments[1])
 
 
@@ -107,9 +116,22 @@ def outside_everything() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def _as_a_compiler() -> Iterator[None]:
+    """Have `torch.compiler.is_compiling` say so, as `torch.export` does when it traces without Dynamo.
+
+    Libraries then take no shortcut that reads a tensor's values. They cannot see a fake under a transform.
+    """
+    before, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
+    try:
+        yield
+    finally:
+        torch.compiler._is_compiling_flag = before
+
+
 def trace(fn: Callable[[], Any]) -> fx.GraphModule:
     """The aten ops that `fn` runs, on fake tensors that it makes."""
-    with _FakeTensorMode():
+    with _FakeTensorMode(), _as_a_compiler():
         traced: fx.GraphModule = private(f"{_PROXIES}:make_fx")(fn)()
     return traced
 
@@ -121,6 +143,37 @@ def _proxy_mode() -> Any:
 def graph_being_traced() -> fx.Graph:
     graph: fx.Graph = _proxy_mode().tracer.graph
     return graph
+
+
+INPUT = "ftcheck_input"  # in `node.meta`, where a capture has made the fake of a tensor from outside
+
+
+def storages_from_now_on() -> Callable[[], set[UntypedStorage]]:
+    """A function that gives those that the trace has made since, but for the inputs that a capture meets."""
+    graph, count = graph_being_traced(), len(graph_being_traced().nodes)
+
+    def made() -> set[UntypedStorage]:
+        is_new: dict[UntypedStorage, bool] = {}
+        for at, node in enumerate(graph.nodes):
+            if isinstance(value := node.meta.get("val"), Tensor):
+                storage = value.untyped_storage()
+                is_new[storage] = is_new.get(storage, at >= count) and INPUT not in node.meta
+        return set(filter(is_new.__getitem__, is_new))
+
+    return made
+
+
+expects_errors = ContextVar("expects_errors", default=False)
+
+
+@contextmanager
+def errors_are_expected() -> Iterator[None]:
+    """Inside, an op that raises does not end a capture."""
+    token = expects_errors.set(True)
+    try:
+        yield
+    finally:
+        expects_errors.reset(token)
 
 
 REPLAY = "ftcheck_replay"  # in `node.meta`

@@ -56,6 +56,8 @@ class Batch:
                 questions = routing.questions
                 try:
                     self.output = flat_result(result := run(*examples), "output", "vmap")
+                    if routing.picks:
+                        routing.picks.check_at_the_end(self.output.tensors)
                 finally:
                     routing.splittable.discard(level)
             self.features, self.has_branched = feature_counts(result), routing.questions > questions

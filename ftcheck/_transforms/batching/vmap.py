@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from ftcheck._torch import functorch
 from ftcheck._torch.autograd import next_sequence_number
 from ftcheck._torch.dispatch import is_tracing
+from ftcheck._transforms.batching.again import of_no_examples, with_fills
 from ftcheck._transforms.batching.batches import (
     Batch,
     Reduce,
@@ -20,7 +21,14 @@ from ftcheck._transforms.batching.batches import (
     with_batch_sizes,
 )
 from ftcheck._transforms.batching.groups import by_groups
-from ftcheck._transforms.common import check_callable, check_chunk_size, is_array, is_collection, is_int, wraps
+from ftcheck._transforms.common import (
+    check_callable,
+    checked_chunk_size,
+    is_array,
+    is_collection,
+    is_int,
+    wraps,
+)
 from ftcheck._transforms.copies import copyable
 from ftcheck._transforms.rounding import widen_sums
 from ftcheck._util.objects import is_only_attributes, is_record
@@ -138,7 +146,7 @@ def vmap(
     _check_dims(in_dims, "in_dims")
     _check_dims(out_dims, "out_dims")
     check_randomness(randomness, "vmap")
-    check_chunk_size(chunk_size, "vmap")
+    chunk_size = checked_chunk_size(chunk_size, "vmap")
     if reduce not in (None, *get_args(Reduce)):
         raise ValueError(f"vmap: reduce must be None, 'sum' or 'mean', got {reduce!r}")
 
@@ -148,20 +156,23 @@ def vmap(
         mapped = _mapped_dims(flat, in_dims)
         size, dims = _batch_size(flat, mapped), list(mapped.values())
         tensors, features = [flat.leaves[index] for index in mapped], feature_counts(args)
+        roots = fn, args, kwargs
 
         def run(*examples: Tensor) -> R:
             replaced = dict(zip(mapped, examples, strict=True))
             example = flat.rebuild(replaced.get(index, flat.leaves[index]) for index in flat.indices)
             return fn(*with_batch_sizes(example, features), **kwargs)
 
+        def run_group(group: Sequence[Tensor]) -> Batch:
+            return with_fills(lambda run: Batch(run, group, dims, out_dims, randomness), run, roots)
+
         def batch_of(chunk: Sequence[Tensor]) -> Batch:
             devices = [tensor.device for tensor in chunk]
             can_rewind = randomness == "same" and not (is_tracing() or any(map(is_capturing, devices)))
             start = RandomState(devices) if can_rewind else None
-            run_group = lambda group: Batch(run, group, dims, out_dims, randomness)
-            return regrouped(
-                *by_groups(run_group, chunk, dims, functorch.current_level() + 1, start, (fn, args, kwargs))
-            )
+            if not size:
+                return of_no_examples(run_group, chunk, dims, roots)
+            return regrouped(*by_groups(run_group, chunk, dims, functorch.current_level() + 1, start, roots))
 
         if chunk_size is None or size <= chunk_size:
             return (

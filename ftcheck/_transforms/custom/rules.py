@@ -35,7 +35,7 @@ Applied = tuple[Flat, list[Tensor], bool]
 is_linearizing = ContextVar("is_linearizing", default=False)  # forward mode, by transposing a pullback
 
 
-class _WithRule(Generic[R]):
+class WithRule(Generic[R]):
     """A function with a rule in place of its derivative."""
 
     _define = ""
@@ -47,6 +47,11 @@ class _WithRule(Generic[R]):
         self._fn, self._name = fn, f"{type(self).__name__} of {name_of(fn)}"
         self._rule: Any = None
         self._shapes = Shapes(self._name)
+
+    @property
+    def rules(self) -> list[Callable[..., Any]]:
+        """The functions that only a derivative calls."""
+        return list(filter(callable, self._rule if isinstance(self._rule, tuple) else [self._rule]))
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else functools.partial(self, instance)
@@ -123,7 +128,7 @@ def _positional(fn: Callable[..., Any], args: Any, kwargs: Any, name: str) -> tu
     return bound.args
 
 
-class custom_jvp(_WithRule[R]):
+class custom_jvp(WithRule[R]):
     """Give a function a forward derivative of your own. Reverse mode and higher orders follow from it.
 
     Args:
@@ -164,7 +169,7 @@ class custom_jvp(_WithRule[R]):
         )
 
 
-class custom_vjp(_WithRule[R]):
+class custom_vjp(WithRule[R]):
     """Give a function a reverse derivative of your own. It has no forward mode then.
 
     Args:

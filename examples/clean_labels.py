@@ -11,13 +11,11 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import matplotlib.pyplot as plt
-import optree
 import torch
 import torch.nn.functional as F
 from measure import MIB, best_seconds, peak_bytes
 from sklearn.datasets import load_digits
 from torch import Tensor, nn
-from torch.func import functional_call
 from tqdm import trange
 
 import ftcheck as ft
@@ -55,20 +53,22 @@ def trainer(
 ) -> Callable[[Tensor], Params]:
     """A differentiable function from the examples' weights to the trained parameters."""
 
+    apply, start, buffers = ft.as_function(model)
+    sgd = ft.optim.sgd(0.15, momentum=0.8)
+
     def loss(params: Params, weights: Tensor) -> Tensor:
-        losses = F.cross_entropy(functional_call(model, params, data.images), data.labels, reduction="none")
+        losses = F.cross_entropy(apply(params, buffers, data.images)[0], data.labels, reduction="none")
         return (weights * losses).sum() / weights.sum()
 
     @wrap_step
-    def step(params: Params, velocity: Params, weights: Tensor) -> tuple[Params, Params]:
-        velocity = optree.tree_map(lambda v, g: 0.8 * v + g, velocity, grad(loss)(params, weights))
-        return optree.tree_map(lambda p, v: p - 0.15 * v, params, velocity), velocity
+    def step(params: Params, state: dict, weights: Tensor) -> tuple[Params, dict]:
+        updates, state = sgd.update(grad(loss)(params, weights), state, params)
+        return ft.optim.apply_updates(params, updates), state
 
     def train(weights: Tensor) -> Params:
-        params = {name: p.detach() for name, p in model.named_parameters()}
-        velocity = optree.tree_map(torch.zeros_like, params)
+        params, state = start, sgd.init(start)
         for _ in range(steps):
-            params, velocity = step(params, velocity, weights)
+            params, state = step(params, state, weights)
         return params
 
     return train
@@ -90,16 +90,16 @@ def plot(weights: Tensor, wrong: Tensor, losses: list[float], path: str) -> None
 def main(examples: int = 1000, steps: int = 24, meta_steps: int = 10, output: str = "clean_labels.png") -> dict:
     torch.manual_seed(0)
     data, wrong, validation, test = load(examples, corrupted_share=0.4)
-    model = convnet()
+    apply, _, buffers = ft.as_function(model := convnet())
 
     def objective(grad: Callable, wrap_step: Callable) -> Callable[[Tensor], Tensor]:
         train = trainer(model, data, steps, grad, wrap_step)
-        predict = lambda scores: functional_call(model, train(scores.sigmoid()), validation.images)
+        predict = lambda scores: apply(train(scores.sigmoid()), buffers, validation.images)[0]
         return lambda scores: F.cross_entropy(predict(scores), validation.labels)
 
     def accuracy(weights: Tensor) -> float:
         params = trainer(model, data, 4 * steps, ft.grad, lambda fn: fn)(weights)
-        return (functional_call(model, params, test.images).argmax(1) == test.labels).float().mean().item()
+        return (apply(params, buffers, test.images)[0].argmax(1) == test.labels).float().mean().item()
 
     ours = objective(ft.grad, lambda step: ft.jit(ft.remat(step)))
     scores, losses = torch.zeros(examples), []

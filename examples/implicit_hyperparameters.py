@@ -22,10 +22,11 @@ def main(steps: int = 600, meta_steps: int = 40) -> dict[str, float]:
         return F.cross_entropy(x[training] @ weights, y[training]) + (log_decay.exp() * weights.square()).sum()
 
     def train(weights: Tensor, log_decay: Tensor) -> Tensor:
-        velocity = torch.zeros_like(weights)
+        sgd = ft.optim.sgd(0.5, momentum=0.9)
+        state = sgd.init(weights)
         for _ in range(steps):
-            velocity = 0.9 * velocity + ft.grad(objective)(weights, log_decay)
-            weights = weights - 0.5 * velocity
+            updates, state = sgd.update(ft.grad(objective)(weights, log_decay), state)
+            weights = ft.optim.apply_updates(weights, updates)
         return weights
 
     implicit = ft.custom_root(ft.grad(objective), solve=ft.LinearSolver("cg", tolerance=1e-6))(train)

@@ -28,7 +28,9 @@ def main(steps: int = 10_000, meta_steps: int = 12) -> tuple[float, float]:
     @ft.jit
     def step(weights: Tensor, inputs: tuple[Tensor, tuple[Tensor, Tensor]]) -> tuple[Tensor, None]:
         rate, batch = inputs
-        return weights - rate * ft.grad(loss)(weights, *batch), None
+        sgd = ft.optim.sgd(rate)  # without momentum, it needs no state from the last step
+        updates, _ = sgd.update(ft.grad(loss)(weights, *batch), sgd.init(weights))
+        return ft.optim.apply_updates(weights, updates), None
 
     def final_loss(knots: Tensor) -> Tensor:
         rates = F.interpolate(knots[None, None], steps, mode="linear", align_corners=True)[0, 0].exp()

@@ -1,15 +1,15 @@
-"""Meta-learn data weights for fine-tuning a pretrained language model through several Adam steps.
+"""Find corrupted training sentences by a meta-gradient through AdamW steps of LoRA on a pretrained model.
 
-The training set mixes recipes with financial news, and the validation set has only recipes. The
-gradient of the validation loss, taken through the fine-tuning, shows which sentences help.
+Some sentences have their words shuffled. Each gets a weight in the training loss, and the validation loss
+after fine-tuning is differentiated with respect to those weights. That is one capture, under a budget.
 """
 
-from collections.abc import Callable
-from functools import partial, reduce
+import random
 
 import language_model as lm
+import peft
 import torch
-import torchopt
+import torch.nn.functional as F
 from measure import MIB, peak_bytes
 from torch import Tensor
 from tqdm import trange
@@ -19,61 +19,53 @@ import ftcheck as ft
 Params = dict[str, Tensor]
 
 
-def python_loop(step: Callable) -> Callable:
-    return lambda init, xs: (reduce(lambda carry, x: step(carry, x)[0], xs, init), None)
+def shuffled(sentence: str) -> str:
+    words = sentence.split()
+    return " ".join(random.Random(0).sample(words, len(words)))
 
 
 def main(
-    steps: int = 3, meta_steps: int = 4, length: int = 16, sentences: int = 4
-) -> tuple[Tensor, dict[str, int]]:
-    model, block = lm.load()
-    texts = [*lm.COOKING[:sentences], *lm.FINANCE[:sentences]]
+    steps: int = 8, meta_steps: int = 5, length: int = 16, sentences: int = 4, budget: str = "300MiB"
+) -> tuple[Tensor, int]:
+    """Returns the weights, those of the clean sentences first, and the peak of one meta-gradient."""
+    torch.manual_seed(0)
+    clean = lm.COOKING[:sentences]
+    texts = [*clean, *map(shuffled, clean)]
     train, validation = lm.encode(texts, length), lm.encode(lm.COOKING[4:], length)
-    start = {name: p.detach() for name, p in model.named_parameters() if p.dim() == 1}  # biases and gains
-    # Without eps_root, Adam's square root has an infinite slope where a gradient is zero.
-    adam = torchopt.adam(lr=2e-3, eps_root=1e-8)
+    lora = peft.LoraConfig(r=4, target_modules=["c_attn"], fan_in_fan_out=True)
+    apply, start, buffers = ft.as_function(peft.get_peft_model(lm.load()[0], lora).eval())
+    # At its first steps Adam sees little more than each gradient's sign, which eps_root smooths.
+    adamw = ft.optim.chain(ft.optim.clip_by_global_norm(1.0), ft.optim.adamw(2e-3, eps_root=1e-6))
 
-    def objective(grad: Callable, loop: Callable) -> Callable[[Tensor], Tensor]:
-        def loss(params: Params, weights: Tensor) -> Tensor:
-            return lm.losses(model, params, train) @ weights
+    def losses(params: Params, tokens: Tensor) -> Tensor:
+        logits = apply(params, buffers, tokens[:, :-1], use_cache=False)[0].logits
+        of_tokens = F.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten(), reduction="none")
+        return of_tokens.view(len(tokens), -1).mean(1)
 
-        def step(carry: tuple[Params, object], weights: Tensor) -> tuple[tuple[Params, object], None]:
+    def validation_loss(scores: Tensor) -> Tensor:
+        weights = scores.softmax(0)
+
+        def step(carry: tuple[Params, tuple], _: None) -> tuple[tuple[Params, tuple], None]:
             params, state = carry
-            updates, state = adam.update(grad(loss)(params, weights), state, inplace=False)
-            return (torchopt.apply_updates(params, updates, inplace=False), state), None
+            gradients = ft.grad(lambda params: losses(params, train) @ weights)(params)
+            updates, state = adamw.update(gradients, state, params)
+            return (ft.optim.apply_updates(params, updates), state), None
 
-        run = loop(step)
+        (params, _), _ = ft.scan(step, (start, adamw.init(start)), length=steps)
+        return losses(params, validation).mean()
 
-        def validation_loss(scores: Tensor) -> Tensor:
-            (params, _), _ = run((start, adam.init(start)), scores.softmax(0).expand(steps, -1))
-            return lm.losses(model, params, validation).mean()
-
-        return validation_loss
-
-    scores = torch.zeros(len(texts))
-    # torch.func has no second derivative of fused attention, and gets the written-out form.
-    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
-        peaks = {
-            "torch.func": peak_bytes(lambda: torch.func.grad(objective(torch.func.grad, python_loop))(scores))
-        }
-
-    ft.remat_modules(model, block, jit="eager")
-    ours = objective(ft.grad, lambda step: partial(ft.scan, ft.jit(step)))
+    meta_gradient, scores = ft.jit(ft.value_and_grad(validation_loss), budget=budget), torch.zeros(len(texts))
     optimizer = torch.optim.Adam([scores], lr=0.3)
-    ft.grad(ours)(scores)  # the first call captures the blocks and the step
-    peaks["ftcheck"] = peak_bytes(lambda: ft.grad(ours)(scores))
     for _ in (progress := trange(meta_steps, desc="meta-steps")):
-        value, scores.grad = ft.value_and_grad(ours)(scores)
+        value, scores.grad = meta_gradient(scores)
         optimizer.step()
         progress.set_postfix(validation_loss=f"{value:.3f}")
 
     for weight, text in zip(scores.softmax(0), texts, strict=True):
         print(f"{weight:.3f}  {text[:70]}...")
-    print(
-        "Peak memory of one meta-gradient:",
-        ", ".join(f"{name} {size / MIB:.0f} MiB" for name, size in peaks.items()),
-    )
-    return scores.softmax(0), peaks
+    peak = peak_bytes(lambda: meta_gradient(scores))
+    print(f"One meta-gradient through {steps} steps peaks at {peak / MIB:.0f} MiB, with a budget of {budget}.")
+    return scores.softmax(0), peak
 
 
 if __name__ == "__main__":

@@ -2,10 +2,8 @@
 
 import math
 
-import optree
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call
 from tqdm import trange
 
 import ftcheck as ft
@@ -29,17 +27,21 @@ def sample_tasks(count: int) -> tuple[Tensor, Tensor]:
 def meta_loss(model: nn.Module, params: Params, x: Tensor, y: Tensor, steps: int = 3) -> Tensor:
     """The mean loss over the tasks, each after its own steps of gradient descent."""
 
+    apply, _, buffers = ft.as_function(model)
+    sgd = ft.optim.sgd(0.01)
+
     def loss(params: Params, x: Tensor, y: Tensor) -> Tensor:
-        return (functional_call(model, params, x) - y).square().mean()
+        return (apply(params, buffers, x)[0] - y).square().mean()
 
     @ft.remat
-    def step(params: Params, x: Tensor, y: Tensor) -> Params:
-        return optree.tree_map(lambda p, g: p - 0.01 * g, params, ft.grad(loss)(params, x, y))
+    def step(params: Params, state: dict, x: Tensor, y: Tensor) -> tuple[Params, dict]:
+        updates, state = sgd.update(ft.grad(loss)(params, x, y), state)
+        return ft.optim.apply_updates(params, updates), state
 
     def adapted_loss(x: Tensor, y: Tensor) -> Tensor:
-        adapted = params
+        adapted, state = params, sgd.init(params)
         for _ in range(steps):
-            adapted = step(adapted, x[0], y[0])
+            adapted, state = step(adapted, state, x[0], y[0])
         return loss(adapted, x[1], y[1])
 
     return ft.vmap(adapted_loss)(x, y).mean()

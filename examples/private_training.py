@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from measure import MIB, peak_bytes
 from sklearn.datasets import load_digits
 from torch import Tensor, nn
-from torch.func import functional_call
 from tqdm import trange
 
 import ftcheck as ft
@@ -24,20 +23,21 @@ def main(width: int = 256, steps: int = 150, batch: int = 256, noise: float = 1.
     model = nn.Sequential(
         nn.Linear(64, width), nn.Tanh(), nn.Linear(width, width), nn.Tanh(), nn.Linear(width, 10)
     )
-    params = {name: p.detach() for name, p in model.named_parameters()}
+    apply, params, buffers = ft.as_function(model)
+    clip, sgd = ft.optim.clip_by_global_norm(1.0), ft.optim.sgd(1.0)
 
     def clipped(params: Params, x: Tensor, y: Tensor) -> Params:
-        gradients = ft.grad(lambda params: F.cross_entropy(functional_call(model, params, x), y))(params)
-        norm = torch.stack([gradient.norm() for gradient in gradients.values()]).norm()
-        return optree.tree_map(lambda each: each / norm.clamp_min(1), gradients)
+        gradients = ft.grad(lambda params: F.cross_entropy(apply(params, buffers, x)[0], y))(params)
+        return clip.update(gradients, clip.init(params))[0]
 
-    average = ft.vmap(clipped, (None, 0, 0), chunk_size=16, reduce="mean")
+    average, state = ft.vmap(clipped, (None, 0, 0), chunk_size=16, reduce="mean"), sgd.init(params)
+    with_noise = lambda gradient: gradient + noise / batch * torch.randn_like(gradient)
     for _ in trange(steps, desc="training"):
         rows = torch.randint(1500, (batch,))
-        step = lambda p, g: p - (g + noise / batch * torch.randn_like(g))
-        params = optree.tree_map(step, params, average(params, x[rows], y[rows]))
+        updates, state = sgd.update(optree.tree_map(with_noise, average(params, x[rows], y[rows])), state)
+        params = ft.optim.apply_updates(params, updates)
 
-    accuracy = float((functional_call(model, params, x[1500:]).argmax(1) == y[1500:]).float().mean())
+    accuracy = float((apply(params, buffers, x[1500:])[0].argmax(1) == y[1500:]).float().mean())
     ways = average, ft.vmap(clipped, (None, 0, 0))
     peaks = [peak_bytes(lambda way=way: way(params, x[:batch], y[:batch])) for way in ways]
     summed, stacked = (f"{peak / MIB:.0f} MiB" for peak in peaks)

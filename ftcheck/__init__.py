@@ -1,9 +1,10 @@
 """JAX-style transforms for PyTorch: `remat`, `grad` and `vmap` over pytrees, nesting in any order."""
 
-from ftcheck import _compat  # noqa: F401
+from ftcheck import _compat, optim  # noqa: F401
 from ftcheck._explain.explain import explain
 from ftcheck._explain.report import Report
 from ftcheck._jit.jit import jit
+from ftcheck._nn.functions import as_function
 from ftcheck._nn.modules import remat_modules
 from ftcheck._nn.sequential import remat_sequential
 from ftcheck._nn.zero_grad import zero_grad
@@ -39,6 +40,7 @@ __all__ = [
     "Policy",
     "RematError",
     "Report",
+    "as_function",
     "checkpoint_name",
     "custom_jvp",
     "custom_root",
@@ -56,6 +58,7 @@ __all__ = [
     "linearize",
     "memory_budget",
     "min_cut",
+    "optim",
     "remat",
     "remat_modules",
     "remat_sequential",

@@ -41,10 +41,15 @@ def test_the_reference_is_complete():
 
 
 @pytest.mark.parametrize(
-    "name", [name for name in ftcheck.__all__ if inspect.isfunction(getattr(ftcheck, name))]
+    "fn",
+    [
+        fn
+        for package in (ftcheck, ftcheck.optim)
+        for name in package.__all__
+        if inspect.isfunction(fn := getattr(package, name))
+    ],
 )
-def test_a_public_function_has_args_returns_and_an_example(name):
-    fn = getattr(ftcheck, name)
+def test_a_public_function_has_args_returns_and_an_example(fn):
     expected = ["Args:", "Returns:", ">>>", *(f"{each}: " for each in inspect.signature(fn).parameters)]
     assert [words for words in expected if words not in fn.__doc__] == []
 

@@ -143,6 +143,7 @@ def layer(name, policy, fn, remat):
         "linearize": lambda x: ft.linearize(fn, x)[1](x.cos()),
         "from_autograd": fn if remat is no_remat else ft.from_autograd(fn),
         "custom_jvp": fn if remat is no_remat else lambda x: fn(identity(x)),
+        "sgd": lambda x: ft.optim.apply_updates(x, SGD.update(fn(x), SGD.init(x), x)[0]),
         "stock_vmap": lambda x: torch.vmap(fn)(torch.stack([x, x / 2])).sum(0),
         "jit": lambda x: through_trees(jit(on_trees(fn)))(x),
         "scan": lambda x: ft.scan(jit(lambda c, t: ((fn(c) + t).sin(), None)), x, x[:2])[0],
@@ -150,7 +151,8 @@ def layer(name, policy, fn, remat):
     }[name]
 
 
-NAMES = ["grad", "vjp", "jvp", "jacrev", "jacfwd", "hvp", "vmap", "chunks", "stock_vmap"]
+NAMES = ["grad", "vjp", "jvp", "jacrev", "jacfwd", "hvp", "vmap", "chunks", "stock_vmap", "sgd"]
+SGD = ft.optim.chain(ft.optim.clip_by_global_norm(0.5), ft.optim.sgd(0.3, 0.9, weight_decay=0.1, nesterov=True))
 NAMES += ["scan", "sum", "budget", "linearize", "from_autograd", "custom_jvp", *["remat", "jit"] * 3]
 
 

@@ -53,6 +53,21 @@ def after_adam(
     return _classifier_loss(loop(step, (params, zeros, zeros), batches)[0][0], x, y, 1.0)
 
 
+def _after_adamw(
+    loop: Callable, weights: Tensor, params: list[Tensor], x: Tensor, y: Tensor, batches: Tensor
+) -> Tensor:
+    """As `after_adam`, with the correction for bias and a weight decay."""
+    adamw = ft.optim.adamw(1e-4, betas=(0.9, 0.99), eps=0, eps_root=1e-6)
+
+    def step(carry: Any, rows: Tensor) -> tuple[Any, None]:
+        params, state = carry
+        gradients = ft.grad(_classifier_loss)(params, x[rows], y[rows], weights[rows])
+        updates, state = adamw.update(gradients, state, params)
+        return (ft.optim.apply_updates(params, updates), state), None
+
+    return _classifier_loss(loop(step, (params, adamw.init(params)), batches)[0][0], x, y, 1.0)
+
+
 def _after_burgers(loop: Callable, u: Tensor, times: Tensor) -> Tensor:
     return loop(lambda u, _: (burgers(u, torch.roll), None), u, times)[0].square().sum()
 
@@ -61,22 +76,27 @@ def rolled(objective: Callable, backend: str) -> Callable:
     return ft.jit(ft.grad(partial(objective, ft.scan)), backend=backend)
 
 
-def _compare(title: str, job: str, objective: Callable, args: tuple, backends: Sequence[str]) -> str:
+def _compare(
+    title: str, job: str, objective: Callable, args: tuple, backends: Sequence[str], others: dict[str, Callable]
+) -> str:
+    """`others` are measured beside it, and compute something else."""
     ways = {
         "a plain loop": ft.grad(partial(objective, python_loop)),
         "`scan`, unrolled": ft.grad(partial(objective, ft.scan)),
         **{f'`scan` in `jit`, backend="{backend}"': rolled(objective, backend) for backend in backends},
     }
     runs = {name: partial(way, *args) for name, way in ways.items()}
-    want, *others = (run() for run in runs.values())
+    want, *results = (run() for run in runs.values())
+    for name, way in others.items():
+        (runs := runs | {name: partial(way, *args)})[name]()
     peaks = {name: peak_bytes(run) for name, run in runs.items()}
     if importlib.util.find_spec("jax"):
         from benchmarks import jax_peer
 
         name = "JAX: two levels of checkpoints"
         runs[name], peaks[name], result = jax_peer.prepare_loop(job, *args)
-        others.append(result)
-    for result in others:
+        results.append(result)
+    for result in results:
         check_agree(result, want, 1e-2)  # rounding grows along the run
     seconds = best_seconds(runs, repeats=2)
     base = next(iter(seconds.values()))
@@ -86,13 +106,17 @@ def _compare(title: str, job: str, objective: Callable, args: tuple, backends: S
 
 def adam_steps(steps: int = 1024, width: int = 256, backends: Sequence[str] = BACKENDS) -> str:
     title = f"Meta-gradient through {steps:,} Adam steps (a classifier of width {width}, batches of 128)"
-    return _compare(title, "adam", after_adam, adam_problem(steps, width), backends)
+    ours = {
+        f'the same with `optim.adamw`, backend="{backend}"': rolled(_after_adamw, backend)
+        for backend in backends
+    }
+    return _compare(title, "adam", after_adam, adam_problem(steps, width), backends, ours)
 
 
 def burgers_steps(steps: int = 2000, backends: Sequence[str] = BACKENDS) -> str:
     args = torch.linspace(0, 16 * math.pi, 4096).sin(), torch.arange(steps)
     title = f"Gradient through {steps:,} steps of Burgers' equation (4,096 points)"
-    return _compare(title, "burgers", _after_burgers, args, backends)
+    return _compare(title, "burgers", _after_burgers, args, backends, {})
 
 
 def schedule(length: int = 1024, checkpoints: int = 16) -> str:

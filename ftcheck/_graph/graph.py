@@ -108,6 +108,12 @@ class Graph:
         return any(node.target is aten.native_dropout.default for node in self.nodes)
 
     @cached_property
+    def has_a_batch_norm(self) -> bool:
+        """Instance norm runs as one too."""
+        is_one = lambda node: isinstance(node.target, ops.Op) and "batch_norm" in node.target.name()
+        return any(map(is_one, self.nodes)) or any(callee.graph.has_a_batch_norm for callee in self.callees)
+
+    @cached_property
     def has_a_drawing_loop(self) -> bool:
         return any(node.target is DRAW for node in self.nodes)
 

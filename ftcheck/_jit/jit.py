@@ -22,11 +22,12 @@ from ftcheck._jit.staged import Staged
 from ftcheck._program.call import call
 from ftcheck._program.edges import is_entangled
 from ftcheck._program.writes import watch_inputs
+from ftcheck._rules.statistics import FollowsStatistics
 from ftcheck._tape.scopes import name_of
 from ftcheck._torch import functorch
 from ftcheck._torch.autograd import in_dual_level
 from ftcheck._torch.dispatch import innermost_mode, is_tracing, no_torch_function
-from ftcheck._torch.overrides import function_modes
+from ftcheck._torch.overrides import find_mode, function_modes
 from ftcheck._transforms.common import check_callable
 from ftcheck._transforms.copies import copyable, mark_caller, split_caller
 from ftcheck._transforms.custom.linearity import Linear, running_rules
@@ -154,6 +155,9 @@ def _choose(binding: Binding, tensors: list[Tensor]) -> Callable[[], Any]:
 def check_derivable(captured: Captured) -> None:
     if captured.obstacle is not None:
         raise Uncapturable(*captured.obstacle)
+    if captured.graph.has_a_batch_norm and find_mode(FollowsStatistics):
+        cause = "as_function must see its norm layers, to follow their statistics"
+        raise Uncapturable(cause, "Put the jit around apply.")
     if captured.has_custom_backward and is_linearizing.get():
         raise Uncapturable("linearize must see its custom backward", "Put the jit around the rest of it.")
 

@@ -152,7 +152,7 @@ class _ProgramNode(SingleLevelFunction):  # type: ignore[misc]
         is_separate = level is None and program.has_separate_results()
         ctx.waiting = set(range(len(results))) - constant if is_separate else set()
         ctx.purpose = first.residuals.purpose
-        ctx.save_for_backward(*inputs, *first.residuals.tensors)
+        ctx.save_for_backward(*(inputs if program.saves_inputs else ()), *first.residuals.tensors)
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*(results[i] for i in constant if results[i] is not None))
         return *results, outcome[1:]
@@ -167,13 +167,14 @@ class _ProgramNode(SingleLevelFunction):  # type: ignore[misc]
                 "a backward pass under forward_ad has reached a function that was called outside it, and would "
                 "lose the tangents there. Call the function inside the dual level, or use ftcheck.jvp."
             )
-        used, count = tuple([cotangent is not None for cotangent in cotangents]), len(reverse.mask)
+        used = tuple([cotangent is not None for cotangent in cotangents])
+        count = len(reverse.mask) if program.saves_inputs else 0
         if not graph_is_retained():
             ctx.waiting -= {i for i, is_used in enumerate(used) if is_used}
             ctx.held = [(tensor, version(tensor)) for tensor in saved[:count]] if ctx.waiting else None
             ctx.program = program if ctx.waiting else None  # its function's closure may lead back to this node
         if not any(used):
-            return (None,) * (3 + count)
+            return (None,) * (3 + len(reverse.mask))
         given: list[Any] = [*saved[:count], *compress(cotangents, used)]
         transposed = program.transposed(reverse, used)
         context = _Context(ctx.stops, Residuals(saved[count:], ctx.purpose))

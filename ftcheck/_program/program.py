@@ -106,6 +106,11 @@ class Program(ABC):
         return Effect.NONE
 
     @property
+    def saves_inputs(self) -> bool:
+        """If not, `transposed` takes the cotangents alone."""
+        return True
+
+    @property
     def keeps_residuals(self) -> bool:
         """Whether the next grad level is its first, which saves residuals. Any other saves the inputs alone."""
         return False

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ftcheck._program.function import ByReverse
-from ftcheck._rules import branches, collectives, fills, picks, tangents
+from ftcheck._rules import branches, collectives, fills, frozen, picks, tangents
 from ftcheck._rules.forms import indexing
 from ftcheck._rules.fused import FusedResult, LayerCall
 from ftcheck._rules.mapped import WithLuSolves
@@ -146,6 +146,8 @@ class ExactLayers(TorchFunctionMode):
         """The result of a call that needs care only for its tangent, or NotImplemented."""
         if func in tangents.ARITHMETIC:
             return tangents.scalar_arithmetic(func, args, kwargs)
+        if func in frozen.PRODUCTS:
+            return frozen.product(func, args, kwargs)
         if func in SOFTMAXES:
             return softmax_call(*args, **kwargs)
         if func is custom_function_call and functorch.jvp_levels():

@@ -69,6 +69,11 @@ def _without_statistics(arguments: Arguments) -> Arguments:
     return {**arguments, "running_mean": None, "running_var": None} if arguments["training"] else arguments
 
 
+def _uses_moving_statistics(arguments: Arguments) -> bool:
+    statistics = arguments["running_mean"], arguments["running_var"]
+    return not arguments["training"] and any(map(norms.has_a_derivative, statistics))
+
+
 def _unless(*names: str) -> Callable[[Arguments], Arguments | None]:
     return lambda arguments: None if any(arguments[name] for name in names) else arguments
 
@@ -155,7 +160,7 @@ _LAYERS: dict[Function, Layer] = {
     **_named("layer_norm", _norm(norms.layer_norm)),
     F.layer_norm: _norm(norms.functional_layer_norm),
     **{
-        func: _norm(getattr(norms, name), repeatable=_without_statistics)
+        func: _norm(getattr(norms, name), always_fails=_uses_moving_statistics, repeatable=_without_statistics)
         for name in ("batch_norm", "instance_norm")
         for func in spellings(name)
     },

@@ -117,13 +117,23 @@ def _saved_names(cls: type) -> list[str]:
     return [name for name in dir(cls) if name.startswith("_raw_saved_")]
 
 
-def saved_by(node: Any) -> list[Tensor]:
-    """The tensors that it has saved, but for those in the hands of hooks. Nothing is unpacked."""
+def _variables_of(node: Any) -> list[Any]:
     cls: type = type(node)
     fields = (getattr(node, name) for name in _saved_names(cls))
-    saved = (variable for field in fields for variable in (field if type(field) is tuple else (field,)))
+    return [variable for field in fields for variable in (field if type(field) is tuple else (field,))]
+
+
+def is_checkpointed(node: Any) -> bool:
+    """Whether torch's own checkpoint, of either kind, will call a function again for it."""
+    hooks = (variable.unpack_hook for variable in _variables_of(node) if variable is not None)
+    has_its_hook = any(getattr(hook, "__module__", None) == "torch.utils.checkpoint" for hook in hooks)
+    return has_its_hook or node.name() == "CheckpointFunctionBackward"
+
+
+def saved_by(node: Any) -> list[Tensor]:
+    """The tensors that it has saved, but for those in the hands of hooks. Nothing is unpacked."""
     return [
         variable.data
-        for variable in saved
+        for variable in _variables_of(node)
         if variable is not None and variable.unpack_hook is None and variable.data is not None
     ]

@@ -28,6 +28,7 @@ softmax_backward: Callable[..., torch.Tensor] = private("torch:_softmax_backward
 CAST = private("torch:ops.aten._to_copy")
 FLASH_ON_A_CPU = private("torch:ops.aten._scaled_dot_product_flash_attention_for_cpu.default")
 FLASH_ON_A_CPU_BACKWARD = private("torch:ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default")
+PRIVATE_CONVOLUTION = private("torch:ops.aten._convolution")  # which the forward formula of a convolution calls
 RESHAPES = aten.view.default, private("torch:ops.aten._unsafe_view.default")
 
 # These update running statistics, and their schemas do not say so.

@@ -17,9 +17,8 @@ from ftcheck._util.sites import Site, is_library, own_site, user_site
 from ftcheck.errors import RematError
 
 _PASS_BUFFERS = (
-    "pass the buffers as an argument, as in grad(lambda params, buffers: functional_call(model, (params, "
-    "buffers), x).sum())(params, buffers), and under vmap give each example its own copy. Or call "
-    "model.eval(), or torch.func.replace_all_batch_norm_modules_(model)."
+    "use ftcheck.as_function, which returns the new buffers. With functional_call, pass the buffers as an "
+    "argument, and under vmap give each example its own copy. Or call model.eval()."
 )
 _ADVICE = {
     messages.HOOKS_REFUSED: (

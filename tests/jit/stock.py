@@ -58,7 +58,7 @@ TRANSFORMERS = {
 TIMM = {
     "vit_tiny_patch16_224": dict(img_size=16, patch_size=8, embed_dim=12, depth=1),
     "resnet10t": dict(channels=(8, 8, 8, 8), stem_width=8),
-    "convnext_atto": dict(dims=(8,) * 4, depths=(1,) * 4, patch_size=2),
+    "convnext_atto": dict(dims=(8,) * 4, depths=(1,) * 4, patch_size=1),
     "swin_tiny_patch4_window7_224": dict(img_size=16, window_size=2, embed_dim=6, depths=(2,), num_heads=(2,)),
 }
 

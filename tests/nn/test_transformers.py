@@ -119,8 +119,8 @@ def test_the_examples():
     import lm_long_hvp
 
     assert lm_long_hvp.main(length=8) < 1e-3
-    weights, peaks = lm_data_weights.main(steps=2, meta_steps=1, length=6, sentences=1)
-    assert weights.isfinite().all() and weights[0] != weights[1] and peaks["ftcheck"] < peaks["torch.func"]
+    weights, peak = lm_data_weights.main(steps=2, meta_steps=1, length=10, sentences=2, budget="100MiB")
+    assert weights[:2].min() > weights[2:].max() and peak <= 100 * 2**20
     norms = lm_gradient_norms.main(
         length=3, sentences=["One two three", "Red green blue", "One two three"]
     ).tolist()

@@ -8,10 +8,12 @@ from typing import Any
 from torch import Tensor, fx
 
 from ftcheck._graph.passes import nodes
-from ftcheck._torch.ops import CAST, aten
+from ftcheck._torch.ops import CAST, PRIVATE_CONVOLUTION, aten
 
 _PRODUCTS = {aten.mul, aten.mm, aten.bmm, aten.mv, aten.dot, aten.vdot}
 _LINEAR_IN_FIRST = {aten.div, aten.neg, aten.clone, CAST}
+_CONVOLUTIONS = {aten.convolution, PRIVATE_CONVOLUTION}
+_FACTORS_OF_GRADIENTS = (0, 2), (0, 1), (0,)  # for a convolution's input, weight and bias
 _SUMS = {aten.add.Tensor, aten.sub.Tensor}
 
 
@@ -22,12 +24,21 @@ def fold_zeros(graph: fx.Graph) -> fx.Graph:
     shared |= nodes.storages_read_by(graph, [aten.as_strided.default])
     zeros = {nodes.storage_of(node) for node in graph.nodes if nodes.EXACT_ZERO in node.meta} - written
     is_zero = lambda arg: isinstance(arg, fx.Node) and nodes.storage_of(arg) in zeros
+    node: Any
     for node in graph.nodes if zeros else ():
         value, packet = node.meta.get("val"), getattr(node.target, "overloadpacket", None)
+        if nodes.is_a_pick(node) and (source := node.args[0]).target is aten.convolution_backward.default:
+            factors = (source.args[at] for at in _FACTORS_OF_GRADIENTS[node.args[1]])
+            if isinstance(value, Tensor) and any(map(is_zero, factors)):
+                _make_zeros(node, value)
+                zeros |= {nodes.storage_of(node)} - written
+            continue
         if not isinstance(value, Tensor) or not any(map(is_zero, node.args)):
             continue
         others = [arg for arg in node.args if not is_zero(arg)]
         is_linear = packet in _PRODUCTS or (packet in _LINEAR_IN_FIRST and is_zero(node.args[0]))
+        if packet in _CONVOLUTIONS:
+            is_linear = any(map(is_zero, node.args[:2])) and (node.args[2] is None or is_zero(node.args[2]))
         if is_linear or (node.target in _SUMS and not others):
             _make_zeros(node, value)
             zeros |= {nodes.storage_of(node)} - written

@@ -11,14 +11,13 @@ from torch import Tensor
 
 from ftcheck._program.function import FunctionProgram
 from ftcheck._rules.forms.flash import mappable_flash
-from ftcheck._rules.forms.precision import wide, without_autocast
+from ftcheck._rules.forms.precision import as_autocast_would, wide, without_autocast
 from ftcheck._rules.mapped import mapped_zero
 from ftcheck._rules.programs import as_a_program
 from ftcheck._rules.softmax import softmax
 from ftcheck._torch import functorch
 from ftcheck._torch.autograd import in_dual_level
 from ftcheck._torch.backends import picks_flash
-from ftcheck._util.state import is_under_autocast
 
 # The scores in one chunk. A CPU is quickest if they stay in its cache, and a GPU needs enough to be kept busy.
 CHUNK_ON_A_CPU, CHUNK_ELSEWHERE = 2**20, 2**25
@@ -58,7 +57,7 @@ def attention(
     """torch's own math backend will not do: its forward derivative is NaN for a row that is all masked."""
     if query.is_nested:
         return NotImplemented
-    query, key, value = map(_as_autocast_would, (query, key, value))
+    query, key, value = map(as_autocast_would, (query, key, value))
     if not query.dtype == key.dtype == value.dtype:
         raise RuntimeError(
             f"attention needs one dtype, but query has {query.dtype}, key {key.dtype} and value {value.dtype}"
@@ -167,16 +166,11 @@ def fused_attention(
 
 def _kernel(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any) -> Any:
     if query.is_cpu and functorch.batch_size() and not (query.is_nested or in_dual_level()):
-        tensors: Any = [x if x is None else _as_autocast_would(x) for x in (query, key, value, mask)]
+        tensors: Any = [x if x is None else as_autocast_would(x) for x in (query, key, value, mask)]
         is_alike = all(x is None or x.dtype in (tensors[0].dtype, torch.bool) for x in tensors)
         if is_alike and picks_flash(*tensors, **options):
             return mappable_flash(*tensors, options["is_causal"], options.get("scale"))  # type: ignore[call-arg]
     return F.scaled_dot_product_attention(query, key, value, mask, **options)
-
-
-def _as_autocast_would(x: Tensor) -> Tensor:
-    is_cast = is_under_autocast(x) and x.is_floating_point() and x.dtype is not torch.float64
-    return x.to(torch.get_autocast_dtype(x.device.type)) if is_cast else x
 
 
 def _levelled(mask: Tensor, queries: int, keys: int, is_causal: bool) -> tuple[Tensor, Tensor, Tensor]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ftcheck._rules.forms.precision import wide
+from ftcheck._torch.functorch import has_tangent, is_tracked
 from ftcheck._util.state import is_under_autocast
 
 Dims = int | Sequence[int] | None
@@ -69,6 +70,11 @@ def group_norm(
     standardized = _standardize(grouped, range(2, grouped.dim()), eps).flatten(1, 2)
     result = _affine(standardized, weight, bias, _per_channel(input))
     return result if not input.is_cpu and is_under_autocast(input) else result.to(input.dtype)
+
+
+def has_a_derivative(statistic: Tensor | None) -> bool:
+    """The kernels would take it for a constant, or raise."""
+    return statistic is not None and (is_tracked(statistic) or has_tangent(statistic))
 
 
 def _with_running_statistics(fused: Any, dims_of: Any) -> Any:

@@ -25,6 +25,12 @@ def without_autocast(x: Tensor) -> Any:
     return torch.autocast(x.device.type, enabled=False) if is_under_autocast(x) else nullcontext()
 
 
+def as_autocast_would(x: Tensor) -> Tensor:
+    """For an op that autocast runs in lower precision."""
+    is_cast = is_under_autocast(x) and x.is_floating_point() and x.dtype is not torch.float64
+    return x.to(torch.get_autocast_dtype(x.device.type)) if is_cast else x
+
+
 def _call_on(convert: Callable[[Tensor], Tensor], fn: Function, args: Any, kwargs: Any) -> Any:
     arguments: Any = args, kwargs
     args, kwargs = optree.tree_map(lambda leaf: convert(leaf) if isinstance(leaf, Tensor) else leaf, arguments)

@@ -44,6 +44,10 @@ class Graph:
         return {meta.device for meta in (*self.inputs, *self.outputs)}
 
     @cached_property
+    def used_inputs(self) -> set[int]:
+        return {i for i, node in enumerate(nodes.inputs_of(self.module.graph)) if node.users}
+
+    @cached_property
     def offsets(self) -> dict[int, int]:
         """By the index of an input: the storage offset that it must have, if the graph depends on that."""
         return {i: self.inputs[i].offset for i in inputs_read_by_offset(self.module.graph)}

@@ -27,6 +27,7 @@ differentiation", 1992). The schedule is from Griewank and Walther ("Algorithm 7
 import itertools
 import math
 from collections.abc import Iterator
+from functools import lru_cache
 
 
 def repeats(length: int, checkpoints: int) -> int:
@@ -34,6 +35,7 @@ def repeats(length: int, checkpoints: int) -> int:
     return next(sweeps for sweeps in range(length) if math.comb(checkpoints + sweeps, checkpoints) >= length)
 
 
+@lru_cache(maxsize=4096)  # a sweep asks at every step
 def first_segment(length: int, checkpoints: int) -> int:
     """How many steps to take before the next checkpoint."""
     sweeps = repeats(length, checkpoints)

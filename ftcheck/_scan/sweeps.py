@@ -4,8 +4,8 @@ The backward sweep follows the schedule that `_plan/binomial.py` explains.
 """
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -38,6 +38,38 @@ class Checkpoint(NamedTuple):
     residuals: Sequence[Tensor] = ()  # of this step, where there is room for them
 
 
+class _Caller:
+    """Calls the graph of a step. It works out beforehand all that is the same at every step."""
+
+    def __init__(self, graph: StepGraph, places: Places, span: Span, shared: ByPlace, scanned: ByPlace) -> None:
+        self._graph, self.index_of = graph, span.index_of
+        results, inputs = list(enumerate(graph.results)), list(enumerate(graph.inputs))
+        # These three pair the index of a result with the place that it goes to.
+        self.handed_on = [(i, places.next[place]) for i, place in results if place in places.next]
+        self.stacked = [(i, place) for i, place in results if places.is_scanned(place)]
+        self.summed = [
+            (i, place) for i, place in results if not (place in places.next or places.is_scanned(place))
+        ]
+        self._carried = [(i, place) for i, place in inputs if place in places.next]
+        self._reads_offsets = graph.executable is not None and bool(graph.executable.graph.offsets)
+        used = () if graph.executable is None else graph.executable.graph.used_inputs
+        self._scanned = [(i, scanned[place]) for i, place in inputs if place in scanned and i in used]
+        self._constant: list[Any] = [
+            scanned[place][0].contiguous() if place in scanned and i not in used else shared.get(place)
+            for i, place in inputs
+        ]
+
+    def __call__(self, carry: ByPlace, t: int, *residuals: Tensor) -> Sequence[Tensor]:
+        inputs = self._constant.copy()
+        for i, place in self._carried:
+            inputs[i] = carry[place]
+        for i, stacked in self._scanned:
+            inputs[i] = stacked[self.index_of(t)].contiguous()
+        for i, _ in (*self._carried, *self._scanned) if self._reads_offsets else ():
+            inputs[i] = inputs[i].clone() if inputs[i].storage_offset() else inputs[i]
+        return self._graph.run(*inputs, *residuals)
+
+
 class Sweeps:
     """Those of one derivative of a loop. Each raises `NoSweep` before it has done anything, if at all."""
 
@@ -57,8 +89,8 @@ class Sweeps:
             places, span.length, {place: meta_of(tensor) for place, tensor in self._shared.items()}
         )
         self._init, self._xs = self._taken_in(operands)
-        self._laid_out: Callable[[Tensor], Tensor] = Tensor.contiguous
-        self._prepare(self._plan.forward)
+        self._callers: dict[StepGraph, _Caller] = {}
+        self._prepare(self._plan.forward, self._xs)
 
     @property
     def key(self) -> Hashable:
@@ -83,10 +115,9 @@ class Sweeps:
                 scanned[place] = tensor.movedim(len(wants), 0)
         return carried, scanned
 
-    def _prepare(self, graphs: Iterable[StepGraph]) -> None:
-        executables = (graph.executable for graph in set(graphs) if graph.executable is not None)
-        if any(executable.graph.offsets for executable in executables):
-            self._laid_out = _at_offset_zero
+    def _prepare(self, graphs: Iterable[StepGraph], scanned: ByPlace) -> None:
+        for graph in set(graphs):
+            self._callers[graph] = _Caller(graph, self._places, self._span, self._shared, scanned)
 
     def _given_out(self, found: ByPlace, is_backward: bool) -> Results:
         places = self._places
@@ -105,22 +136,14 @@ class Sweeps:
         whole = self._places.meta_of(place, vmaps, self._span.length).empty()
         return whole, whole.movedim(len(vmaps), 0)
 
-    def _inputs(self, graph: StepGraph, carried: ByPlace, scanned: ByPlace, t: int) -> list[Tensor]:
-        index, laid_out = self._span.index_of(t), self._laid_out
-        tensors = self._shared.copy()
-        tensors.update(zip(carried, map(laid_out, carried.values()), strict=True))
-        for place, stacked in scanned.items():
-            tensors[place] = laid_out(stacked[index])
-        return list(map(tensors.__getitem__, graph.inputs))
-
     def _take(self, graph: StepGraph, carry: ByPlace, t: int, ys: ByPlace) -> tuple[ByPlace, Sequence[Tensor]]:
         """One step. Returns the next carry, and any residuals."""
-        results, carry = graph.run(*self._inputs(graph, carry, self._xs, t)), {}
-        for place, result in zip(graph.results, results, strict=False):
-            if place in self._places.next:
-                carry[self._places.next[place]] = result.contiguous()
-            elif ys:
-                ys[place][self._span.index_of(t)] = result
+        caller = self._callers[graph]
+        results, carry = caller(carry, t), {}
+        for i, place in caller.handed_on:
+            carry[place] = results[i].contiguous()
+        for i, place in caller.stacked if ys else ():
+            ys[place][caller.index_of(t)] = results[i]
         return carry, results[len(graph.results) :]
 
     def _checkpoint(self, t: int, carry: ByPlace) -> Checkpoint:
@@ -159,10 +182,12 @@ class Sweeps:
         places, span = self._places, self._span
         flowing, of_ys = self._taken_in(place for place in self._given if not places.is_operand(place))
         graphs = self._plan.backward(self._has_room_for_residuals())
-        self._prepare([*graphs, *filter(None, (graph.with_residuals for graph in set(graphs)))])
+        self._prepare(
+            [*graphs, *filter(None, (graph.with_residuals for graph in set(graphs)))], self._xs | of_ys
+        )
         self._report(graphs, "vjp(scan)")
         checkpoints[:], end = checkpoints or [self._checkpoint(0, self._init)], None
-        totals, of_xs, scanned = _Totals(), {}, self._xs | of_ys
+        totals, of_xs = _Totals(), {}
         for place in {place for graph in set(graphs) for place in graph.results if places.is_scanned(place)}:
             totals.found[place], of_xs[place] = self._stacked(place, is_backward=True)
             totals.found[place].zero_()
@@ -172,16 +197,16 @@ class Sweeps:
                 residuals = self._take(graph.with_residuals, carry, t, {})[1]
             elif graph.executable is None and end is None and self._step.graph.draws:
                 self._take(self._plan.forward[t], carry, t, {})  # or the generators would stop short
-            inputs, flowing = self._inputs(graph, carry | flowing, scanned, t), {}
-            gradients = dict(zip(graph.results, graph.run(*inputs, *residuals) if inputs else (), strict=True))
-            del carry, residuals, inputs
-            for place in graph.results:
-                if place in self._places.next:
-                    flowing[self._places.next[place]] = packed(gradients.pop(place))
-                elif place in of_xs:
-                    of_xs[place][span.index_of(t)] = gradients.pop(place)
-                else:
-                    totals.add(place, gradients.pop(place))
+            caller = self._callers[graph]
+            gradients: list[Any] = list(caller(carry | flowing, t, *residuals)) if graph.executable else []
+            del carry, residuals
+            flowing = {place: packed(gradients[i]) for i, place in caller.handed_on}
+            for i, place in caller.stacked:
+                of_xs[place][caller.index_of(t)] = gradients[i]
+            for i, place in caller.summed:
+                totals.add(place, gradients[i])
+                gradients[i] = None
+            del gradients
             end = end or self._checkpoint(span.length, {})
             span.progress.backward(span.start + t)
         if end is not None and end.random is not None:
@@ -248,9 +273,3 @@ class _Totals:
 
     def rounded(self) -> ByPlace:
         return {place: total.to(self._dtypes.get(place, total.dtype)) for place, total in self.found.items()}
-
-
-def _at_offset_zero(tensor: Tensor) -> Tensor:
-    return (
-        tensor.clone(memory_format=torch.contiguous_format) if tensor.storage_offset() else tensor.contiguous()
-    )

@@ -1,4 +1,6 @@
 import gc
+import hashlib
+import os
 
 import pytest
 import torch
@@ -15,6 +17,7 @@ settings.register_profile(
 settings.register_profile("whole", settings.get_profile("quick"))
 settings.register_profile("long", settings.get_profile("quick"), derandomize=False, max_examples=5000)
 settings.load_profile("quick")
+_MODELS = os.path.join(os.environ.get("XDG_CACHE_HOME", os.path.expanduser("~/.cache")), "huggingface")
 
 
 def pytest_addoption(parser):
@@ -30,6 +33,19 @@ def pytest_collection_finish():
 def _seeded_on_one_thread():
     torch.set_num_threads(1)
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def cache_home(tmp_path_factory, monkeypatch, request):
+    """Each test has an empty cache on disk. Downloaded models stay where they are."""
+    monkeypatch.setenv("HF_HOME", os.environ.get("HF_HOME", _MODELS))
+    folder = (
+        tmp_path_factory.getbasetemp()
+        / "caches"
+        / hashlib.sha256(request.node.nodeid.encode()).hexdigest()[:16]
+    )
+    monkeypatch.setenv("XDG_CACHE_HOME", str(folder))
+    return folder
 
 
 @pytest.fixture(params=["cpu", *(["cuda"] if torch.cuda.is_available() else [])])

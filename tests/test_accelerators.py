@@ -13,6 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import _disable_current_modes
 
 import ftcheck as ft
+from ftcheck._torch.compilers import inductor
 from ftcheck._torch.tensors import is_armed
 
 aten = torch.ops.aten
@@ -313,8 +314,10 @@ def test_jit_copies_no_generator_in_a_graph_capture(device, monkeypatch):
 
 def test_inductor_compiles_with_no_autocast_on_any_device(device, monkeypatch):
     seen = []
-    compile_ = lambda graph, inputs: seen.append(torch.is_autocast_enabled(device)) or graph.forward
-    monkeypatch.setattr("ftcheck._torch.compilers.tracing.inductor", compile_)
+    compile_ = lambda graph, *_: (
+        seen.append(torch.is_autocast_enabled(device)) or inductor.Compiled(graph.forward, None)
+    )
+    monkeypatch.setattr(inductor, "compile_graph", compile_)
     with torch.autocast(device, torch.bfloat16):
         ft.jit(lambda x: (x @ x).float().sum() * 1.234, backend="inductor")(torch.ones(3, 3))
     assert seen == [False]

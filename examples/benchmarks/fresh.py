@@ -29,7 +29,7 @@ def _in_a_new_process(fn: Callable, *args: Any) -> Any:
 
 
 def _first_call(job: str, cache: str) -> float:
-    os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.environ["XDG_CACHE_HOME"] = cache
     if job == "adam":
         fn, args = loops.rolled(loops.after_adam, "inductor"), loops.adam_problem(1024)
     else:

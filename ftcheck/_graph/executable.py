@@ -8,6 +8,7 @@ from torch import Tensor, fx
 
 from ftcheck._graph import lowering
 from ftcheck._graph.callees import CALL, by_digest, call_as_an_op
+from ftcheck._graph.compiler import disk
 from ftcheck._graph.compiler.check import Checked, Reference, fall_back, summary_of
 from ftcheck._graph.graph import Graph, digest_of, graph_of, runs_once
 from ftcheck._graph.lock import LOCK
@@ -97,14 +98,19 @@ class Executable:
         except Exception as error:
             fall_back(graph.name, f"to compile it raised {summary_of(error)}")
             return plain
-        return Checked(compiled, Reference(graph, pin_layouts(fitted or graph.module.graph), plain, room))
+        # A GPU's code is torch's to keep, and may differ from one process to the next.
+        key = disk.key_of(self.digest) if all(device.type == "cpu" for device in graph.devices) else None
+        if key and disk.read(key) is not None:
+            return compiled
+        reference = Reference(graph, pin_layouts(fitted or graph.module.graph), plain, room)
+        return Checked(compiled, reference, on_pass=lambda: disk.write(key, {}) if key else None)
 
     @cached_property
     def unchecked(self) -> Lowered:
         def outline(outer: fx.Graph, part: fx.Graph, inputs: list[fx.Node]) -> fx.Node:
             return outer.call_function(CALL, (self._part(part, Options("eager")).digest, inputs))
 
-        return lowering.by_inductor(self.graph, outline)
+        return lowering.by_inductor(self.graph, outline, has_scratch=self.options.budget is None)
 
     def _part(self, part: fx.Graph, options: Options) -> "Executable":
         self._parts.append(executable_of(graph_of(self.graph.module, part, self.graph.name), options))

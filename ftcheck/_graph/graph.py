@@ -70,6 +70,16 @@ class Graph:
         }
 
     @cached_property
+    def bases(self) -> dict[int, int]:
+        """For each output that is a view of an input or of an earlier output, which one. Inputs count first."""
+        tensors, first = (
+            [*nodes.inputs_of(self.module.graph), *nodes.outputs_of(self.module.graph)],
+            dict[object, int](),
+        )
+        found = {i: first.setdefault(nodes.storage_of(node), i) for i, node in enumerate(tensors)}
+        return {i: base for i, base in found.items() if i != base and tensors[i] is not tensors[base]}
+
+    @cached_property
     def has_workspace(self) -> bool:
         """A fake kernel does not know how large its workspace is, and a real one makes it only in grad mode."""
         return any(ops.makes_a_workspace(node.target) for node in self.nodes)

@@ -7,18 +7,24 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.autograd.graph import increment_version
 
 from ftcheck._graph.callees import CALL, DRAW, by_digest
+from ftcheck._graph.compiler import disk
 from ftcheck._graph.graph import Graph
 from ftcheck._graph.options import GraphBudget
+from ftcheck._graph.passes import nodes
+from ftcheck._graph.passes.constants import lift_constants
 from ftcheck._graph.passes.draws import Outline, isolate_draws
 from ftcheck._graph.passes.fit import fit
 from ftcheck._graph.passes.hazards import avoid_hazards
+from ftcheck._graph.passes.kernels import rewrite_for_the_cpu
 from ftcheck._graph.passes.layouts import pin_layouts
 from ftcheck._graph.passes.products import rewrite_products
 from ftcheck._graph.passes.values import Values
 from ftcheck._plan import evict
-from ftcheck._torch.compilers import tracing
+from ftcheck._program.meta import meta_of
+from ftcheck._torch.compilers import inductor
 from ftcheck._torch.tensors import with_counter
 
 Lowered = Callable[..., Sequence[Tensor]]
@@ -33,22 +39,55 @@ def as_python(graph: Graph, rewritten: fx.Graph) -> Lowered:
     return torch.enable_grad()(forward) if graph.has_workspace else forward
 
 
-def by_inductor(graph: Graph, outline: Outline) -> Lowered:
-    """`outline` turns a part that Inductor must not see into a call."""
-    rewritten = avoid_hazards(rewrite_products(graph.module.graph), outline)
+def by_inductor(graph: Graph, outline: Outline, has_scratch: bool) -> Lowered:
+    """`outline` turns a part that Inductor must not see into a call. Scratch buffers outlive a call."""
+    rewritten = avoid_hazards(rewrite_products(rewrite_for_the_cpu(graph.module.graph)), outline)
     rewritten = isolate_draws(rewritten, outline) if graph.draws else rewritten
-    run = tracing.inductor(
-        fx.GraphModule(graph.module, rewritten), lambda: [meta.empty() for meta in graph.inputs]
+    # torch's wrappers make a result that is a view of a written input again, after the write.
+    is_direct = all(device.type == "cpu" for device in graph.devices) and not (graph.written and graph.aliases)
+    run, count = _compiled(graph, rewritten, is_direct, has_scratch), len(graph.outputs)
+    if not (graph.bases or graph.written or graph.draws):
+        return run
+
+    def with_version_counters(*inputs: Tensor) -> list[Tensor]:
+        """Autograd would otherwise miss a write, by the graph or to a result that is also a residual."""
+        tensors = [*inputs, *run(*inputs)[:count]]
+        increment_version([inputs[i] for i in graph.written])
+        for i, base in graph.bases.items():
+            if tensors[i] is not tensors[base]:
+                tensors[i] = with_counter(tensors[i], tensors[base])
+        return tensors[len(inputs) :]
+
+    return with_version_counters
+
+
+def _compiled(graph: Graph, rewritten: fx.Graph, is_direct: bool, has_scratch: bool) -> Lowered:
+    """With `is_direct`, Inductor's code runs without torch's wrappers if it can, and is kept on disk."""
+    rewritten, constants = lift_constants(graph.module, rewritten)
+    module, metas = fx.GraphModule(graph.module, rewritten), [*graph.inputs, *map(meta_of, constants)]
+    values = [meta_of(value) for node in graph.nodes for value in nodes.tensors_of(node)]
+    key = (
+        disk.key_of(
+            module.code, has_scratch, [meta._replace(requires_grad=False) for meta in (*metas, *values)]
+        )
+        if is_direct
+        else None
     )
-    count, pairs = len(graph.outputs), [(i, first) for i, first in graph.aliases.items() if i != first]
+    run = _loaded(disk.read(key)) if key else None
+    if run is None:
+        compiled = inductor.compile_graph(module, lambda: [meta.empty() for meta in metas], has_scratch)
+        run = _loaded(compiled.files) if key else None
+        if key and run and compiled.files:
+            disk.write(key, compiled.files)
+        run = run or compiled.run
+    return (lambda *inputs: run(*inputs, *constants)) if constants else run
 
-    def with_shared_counters(*inputs: Tensor) -> list[Tensor]:
-        outputs = list(run(*inputs)[:count])
-        for i, first in pairs:  # or autograd would miss a write to a result that is also a residual
-            outputs[i] = with_counter(outputs[i], outputs[first])
-        return outputs
 
-    return with_shared_counters if pairs or graph.draws else run
+def _loaded(files: inductor.Files | None) -> Lowered | None:
+    try:
+        return inductor.load(files) if files else None
+    except (ImportError, OSError):  # as when the temporary folder may hold no code
+        return None
 
 
 def peak_of(graph: Graph) -> int:

@@ -14,7 +14,7 @@ from torch import nn
 
 import ftcheck as ft
 from ftcheck._graph.compiler.sketch import sketch_of
-from ftcheck._torch.compilers import tracing
+from ftcheck._torch.compilers import inductor
 
 X = torch.linspace(-1, 2, 12).view(3, 4)
 FALLS_BACK = "jit: the graph of .* runs op by op"
@@ -26,18 +26,18 @@ class Compiler:
     def __init__(self):
         self.fault, self.graphs, self.calls = lambda inputs, results: results, [], 0
 
-    def __call__(self, module, examples):
+    def __call__(self, module, *_):
         def run(*inputs):
             self.calls += 1
             return self.fault(inputs, list(module(*inputs)))
 
         self.graphs.append(module.code)
-        return run
+        return inductor.Compiled(run, None)
 
 
 @pytest.fixture
 def compiler(monkeypatch):
-    monkeypatch.setattr(tracing, "inductor", found := Compiler())
+    monkeypatch.setattr(inductor, "compile_graph", found := Compiler())
     gc.collect()  # equal graphs are one object, so those of another test must be gone
     yield found
     gc.collect()
@@ -204,7 +204,7 @@ def test_the_statistics_of_a_half_precision_input_stay_in_float32(norm, backend)
 
 
 def test_an_error_of_the_compiler_is_a_warning(compiler, monkeypatch):
-    monkeypatch.setattr(tracing, "inductor", lambda *_: {}["lowering"])
+    monkeypatch.setattr(inductor, "compile_graph", lambda *_: {}["lowering"])
     with pytest.warns(UserWarning, match="to compile it raised KeyError"):
         assert_equal(compiled(sines)(X), sines(X))
 

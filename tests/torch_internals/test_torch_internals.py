@@ -3,6 +3,7 @@
 A name that is gone fails the import. These tests are for names that stay and come to mean something else.
 """
 
+import copy
 import re
 import subprocess
 import sys
@@ -36,7 +37,7 @@ from ftcheck._torch import (
     pytree,
     tensors,
 )
-from ftcheck._torch.compilers import dynamo, script, tracing
+from ftcheck._torch.compilers import dynamo, inductor, script, tracing
 
 aten = torch.ops.aten
 
@@ -723,8 +724,14 @@ def test_the_python_that_torch_calls_from_its_dispatcher_is_known():
 @pytest.mark.slow
 def test_inductor_compiles_from_fake_examples_and_merges_no_pattern():
     graph = torch.fx.symbolic_trace(lambda a, b: [aten.add.Tensor(aten.mm.default(a, b), b)])
-    run, x = tracing.inductor(graph, lambda: [torch.empty(64, 64), torch.empty(64, 64)]), torch.ones(64, 64)
-    assert op_count(lambda: run(x, x), "addmm") == 0 and torch.equal(run(x, x)[0], 65 * x)
+    x = torch.ones(64, 64)
+    for _ in range(2):  # the second time, from Inductor's own cache
+        compiled = inductor.compile_graph(
+            copy.deepcopy(graph), lambda: [torch.empty(64, 64), torch.empty(64, 64)]
+        )
+        for run in (compiled.run, inductor.load(compiled.files)):
+            assert op_count(lambda: run(x, x), "addmm") == 0 and torch.equal(run(x, x)[0], 65 * x)
+    assert "pattern_matcher" in repr(inductor.settings())
 
 
 def test_torch_says_that_it_is_compiling_during_a_trace_and_patches_modules_from_one_place():

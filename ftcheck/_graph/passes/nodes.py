@@ -33,6 +33,13 @@ def newest(graph: fx.Graph) -> fx.Node:
     return node
 
 
+def traced_call(graph: fx.Graph, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
+    """A new node, with its fake result."""
+    node = graph.call_function(op, args, kwargs)
+    node.meta["val"] = op(*fx.map_arg(args, lambda source: source.meta["val"]), **kwargs)
+    return node
+
+
 def inputs_of(graph: fx.Graph) -> list[fx.Node]:
     return [node for node in graph.nodes if node.op == "placeholder"]
 

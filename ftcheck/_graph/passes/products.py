@@ -64,6 +64,4 @@ def _is_wide(product: Any) -> bool:
 
 def _call(before: fx.Node, op: Any, *args: Any) -> fx.Node:
     with before.graph.inserting_before(before):
-        node = before.graph.call_function(op, args)
-    node.meta["val"] = op(*fx.map_arg(args, lambda source: source.meta["val"]))
-    return node
+        return nodes.traced_call(before.graph, op, *args)

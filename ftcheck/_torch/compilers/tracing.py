@@ -191,23 +191,3 @@ def _marking_replays(graph: fx.Graph) -> Iterator[None]:
     yield
     for node in islice(reversed(graph.nodes), len(graph.nodes) - count):
         node.meta[REPLAY] = True
-
-
-# Inductor's patterns are behind most of its wrong results. Without them the benchmark is as fast.
-_INDUCTOR_OPTIONS = {"pattern_matcher": False}
-
-
-def inductor(graph: fx.GraphModule, examples: Callable[[], Sequence[Tensor]]) -> Callable[..., Any]:
-    """`examples` makes tensors like its inputs. Raises FileNotFoundError if there is no C++ compiler."""
-    no_compiler = private("torch._inductor.exc:InvalidCxxCompiler")
-    with _FakeTensorMode(
-        shape_env=private("torch.fx.experimental.symbolic_shapes:ShapeEnv")(), allow_non_fake_inputs=True
-    ):
-        fakes = list(examples())
-    try:
-        compiled: Callable[..., Any] = private("torch._inductor:compile")(graph, fakes, dict(_INDUCTOR_OPTIONS))
-    except Exception as error:
-        if no_compiler.__name__ in f"{type(error).__name__} {error}":
-            raise FileNotFoundError from error
-        raise
-    return compiled

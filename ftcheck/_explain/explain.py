@@ -6,6 +6,7 @@ from typing import Any
 
 from ftcheck._explain.collector import Collector
 from ftcheck._explain.report import Report
+from ftcheck._graph.waits import collecting_waits
 from ftcheck._torch.dispatch import below_user_modes
 from ftcheck._torch.profiler import Change, allocations
 from ftcheck._transforms.common import check_callable
@@ -40,10 +41,10 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     """
     check_callable(fn, "explain")
     collector = Collector()
-    with allocations() as changes, below_user_modes(collector):
+    with allocations() as changes, below_user_modes(collector), collecting_waits() as waits:
         result = fn(*args, **kwargs)
     collector.finish()
     timeline = _busiest_timeline(changes)
     peak = max(size for _, size in timeline)
     details: Any = {"graphs": collector.graphs(), "_calls": collector.calls(), "_timeline": timeline}
-    return Report(peak, collector.rows(), collector.recomputed(), result, **details)
+    return Report(peak, collector.rows(), collector.recomputed(), result, waits=waits, **details)

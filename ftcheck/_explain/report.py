@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from ftcheck._graph.waits import Wait
 from ftcheck._util.sizes import format_size
 
 
@@ -42,7 +43,8 @@ class _Table(NamedTuple):
     lines: Sequence[tuple[str, ...]]
 
 
-_NUMERIC = {"count", "each", "total", "FLOPs"}
+_NUMERIC = {"count", "each", "total", "FLOPs", "seconds"}
+_MOST_WAITS = 8
 
 
 def _flops(count: int) -> str:
@@ -69,6 +71,8 @@ class Report:
     """What the function returned."""
     graphs: Sequence[str] = field(default=(), kw_only=True)
     """The code of each captured graph that ran."""
+    waits: Sequence[Wait] = field(default=(), kw_only=True)
+    """Where the time of a first call went, under the profiler. Empty if `jit` had all its graphs ready."""
     _calls: dict[str, int] = field(kw_only=True)
     _timeline: Sequence[tuple[float, int]] = field(kw_only=True)
 
@@ -102,6 +106,11 @@ class Report:
         if self.recomputed:
             ops = [(str(row.count), row.op, _flops(row.flops), row.region) for row in self.recomputed]
             yield _Table("Recomputed", ("count", "op", "FLOPs", "region"), ops)
+        if self.waits:
+            longest = sorted(self.waits, key=lambda wait: wait.seconds, reverse=True)[:_MOST_WAITS]
+            lines = [(f"{wait.seconds:.1f}", wait.work, wait.graph) for wait in longest]
+            title = f"First call: {sum(wait.seconds for wait in self.waits):.1f} s, of which the longest waits"
+            yield _Table(title, ("seconds", "to", "graph"), lines)
 
     def __repr__(self) -> str:
         return "\n\n".join([self._headline(), *map(_as_text, self._tables())])

@@ -22,6 +22,7 @@ from ftcheck._graph.passes.kernels import rewrite_for_the_cpu
 from ftcheck._graph.passes.layouts import pin_layouts
 from ftcheck._graph.passes.products import rewrite_products
 from ftcheck._graph.passes.values import Values
+from ftcheck._graph.waits import waiting
 from ftcheck._plan import evict
 from ftcheck._program.meta import meta_of
 from ftcheck._torch.compilers import inductor
@@ -73,10 +74,12 @@ def _compiled(graph: Graph, rewritten: fx.Graph, is_direct: bool, has_scratch: b
         if is_direct
         else None
     )
-    run = _loaded(disk.read(key)) if key else None
+    with waiting("load", graph.name):
+        run = _loaded(disk.read(key)) if key else None
     if run is None:
-        compiled = inductor.compile_graph(module, lambda: [meta.empty() for meta in metas], has_scratch)
-        run = _loaded(compiled.files) if key else None
+        with waiting("compile", graph.name):
+            compiled = inductor.compile_graph(module, lambda: [meta.empty() for meta in metas], has_scratch)
+            run = _loaded(compiled.files) if key else None
         if key and run and compiled.files:
             disk.write(key, compiled.files)
         run = run or compiled.run
@@ -99,9 +102,10 @@ def within(graph: Graph, budget: GraphBudget | None, margin: int) -> tuple[fx.Gr
     """The graph with repeats, if `margin` times its peak exceeds the budget, and the bytes left for a check."""
     if budget is None:
         return None, math.inf
-    values = _values(graph, 1)
-    spare = budget.limit - margin * evict.unplanned(values.problem)[1]
-    fitted = fit(values, graph.module.graph, budget, partial(_values, graph)) if spare < 0 else None
+    with waiting("plan", graph.name):
+        values = _values(graph, 1)
+        spare = budget.limit - margin * evict.unplanned(values.problem)[1]
+        fitted = fit(values, graph.module.graph, budget, partial(_values, graph)) if spare < 0 else None
     return fitted, max(spare, _SLACK * budget.limit)
 
 

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from ftcheck._graph.lock import LOCK
 from ftcheck._graph.options import Options
+from ftcheck._graph.waits import waiting
 from ftcheck._guard.failures import Fallback, Uncapturable, warn
 from ftcheck._guard.guard import Guard
 from ftcheck._guard.signature import is_plain, signature_of
@@ -154,7 +155,8 @@ class Cache:
         may_fill &= not arguments.has_objects and caller.filled_for != key
         first = FirstCapture(arguments, self._options, may_fill)
         try:
-            captured, guard = _explaining_errors(first)
+            with waiting("capture", name_of(arguments.roots[0])):
+                captured, guard = _explaining_errors(first)
         except Uncapturable as failure:
             failure.quiet = failures.was_quiet = failure.quiet and not (
                 failures.was_quiet or arguments.has_objects

@@ -14,6 +14,7 @@ from ftcheck._graph.executable import executable_of
 from ftcheck._graph.graph import graph_of
 from ftcheck._graph.lock import LOCK
 from ftcheck._graph.passes.partition import partition
+from ftcheck._graph.waits import waiting
 from ftcheck._guard.failures import Uncapturable, attempt
 from ftcheck._guard.guard import Guard
 from ftcheck._jit.binding import Traced
@@ -67,7 +68,8 @@ def trace_halves(
 
 
 def _attempt(call: JitCall, nest: Nest, metas: Sequence[Meta], wrap: Wrap) -> _Found | Uncapturable:
-    found, failure = attempt(partial(_trace, call, nest, metas, wrap), Exception)
+    with waiting("capture", derivative_name(nest, call.binding.name)):
+        found, failure = attempt(partial(_trace, call, nest, metas, wrap), Exception)
     if failure is not None:
         failure.error = None  # it is cached, and an exception has frames
         return failure

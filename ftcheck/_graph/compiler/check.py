@@ -17,6 +17,7 @@ from ftcheck._graph.compiler.sketch import Sketch, sketch_of
 from ftcheck._graph.graph import Graph
 from ftcheck._graph.lowering import Lowered
 from ftcheck._graph.passes import nodes
+from ftcheck._graph.waits import waiting
 from ftcheck._guard.failures import warn
 from ftcheck._program.meta import meta_of
 from ftcheck._torch.compilers import tracing
@@ -70,7 +71,8 @@ class Checked:
             if self._unvaried and all(_is_constant(inputs[i]) for i in self._unvaried):
                 return self._compiled
             try:
-                fault = self._check(inputs)
+                with waiting("check", self._reference.graph.name):
+                    fault = self._check(inputs)
             except _NoReference:  # the call itself will raise what is wrong with these inputs
                 return self._reference.run
             except torch.OutOfMemoryError:

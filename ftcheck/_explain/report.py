@@ -108,9 +108,9 @@ class Report:
             yield _Table("Recomputed", ("count", "op", "FLOPs", "region"), ops)
         if self.waits:
             longest = sorted(self.waits, key=lambda wait: wait.seconds, reverse=True)[:_MOST_WAITS]
-            lines = [(f"{wait.seconds:.1f}", wait.work, wait.graph) for wait in longest]
+            waits = [(f"{wait.seconds:.1f}", wait.work, wait.graph) for wait in longest]
             title = f"First call: {sum(wait.seconds for wait in self.waits):.1f} s, of which the longest waits"
-            yield _Table(title, ("seconds", "to", "graph"), lines)
+            yield _Table(title, ("seconds", "to", "graph"), waits)
 
     def __repr__(self) -> str:
         return "\n\n".join([self._headline(), *map(_as_text, self._tables())])

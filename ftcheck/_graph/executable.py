@@ -8,7 +8,6 @@ from torch import Tensor, fx
 
 from ftcheck._graph import lowering
 from ftcheck._graph.callees import CALL, by_digest, call_as_an_op
-from ftcheck._graph.compiler import disk
 from ftcheck._graph.compiler.check import Checked, Reference, fall_back, summary_of
 from ftcheck._graph.graph import Graph, digest_of, graph_of, runs_once
 from ftcheck._graph.lock import LOCK
@@ -98,12 +97,7 @@ class Executable:
         except Exception as error:
             fall_back(graph.name, f"to compile it raised {summary_of(error)}")
             return plain
-        # A GPU's code is torch's to keep, and may differ from one process to the next.
-        key = disk.key_of(self.digest) if all(device.type == "cpu" for device in graph.devices) else None
-        if key and disk.read(key) is not None:
-            return compiled
-        reference = Reference(graph, pin_layouts(fitted or graph.module.graph), plain, room)
-        return Checked(compiled, reference, on_pass=lambda: disk.write(key, {}) if key else None)
+        return Checked(compiled, Reference(graph, pin_layouts(fitted or graph.module.graph), plain, room))
 
     @cached_property
     def unchecked(self) -> Lowered:

@@ -74,8 +74,10 @@ def _compiled(graph: Graph, rewritten: fx.Graph, is_direct: bool, has_scratch: b
         if is_direct
         else None
     )
-    with waiting("load", graph.name):
-        run = _loaded(disk.read(key)) if key else None
+    run = None
+    if key and (files := disk.read(key)):
+        with waiting("load", graph.name):
+            run = _loaded(files)
     if run is None:
         with waiting("compile", graph.name):
             compiled = inductor.compile_graph(module, lambda: [meta.empty() for meta in metas], has_scratch)

@@ -1,4 +1,4 @@
-"""Compiled code runs without torch's wrappers, and is kept on disk with the verdict of its check."""
+"""Compiled code runs without torch's wrappers, and is kept on disk."""
 
 import ast
 import gc
@@ -14,7 +14,7 @@ from measure import op_count
 from support import assert_equal, leaf, needs_compiler
 
 import ftcheck as ft
-from ftcheck._graph.compiler import check, disk
+from ftcheck._graph.compiler import disk
 from ftcheck._torch.compilers import inductor
 from ftcheck._torch.compilers.scratch import with_scratch
 
@@ -28,9 +28,9 @@ def entries(cache_home):
 
 def test_an_entry_is_private_and_comes_back(cache_home):
     assert disk.read("key") is None
-    disk.write("key", FILES), disk.write("passed", {})
-    assert (disk.read("key"), disk.read("passed")) == (FILES, {})
-    assert [path.stat().st_mode & 0o077 for path in (cache_home / "ftcheck", *entries(cache_home))] == [0] * 3
+    disk.write("key", FILES)
+    assert disk.read("key") == FILES
+    assert [path.stat().st_mode & 0o077 for path in (cache_home / "ftcheck", *entries(cache_home))] == [0] * 2
 
 
 def test_any_damage_is_a_miss_or_does_no_harm(cache_home):
@@ -71,6 +71,7 @@ def test_the_key_follows_what_changes_the_code(monkeypatch):
     keys = [disk.key_of("graph"), disk.key_of("another")]
     for change in (
         torch._inductor.config.patch({"cpp.simdlen": 1}),
+        torch._inductor.config.patch(post_grad_custom_post_pass=print),
         torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),
     ):
         with change:
@@ -78,7 +79,7 @@ def test_the_key_follows_what_changes_the_code(monkeypatch):
     torch.set_num_threads(2)
     keys.append(disk.key_of("graph"))
     torch.set_num_threads(1)
-    assert len(set(keys)) == 5 and disk.key_of("graph") == keys[0]
+    assert len(set(keys)) == 6 and disk.key_of("graph") == keys[0]
 
 
 def test_only_buffers_that_nothing_else_can_see_are_made_once():
@@ -118,7 +119,7 @@ assert args[2] == args[2]._version == 2 and "torch._inductor.compile_fx" not in 
 
 
 @compiling
-def test_a_new_process_neither_compiles_nor_checks_again(monkeypatch):
+def test_a_new_process_does_not_compile_again_but_checks(monkeypatch):
     args = torch.randn(48, 48), torch.randn(48, 48), torch.zeros(())
     want = ft.jit(network, backend="inductor")(*args)
     subprocess.run(
@@ -126,8 +127,8 @@ def test_a_new_process_neither_compiles_nor_checks_again(monkeypatch):
     )
     gc.collect()
     monkeypatch.setattr(inductor, "compile_graph", lambda *_: pytest.fail("it has compiled"))
-    monkeypatch.setattr(check, "_Comparison", lambda *_: pytest.fail("it has checked"))
-    assert_equal(ft.jit(network, backend="inductor")(*args), want)
+    report = ft.explain(ft.jit(network, backend="inductor"), *args)
+    assert_equal((report.result, [wait.work for wait in report.waits]), (want, ["capture", "load", "check"]))
 
 
 @compiling
@@ -167,3 +168,14 @@ def test_tiny_products_and_rolls_are_one_kernel(float64):
     jitted, args = ft.jit(fn, backend="inductor"), (torch.randn(3, 5), torch.randn(2, 3, 4))
     assert_equal(jitted(*args), fn(*args), 1e-12)
     assert op_count(lambda: jitted(*args), "mm") == op_count(lambda: jitted(*args), "bmm") == 0
+
+
+@compiling
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_functions_that_vanish_at_zero_keep_their_digits_there_at_a_later_call(dtype):
+    fn = lambda x: (x.expm1(), x.atanh(), torch.nn.functional.elu(x))
+    jitted, x = ft.jit(fn, backend="inductor"), torch.linspace(-0.9, 0.9, 32, dtype=dtype)
+    for given in (x, x * 1e-20, x * 1e4, x.sign()):
+        torch.testing.assert_close(
+            jitted(given), fn(given), rtol=8 * torch.finfo(dtype).eps, atol=0, equal_nan=True
+        )

@@ -31,7 +31,6 @@ def test_explain_lists_the_waits_of_a_first_call_only(monkeypatch):
     for graph in ("block", "vjp(block)"):
         assert {wait.work for wait in first.waits if wait.graph == graph} == {
             "capture",
-            "load",
             "compile",
             "check",
         }

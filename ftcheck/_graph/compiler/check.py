@@ -5,7 +5,7 @@ and draw from generators that are rewound afterwards, so the user sees nothing o
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from typing import NamedTuple
 
@@ -54,8 +54,8 @@ class Checked:
     A pass settles the matter only if it could have failed. Otherwise a later call is checked too.
     """
 
-    def __init__(self, compiled: Lowered, reference: Reference, on_pass: Callable[[], object]) -> None:
-        self._compiled, self._reference, self._on_pass = compiled, reference, on_pass
+    def __init__(self, compiled: Lowered, reference: Reference) -> None:
+        self._compiled, self._reference = compiled, reference
         self._settled: Lowered | None = None
         self._unvaried: list[int] = []  # the inputs that have been constant, and could not be varied
         self._nan_checks = 0  # in a row, where a result was all NaN and so could show no fault
@@ -82,8 +82,6 @@ class Checked:
             fall_back(self._reference.graph.name, fault)
         elif not self._unvaried and not 0 < self._nan_checks < _MOST_NAN_CHECKS:
             self._settled = self._compiled
-            if not self._nan_checks:
-                self._on_pass()
         return self._settled or self._compiled
 
     def _check(self, inputs: Sequence[Tensor]) -> str | None:

@@ -1,5 +1,6 @@
-"""The cache on disk, of compiled code and of the checks that it has passed. Any trouble with it is a miss.
+"""The cache on disk of compiled code. Any trouble with it is a miss.
 
+It keeps no verdict of the check. That holds for one call's inputs, and a toy run must not vouch for a real one.
 Each entry is a zip file, whose checksums show damage. It is no stored format, since another release misses.
 """
 
@@ -25,15 +26,13 @@ _MOST_BYTES = 2**30
 
 @functools.cache
 def _installation() -> object:
-    """The code is compiled for this very processor, and ftcheck's own source decides how it is checked."""
-    sources = sorted(Path(__file__).parents[2].rglob("*.py"))
-    ours = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
-    processor = [platform.machine(), torch.backends.cpu.get_cpu_capability()]
-    if sys.platform == "linux":
-        processor += re.findall(r"(?:flags|Features)\s*:(.*)", Path("/proc/cpuinfo").read_text())[:1]
-    else:
-        processor.append(platform.node())
-    return ours, torch.__version__, torch.version.git_version, torch.__file__, sys.version, processor
+    """The code is compiled for this very processor, which has no portable name."""
+    processor = [platform.machine(), torch.backends.cpu.get_cpu_capability(), platform.node()]
+    with suppress(OSError):
+        processor[-1:] = (
+            re.findall(r"(?:flags|Features)\s*:(.*)", Path("/proc/cpuinfo").read_text())[:1] or processor[-1:]
+        )
+    return torch.__version__, torch.version.git_version, torch.__file__, sys.version, processor
 
 
 def key_of(*contents: object) -> str:

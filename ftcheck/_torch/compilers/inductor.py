@@ -1,6 +1,7 @@
 """Inductor, and the code that it generates for the CPU, as something that loads and runs without it."""
 
 import ast
+import hashlib
 import importlib.machinery
 import importlib.util
 import os
@@ -13,14 +14,15 @@ import torch
 from torch import Tensor, fx
 
 from ftcheck._torch import private
+from ftcheck._torch.compilers import scratch
 from ftcheck._torch.compilers.dynamo import INDUCTOR_MODULES
-from ftcheck._torch.compilers.scratch import with_scratch
 
 Function = Callable[..., Any]
 Files = dict[str, bytes]
 
 # Inductor's patterns are behind most of its wrong results. Without them the benchmark is as fast.
 _OPTIONS = {"pattern_matcher": False}
+_OWN_CODE = hashlib.sha256(Path(__file__).read_bytes() + Path(scratch.__file__).read_bytes()).hexdigest()
 _MAIN = "call.py"  # each other file is a library with one kernel, named after its variable and its module
 
 
@@ -32,11 +34,25 @@ class Compiled(NamedTuple):
 
 
 def settings() -> object:
-    """All of Inductor's that can change the code of a graph."""
+    """All that can change the files of a graph here: Inductor's settings, and this module and `scratch`."""
     environment = sorted(item for item in os.environ.items() if item[0].startswith(("TORCHINDUCTOR_", "CXX")))
     config = private("torch._inductor.config:get_config_copy")()
-    plain = {name: value for name, value in config.items() if isinstance(value, bool | int | float | str)}
-    return _OPTIONS, [item for item in environment if item[0] != "TORCHINDUCTOR_CACHE_DIR"], plain
+    in_order = {
+        name: sorted(map(repr, value)) if isinstance(value, set) else value for name, value in config.items()
+    }
+    return _OWN_CODE, [item for item in environment if item[0] != "TORCHINDUCTOR_CACHE_DIR"], in_order
+
+
+def _expm1(x: Tensor) -> Any:
+    return (x / 2).tanh() * (x.exp() + 1) if x.is_cpu and x.is_floating_point() else NotImplemented
+
+
+def _atanh(x: Tensor) -> Any:
+    return (x.log1p() - (-x).log1p()) / 2 if x.is_cpu and x.is_floating_point() else NotImplemented
+
+
+# Inductor's own vectorized forms of these lose every digit near zero.
+_DECOMPOSITIONS = {torch.ops.aten.expm1.default: _expm1, torch.ops.aten.atanh.default: _atanh}
 
 
 def compile_graph(
@@ -57,9 +73,16 @@ def compile_graph(
 
     try:
         compile_fx = private("torch._inductor.compile_fx:compile_fx")
+        decompositions = {**private("torch._inductor.decomposition:select_decomp_table")(), **_DECOMPOSITIONS}
         # A hit in that cache would skip `inner_compile`.
         with private("torch._functorch.config:patch")(enable_autograd_cache=False):
-            run = compile_fx(graph, fakes, inner_compile=inner_compile, config_patches=dict(_OPTIONS))
+            run = compile_fx(
+                graph,
+                fakes,
+                inner_compile=inner_compile,
+                config_patches=dict(_OPTIONS),
+                decompositions=decompositions,
+            )
     except Exception as error:
         if no_compiler.__name__ in f"{type(error).__name__} {error}":
             raise FileNotFoundError from error
@@ -96,7 +119,7 @@ def _files_of(code: Any, has_scratch: bool) -> Files | None:
     call = next(node for node in ast.walk(module) if isinstance(node, ast.FunctionDef) and node.name == "call")
     call.args = ast.arguments([], [], ast.arg("args"), [], [], None, [])
     wanted, files = _names_in(_WithoutInductor(scope).visit(call)) | {"torch"}, {}
-    statements: list[ast.stmt] = with_scratch(call) if has_scratch else [call]
+    statements: list[ast.stmt] = scratch.with_scratch(call) if has_scratch else [call]
     for statement in reversed(module.body):
         if defined := wanted & _names_defined_by(statement):
             if (library := getattr(scope[name := min(defined)], "__self__", None)) and "cpp_" in name:

@@ -3,7 +3,7 @@
 import sys
 
 import pytest
-from benchmarks import attention, budgets, fresh, loops, scale, tables
+from benchmarks import attention, budgets, fresh, loops, scale, tables, tiny
 from benchmarks.transformer import Size
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
@@ -25,6 +25,7 @@ def test_the_other_sections(tmp_path):
     assert "| 1.00 |" in loops.adam_steps(4, 8, backends=["eager"]) and "| 1.00 |" in loops.burgers_steps(
         4, ["eager"]
     )
+    assert "| 1.000 |" in tiny.maml(["eager"]) and "| 1.000 |" in tiny.learned_rates(4, ["eager"])
     assert "| 16 |" in attention.long_attention([16])
     assert "| 3 |" in loops.schedule(20, 3)
     assert "50 regions" in scale.scale((50,), (50,), 400)

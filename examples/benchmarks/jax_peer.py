@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
-from benchmarks.steps import adam, burgers
+from benchmarks.steps import adam, adapted_loss, burgers, regression_loss, sgd
 from benchmarks.transformer import HEADS, Params
 
 jax.config.update("jax_platforms", "cpu")
@@ -68,7 +69,19 @@ def _after_burgers(u: Any, times: Any) -> Any:
     return jnp.square(_nested_scan(lambda u, _: (burgers(u, jnp.roll), None), u, times)).sum()
 
 
-_LOOPS = {"adam": jax.grad(_after_adam), "burgers": jax.grad(_after_burgers)}
+_regression = partial(regression_loss, tanh=jnp.tanh)
+
+
+def _after_maml(params: Any, x: Any, y: Any) -> Any:
+    return jax.vmap(partial(adapted_loss, _regression, jax.grad, params))(x, y).mean()
+
+
+def _after_rates(rates: Any, params: Any, x: Any, y: Any) -> Any:
+    step = lambda params, rate: (sgd(params, jax.grad(_regression)(params, x, y), rate), None)
+    return _regression(_nested_scan(step, params, rates), x, y)
+
+
+_LOOPS = {"adam": _after_adam, "burgers": _after_burgers, "maml": _after_maml, "rates": _after_rates}
 
 
 def _compiled(fn: Callable, args: Any) -> tuple[Callable[[], Any], int]:
@@ -90,6 +103,6 @@ def prepare(job: str, params: Params, x: torch.Tensor) -> tuple[Callable[[], Any
     return run, peak, [{name: leaf[i] for name, leaf in stacked.items()} for i in range(len(params))]
 
 
-def prepare_loop(job: str, *args: Any) -> tuple[Callable[[], Any], int, torch.Tensor]:
-    run, peak = _compiled(_LOOPS[job], jax.tree.map(lambda leaf: jnp.array(leaf.numpy()), args))
-    return run, peak, torch.tensor(np.array(run()))
+def prepare_loop(job: str, *args: Any) -> tuple[Callable[[], Any], int, Any]:
+    run, peak = _compiled(jax.grad(_LOOPS[job]), jax.tree.map(lambda leaf: jnp.array(leaf.numpy()), args))
+    return run, peak, jax.tree.map(lambda leaf: torch.tensor(np.array(leaf)), run())

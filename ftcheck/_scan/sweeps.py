@@ -38,7 +38,7 @@ class Checkpoint(NamedTuple):
     residuals: Sequence[Tensor] = ()  # of this step, where there is room for them
 
 
-class _Caller:
+class _StepCaller:
     """Calls the graph of a step. It works out beforehand all that is the same at every step."""
 
     def __init__(self, graph: StepGraph, places: Places, span: Span, shared: ByPlace, scanned: ByPlace) -> None:
@@ -89,7 +89,7 @@ class Sweeps:
             places, span.length, {place: meta_of(tensor) for place, tensor in self._shared.items()}
         )
         self._init, self._xs = self._taken_in(operands)
-        self._callers: dict[StepGraph, _Caller] = {}
+        self._callers: dict[StepGraph, _StepCaller] = {}
         self._prepare(self._plan.forward, self._xs)
 
     @property
@@ -117,7 +117,7 @@ class Sweeps:
 
     def _prepare(self, graphs: Iterable[StepGraph], scanned: ByPlace) -> None:
         for graph in set(graphs):
-            self._callers[graph] = _Caller(graph, self._places, self._span, self._shared, scanned)
+            self._callers[graph] = _StepCaller(graph, self._places, self._span, self._shared, scanned)
 
     def _given_out(self, found: ByPlace, is_backward: bool) -> Results:
         places = self._places

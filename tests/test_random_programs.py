@@ -162,6 +162,7 @@ LAYER = st.tuples(st.sampled_from(NAMES), st.sampled_from(POLICIES))
 @FEWER_EXAMPLES
 @given(st.lists(LAYER, min_size=1, max_size=3 if IS_QUICK else 4), POLICY)
 @example(stack=[(name, ft.save_nothing) for name in ("budget", "scan", "jvp")], policy=ft.save_nothing)
+@example(stack=[(name, ft.save_nothing) for name in ("linearize", "jvp", "hvp")], policy=ft.save_nothing)
 @example(stack=[("hvp", ft.save_nothing), ("jit", ft.save_nothing)], policy=ft.save_nothing)
 @example(stack=[("jit", ft.save_nothing), ("hvp", ft.save_nothing)], policy=ft.save_nothing)
 def test_stacks_of_transforms(device, float64, stack, policy):

@@ -46,6 +46,7 @@ def test_it_is_captured_and_equals_plain_autograd(case):
     step, python_runs = stock.FORMS[form](loss), []
     jitted = ft.jit(lambda *args: python_runs.append(None) or step(*args), budget=budget, strict=True)
     assert_close(jitted(params, batch), stock.by_plain_autograd(form, loss, params, batch))
+    jitted(params, batch)  # a classifier fills in its config, so its first call has a capture of its own
     captures, flipped = len(python_runs), {key: value.flip(0) for key, value in batch.items()}
     assert_close(jitted(params, flipped), stock.by_plain_autograd(form, loss, params, flipped))
     assert len(python_runs) == captures

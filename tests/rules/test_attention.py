@@ -43,6 +43,7 @@ def test_every_nest_matches_finite_differences(name, small_chunks, device, float
     assert disagreements(*smooth_line(fn, [x]), NESTS) == {}
 
 
+@pytest.mark.filterwarnings("ignore:jit.*mixed. must see each of its ops")
 @rotated(wrap=[ft.jit, ft.remat], nest=["jvp grad", "grad grad", "backward grad", "grad mixed"])
 def test_inside_remat_and_jit(wrap, nest, small_chunks, device, float64):
     fn, x = attend(is_causal=True), torch.randn(1, 2, 7, 3)

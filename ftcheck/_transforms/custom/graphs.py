@@ -13,7 +13,7 @@ from torch.autograd.graph import GradientEdge
 from ftcheck._program.function import ByReverse, Function
 from ftcheck._program.program import Mask, Program, VmapLevel, merged
 from ftcheck._tape.scopes import any_hooks_allowed
-from ftcheck._torch.autograd import runs_users_backward, will_run
+from ftcheck._torch.autograd import runs_users_backward, set_forward_grad_enabled, will_run
 from ftcheck._torch.nodes import all_nodes, is_an_error
 from ftcheck._torch.overrides import no_function_modes
 from ftcheck._util.refuse import refusing_if
@@ -73,7 +73,7 @@ def check_linear(pull: Function, results: Sequence[Tensor], name: str) -> Functi
 
     The tangents must go through the function that this returns, so that a graph keeps the check.
     """
-    with torch.no_grad():
+    with torch.no_grad(), set_forward_grad_enabled(False):
         probes = [torch.arange(x.numel(), device=x.device).cos().view(x.shape).to(x.dtype) for x in results]
         differs = torch.zeros((), dtype=torch.bool, device="cpu")
         for got, once in zip(pull([probe * _PROBE for probe in probes]), pull(probes), strict=True):

@@ -314,9 +314,7 @@ def test_jit_copies_no_generator_in_a_graph_capture(device, monkeypatch):
 
 def test_inductor_compiles_with_no_autocast_on_any_device(device, monkeypatch):
     seen = []
-    compile_ = lambda graph, *_: (
-        seen.append(torch.is_autocast_enabled(device)) or inductor.Compiled(graph.forward, None)
-    )
+    compile_ = lambda graph, *_: seen.append(torch.is_autocast_enabled(device)) or graph.forward
     monkeypatch.setattr(inductor, "compile_graph", compile_)
     with torch.autocast(device, torch.bfloat16):
         ft.jit(lambda x: (x @ x).float().sum() * 1.234, backend="inductor")(torch.ones(3, 3))

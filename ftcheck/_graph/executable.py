@@ -24,6 +24,7 @@ from ftcheck._tape.ops.settings import all_flags
 from ftcheck._torch.compilers import tracing
 from ftcheck._torch.dispatch import is_tracing, without_transforms
 from ftcheck._util.interrupts import clean_interrupts
+from ftcheck._util.state import no_collections
 from ftcheck.errors import RematError
 
 
@@ -67,7 +68,7 @@ class Executable:
         is_eager = self.options.backend == "eager" or graph.has_workspace
         if all(node.op != "call_function" for node in graph.nodes) or (is_eager and budget is None):
             return self.op_by_op
-        with clean_interrupts(), LOCK, tracing.outside_everything(), torch.no_grad():
+        with clean_interrupts(), LOCK, no_collections(), tracing.outside_everything(), torch.no_grad():
             # A compiler's own order of ops may need more, so it gets the whole only with room to spare.
             fitted, room = lowering.within(graph, budget, margin=1 if is_eager else 2)
             plain = self.op_by_op if fitted is None else lowering.as_python(graph, fitted)

@@ -1,9 +1,9 @@
-"""The ways from a graph to a function of its inputs. None of them keeps anything."""
+"""The ways from a graph to a function of its inputs."""
 
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, fx
@@ -24,7 +24,7 @@ from ftcheck._graph.passes.products import rewrite_products
 from ftcheck._graph.passes.values import Values
 from ftcheck._graph.waits import waiting
 from ftcheck._plan import evict
-from ftcheck._program.meta import meta_of
+from ftcheck._program.meta import Meta, meta_of
 from ftcheck._torch.compilers import inductor
 from ftcheck._torch.tensors import with_counter
 
@@ -66,31 +66,41 @@ def _compiled(graph: Graph, rewritten: fx.Graph, is_direct: bool, has_scratch: b
     """With `is_direct`, Inductor's code runs without torch's wrappers if it can, and is kept on disk."""
     rewritten, constants = lift_constants(graph.module, rewritten)
     module, metas = fx.GraphModule(graph.module, rewritten), [*graph.inputs, *map(meta_of, constants)]
-    values = [meta_of(value) for node in graph.nodes for value in nodes.tensors_of(node)]
-    key = (
-        disk.key_of(
-            module.code, has_scratch, [meta._replace(requires_grad=False) for meta in (*metas, *values)]
-        )
-        if is_direct
-        else None
-    )
-    run = None
-    if key and (files := disk.read(key)):
-        with waiting("load", graph.name):
-            run = _loaded(files)
+    compile_ = partial(inductor.compile_graph, module, lambda: [meta.empty() for meta in metas])
+    run = _direct(graph, module, metas, has_scratch, compile_) if is_direct else None
     if run is None:
         with waiting("compile", graph.name):
-            compiled = inductor.compile_graph(module, lambda: [meta.empty() for meta in metas], has_scratch)
-            run = _loaded(compiled.files) if key else None
-        if key and run and compiled.files:
-            disk.write(key, compiled.files)
-        run = run or compiled.run
+            run = cast(Lowered, compile_(False, False))
     return (lambda *inputs: run(*inputs, *constants)) if constants else run
 
 
-def _loaded(files: inductor.Files | None) -> Lowered | None:
+def _direct(
+    graph: Graph,
+    module: fx.GraphModule,
+    inputs: Sequence[Meta],
+    has_scratch: bool,
+    compile_: Callable[[bool, bool], inductor.Files | Lowered],
+) -> Lowered | None:
+    """From the cache on disk, if it is there. None if it cannot be loaded."""
+    values = [meta_of(value) for node in graph.nodes for value in nodes.tensors_of(node)]
+    key = disk.key_of(
+        module.code, has_scratch, [meta._replace(requires_grad=False) for meta in (*inputs, *values)]
+    )
+    if files := disk.read(key):
+        with waiting("load", graph.name):
+            if run := _loaded(files):
+                return run
+    with waiting("compile", graph.name):
+        if callable(compiled := compile_(True, has_scratch)):
+            return compiled
+        if run := _loaded(compiled):
+            disk.write(key, compiled)
+        return run
+
+
+def _loaded(files: inductor.Files) -> Lowered | None:
     try:
-        return inductor.load(files) if files else None
+        return inductor.load(files)
     except (ImportError, OSError):  # as when the temporary folder may hold no code
         return None
 

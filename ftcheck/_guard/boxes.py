@@ -7,6 +7,7 @@ from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
+from types import CellType, FunctionType
 from typing import Any
 
 MISSING: Any = object()
@@ -110,7 +111,10 @@ class Fields(Box):
 
     def __init__(self, owner: Any, names: Sequence[str]) -> None:
         base: Any = threading.local if issubclass(type(owner), threading.local) else object
-        self.owner, self._names, self.get = owner, names, base.__getattribute__
+        self.owner, self._names = owner, names
+        self.get = (
+            getattr if type(owner) in (FunctionType, CellType) else base.__getattribute__
+        )  # it is quicker
 
     def read(self) -> Contents:
         assert self.get is not None

@@ -14,9 +14,10 @@ from ftcheck._guard.failures import Uncapturable
 from ftcheck._guard.generators import PythonGenerators
 from ftcheck._guard.reads import Reads
 from ftcheck._guard.walk import Walk
-from ftcheck._guard.watch import Watch, no_collections
+from ftcheck._guard.watch import Watch
 from ftcheck._guard.writes import Write, is_fill, undo
 from ftcheck._torch.dispatch import is_tracing
+from ftcheck._util.state import no_collections
 
 Refuse = Callable[[str, str], NoReturn]  # from what the function does, and what to do about it
 

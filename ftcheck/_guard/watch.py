@@ -1,10 +1,7 @@
 """Follow a function line by line, to learn what it reads and whether it writes."""
 
-import gc
 import sys
 import types
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from ftcheck._guard.boxes import Contents
@@ -22,18 +19,6 @@ _MEMOISED = {
     ("tensordict.utils", "_is_tensorclass"),
     ("tensordict.utils", "_is_unbatched"),
 }
-
-
-@contextmanager
-def no_collections() -> Iterator[None]:
-    """The garbage collector runs other people's Python, which would be taken for the function's own."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 class Watch:

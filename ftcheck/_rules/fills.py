@@ -48,20 +48,16 @@ class NeedsABatch(BaseException):
         self.levels, self.extent, self.site = levels, extent, user_site()
 
 
-def _vmaps_of(tensor: Tensor) -> set[int]:
-    return {functorch.level_of(layer) for layer in functorch.layers(tensor) if functorch.is_batched(layer)}
-
-
 def _is_dense(value: object) -> bool:
     return isinstance(value, Tensor) and kind_of(functorch.data_of(value)).dense
 
 
 def check_write(func: Any, args: Sequence[Any], kwargs: dict[str, Any], vmaps: Collection[int]) -> None:
     """Before a write to `args[0]`, under the vmaps of these levels."""
-    if not isinstance(args[0], Tensor) or not (missing := set(vmaps) - _vmaps_of(args[0])):
+    if not isinstance(args[0], Tensor) or not (missing := set(vmaps) - functorch.vmaps_of(args[0])):
         return
     parts = (part for arg in (*args[1:], *kwargs.values()) for part in (arg if type(arg) is tuple else (arg,)))
-    needed = {level for part in parts if isinstance(part, Tensor) for level in _vmaps_of(part)}
+    needed = {level for part in parts if isinstance(part, Tensor) for level in functorch.vmaps_of(part)}
     if func in _DRAWS:
         needed |= functorch.levels_with_different_draws()
     with no_torch_function():
@@ -90,4 +86,4 @@ class GivesABatch(TorchFunctionMode):
         storage = functorch.data_of(result).untyped_storage()
         is_new = not any(_is_dense(arg) and functorch.data_of(arg).untyped_storage() is storage for arg in args)
         is_a_leaf = result.is_leaf and result.requires_grad
-        return is_new and not is_a_leaf and functorch.level_of(self._example) not in _vmaps_of(result)
+        return is_new and not is_a_leaf and functorch.level_of(self._example) not in functorch.vmaps_of(result)

@@ -15,7 +15,7 @@ from ftcheck._rules.branches import is_mapped
 from ftcheck._rules.forms.precision import as_autocast_would
 from ftcheck._torch import functorch
 from ftcheck._torch.dispatch import is_tracing
-from ftcheck._torch.tensors import kind_of, version
+from ftcheck._torch.tensors import kind_of
 from ftcheck._util.sites import user_site
 from ftcheck._util.sizes import describe
 from ftcheck.errors import RematError
@@ -44,10 +44,10 @@ def _mapped_by(
     forward: Callable[..., Tensor], backward: Callable[..., Tensor], x: Tensor, weight: Tensor
 ) -> Any:
     """Both take a tensor and the weight. Autograd does not save that, so its version is checked here."""
-    then, site = version(weight) if kind_of(weight).versioned else None, user_site()
+    then, site = functorch.version_of(weight), user_site()
 
     def checked(apply: Callable[..., Tensor], tensor: Tensor) -> Tensor:
-        if then is not None and version(weight) != then:
+        if functorch.version_of(weight) != then:
             raise RematError(
                 f"the {describe(weight)} that {site} multiplies by has been modified by an inplace operation, "
                 "and a derivative needs it. Write to it after the backward pass, or multiply by a clone()."

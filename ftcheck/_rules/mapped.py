@@ -56,8 +56,7 @@ def alike(op: Function, /, *args: Any, **kwargs: Any) -> Any:
     arguments: Any = args, kwargs
     is_float = lambda tensor: isinstance(tensor, Tensor) and tensor.is_floating_point()
     floats = list(filter(is_float, optree.tree_leaves(arguments)))
-    vmaps = lambda tensor: [functorch.level_of(x) for x in functorch.layers(tensor) if functorch.is_batched(x)]
-    if all(vmaps(tensor) == vmaps(floats[0]) for tensor in floats):
+    if all(functorch.vmaps_of(tensor) == functorch.vmaps_of(floats[0]) for tensor in floats):
         return op(*args, **kwargs)
     zero = mapped_zero(floats)
     arguments = optree.tree_map(lambda leaf: leaf + zero.to(leaf) if is_float(leaf) else leaf, arguments)

@@ -13,7 +13,7 @@ from torch import Tensor, UntypedStorage
 
 from ftcheck._rules.forms import indexing
 from ftcheck._torch.dispatch import Bare, no_torch_function
-from ftcheck._torch.functorch import data_of, down_to
+from ftcheck._torch.functorch import data_of, down_to, version_of
 from ftcheck._torch.tensors import counter_of, kind_of, version
 from ftcheck._util.sites import Site, user_site
 
@@ -53,12 +53,8 @@ class _Pick:
 def _place_of(tensor: Tensor, index: Any) -> Any:
     """Equal for two that name the same elements, while the tensors among the index are alive."""
     data, parts = data_of(tensor), index if type(index) is tuple else (index,)
-    describe = lambda part: (id(part), _version(part)) if isinstance(part, Tensor) else repr(part)
+    describe = lambda part: (id(part), version_of(part)) if isinstance(part, Tensor) else repr(part)
     return data.storage_offset(), data.shape, data.stride(), *map(describe, parts)
-
-
-def _version(tensor: Tensor) -> int:
-    return version(data) if kind_of(data := data_of(tensor)).versioned else 0
 
 
 class Picks:

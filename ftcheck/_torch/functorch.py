@@ -11,6 +11,7 @@ from torch import Tensor
 from ftcheck._torch import private
 from ftcheck._torch.autograd import forward_grad_enabled
 from ftcheck._torch.dispatch import Context, WithoutModes, as_at_top_level, no_torch_function
+from ftcheck._torch.tensors import kind_of, version
 
 _current_level = private("torch._C:_functorch.maybe_current_level")
 _interpreters = private("torch._C:_functorch.get_interpreter_stack")
@@ -285,3 +286,13 @@ def suspended_levels() -> Callable[[], Context]:
                     _pop_level()
 
     return resumed
+
+
+def version_of(tensor: Tensor) -> int:
+    """That of its data. A tensor from inference mode has none, and counts as never written."""
+    return version(data) if kind_of(data := data_of(tensor)).versioned else 0
+
+
+def vmaps_of(tensor: Tensor) -> set[int]:
+    """The levels whose batch it has."""
+    return {level_of(layer) for layer in layers(tensor) if is_batched(layer)}

@@ -1,5 +1,6 @@
 """The state around a call that must be put back for the call to be made again."""
 
+import gc
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
@@ -153,3 +154,15 @@ class CollectGenerators(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self._state.add_from((*args, *(kwargs or {}).values()))
         return func(*args, **(kwargs or {}))
+
+
+@contextmanager
+def no_collections() -> Iterator[None]:
+    """Turn off the garbage collector. It runs other people's Python, and takes long among many new objects."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -102,7 +102,7 @@ def _as_a_node(leaf: object) -> object | None:
 
 def _flatten(tree: Any, keep_none: bool) -> Flattened:
     leaves, spec = optree.tree_flatten(tree, _is_none if keep_none else None, namespace=NAMESPACE)
-    if not any(nodes := list(map(_as_a_node, leaves))):
+    if {*map(type, leaves)} <= _WITHOUT_CONTEXT or not any(nodes := list(map(_as_a_node, leaves))):
         return leaves, spec
     pairs = zip(leaves, nodes, strict=True)
     return _graft(spec, [_flatten(node, keep_none) if node else _leaf(leaf) for leaf, node in pairs])
@@ -189,9 +189,9 @@ class Flat:
     def tensors(self) -> list[Tensor]:
         return [self.leaves[i] for i in self.indices]
 
-    def path(self, index: int) -> str:
-        """The key path of a leaf, such as `args[0]['w']`."""
-        return self.spec.accessors()[index].codify(self.name)
+    def path(self, index: int, root: str | None = None) -> str:
+        """The key path of a leaf, such as `args[0]['w']`, from its own name or another."""
+        return self.spec.accessors()[index].codify(root or self.name)
 
     def rebuild(self, tensors: Iterable[Any], leaves: Sequence[Any] | None = None) -> Any:
         """The tree with other values in place of its tensors, and of its other leaves if given."""

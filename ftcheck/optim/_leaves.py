@@ -47,41 +47,38 @@ def inexact_leaves(tree: Any, name: str, caller: str) -> Flat:
     return flat
 
 
-def _matched(
-    flat: Flat, tree: Any, name: str, caller: str, prefix: bool = False
-) -> list[tuple[str, Tensor, Any]]:
-    """For each tensor of `flat`: the key path below the root, that tensor, and its counterpart in `tree`."""
+def _matched(flat: Flat, tree: Any, name: str, caller: str, prefix: bool = False) -> list[Any]:
+    """For each tensor of `flat`, its counterpart in `tree`."""
     try:
         leaves = flat.match(tree, name, prefix=prefix)
     except ValueError as error:
         raise TypeError(f"{caller}: {error}") from None
-    paths = flat.spec.accessors()
-    return [(paths[index].codify(""), flat.leaves[index], leaves[index]) for index in flat.indices]
+    return [leaves[index] for index in flat.indices]
 
 
 def counterparts(flat: Flat, tree: Any, name: str, caller: str) -> list[Tensor]:
     """The tensors of `tree` at the key paths of those of `flat`, which must have the same shapes."""
     found = _matched(flat, tree, name, caller)
-    for path, own, other in found:
+    for index, own, other in zip(flat.indices, flat.tensors, found, strict=True):
         if not is_inexact(other):
             got = other.dtype if isinstance(other, Tensor) else type(other).__name__
-            raise TypeError(f"{caller}: {name}{path} must be a floating-point tensor, got {got}")
+            raise TypeError(f"{caller}: {flat.path(index, name)} must be a floating-point tensor, got {got}")
         if other.shape != own.shape:
             raise TypeError(
-                f"{caller}: {name}{path} has shape {list(other.shape)}, but {flat.name}{path} has "
+                f"{caller}: {flat.path(index, name)} has shape {list(other.shape)}, but {flat.path(index)} has "
                 f"{list(own.shape)}"
             )
-    return [other for _, _, other in found]
+    return found
 
 
 def _rates(flat: Flat, given: Any, step: Tensor, name: str, caller: str) -> list[Scalar]:
     """One for each tensor, from a number, a tensor, a prefix tree of those, or a function of the step."""
     if isinstance(given, torch.nn.ParameterDict | torch.nn.ParameterList):
         given = dict(given.items()) if isinstance(given, torch.nn.ParameterDict) else list(given)
-    rates = []
-    for path, tensor, rate in _matched(
-        flat, given(step) if callable(given) else given, name, caller, prefix=True
-    ):
+    rates, paths = [], flat.spec.accessors()
+    found = _matched(flat, given(step) if callable(given) else given, name, caller, prefix=True)
+    for index, tensor, rate in zip(flat.indices, flat.tensors, found, strict=True):
+        path = paths[index].codify("")
         rate = rate(step) if callable(rate) else rate
         if not isinstance(rate, Tensor) or rate.numel() == 1:
             rate = checked(rate, f"{caller}: {name}{path}")
@@ -127,6 +124,7 @@ def leaf_by_leaf(name: str, rule: Rule, moments: Sequence[str], lr: Any, weight_
             )
         flat = inexact_leaves(*((gradients, "gradients") if params is None else (params, "params")), name)
         step, updates, new = state["step"], [], {moment: list[Tensor]() for moment in moments}
+        next_step = step + 1
         old = {moment: counterparts(flat, state[moment], f"state[{moment!r}]", name) for moment in moments}
         columns = (
             counterparts(flat, gradients, "gradients", name),
@@ -141,14 +139,14 @@ def leaf_by_leaf(name: str, rule: Rule, moments: Sequence[str], lr: Any, weight_
             gradient = _real(gradient.to(torch.promote_types(param.dtype, torch.float32)))
             cast = lambda value, like=gradient: value.to(like) if isinstance(value, Tensor) else value
             leaf = Leaf(
-                gradient, None if is_off(decay) else _real(param), cast(rate), cast(decay), cast(step + 1)
+                gradient, None if is_off(decay) else _real(param), cast(rate), cast(decay), cast(next_step)
             )
             its_moments = {moment: _real(old[moment][i]) for moment in moments}
             updates.append(_restored(rule(leaf, its_moments), param))
             for moment in moments:
                 new[moment].append(_restored(its_moments[moment], param))
         trees = {moment: _tree_like(flat, new[moment]) for moment in moments}
-        return _tree_like(flat, updates), {"step": step + 1, **trees}
+        return _tree_like(flat, updates), {"step": next_step, **trees}
 
     return Optimizer(init, update)
 

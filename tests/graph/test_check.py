@@ -32,7 +32,7 @@ class Compiler:
             return self.fault(inputs, list(module(*inputs)))
 
         self.graphs.append(module.code)
-        return inductor.Compiled(run, None)
+        return run
 
 
 @pytest.fixture

@@ -21,7 +21,7 @@ class Stream(io.StringIO):
 
 
 def test_explain_lists_the_waits_of_a_first_call_only(monkeypatch):
-    monkeypatch.setattr(inductor, "compile_graph", lambda graph, *_: inductor.Compiled(graph, None))
+    monkeypatch.setattr(inductor, "compile_graph", lambda graph, *_: graph)
 
     def block(x):
         return x.erfc().sum()

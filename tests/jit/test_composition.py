@@ -108,9 +108,7 @@ def test_captures_grow_neither_with_depth_nor_with_calls(nest, outer):
 
 def test_each_derivative_compiles_once_for_all_layers(monkeypatch):
     compiled = []
-    monkeypatch.setattr(
-        inductor, "compile_graph", lambda graph, *_: compiled.append(1) or inductor.Compiled(graph, None)
-    )
+    monkeypatch.setattr(inductor, "compile_graph", lambda graph, *_: compiled.append(1) or graph)
     layers = [ft.jit(ft.remat(lambda x: x.erf() * x), backend="inductor") for _ in range(3)]
     ft.grad(lambda x: layers[0](layers[1](layers[2](x))).sum())(torch.ones(3))
     assert len(compiled) == 2

@@ -37,7 +37,7 @@ from ftcheck._torch import (
     pytree,
     tensors,
 )
-from ftcheck._torch.compilers import dynamo, inductor, script, tracing
+from ftcheck._torch.compilers import dynamo, inductor, kernels, script, tracing
 
 aten = torch.ops.aten
 
@@ -724,12 +724,13 @@ def test_the_python_that_torch_calls_from_its_dispatcher_is_known():
 @pytest.mark.slow
 def test_inductor_compiles_from_fake_examples_and_merges_no_pattern():
     graph = torch.fx.symbolic_trace(lambda a, b: [aten.add.Tensor(aten.mm.default(a, b), b)])
-    x = torch.ones(64, 64)
-    for _ in range(2):  # the second time, from Inductor's own cache
-        compiled = inductor.compile_graph(
-            copy.deepcopy(graph), lambda: [torch.empty(64, 64), torch.empty(64, 64)]
+    x, examples = torch.ones(64, 64), lambda: [torch.empty(64, 64), torch.empty(64, 64)]
+    for _ in range(2):  # the second time, Inductor's own cache has the graph
+        wrapped, files = (
+            inductor.compile_graph(copy.deepcopy(graph), examples, is_direct, False)
+            for is_direct in (False, True)
         )
-        for run in (compiled.run, inductor.load(compiled.files)):
+        for run in (wrapped, inductor.load(files)):
             assert op_count(lambda: run(x, x), "addmm") == 0 and torch.equal(run(x, x)[0], 65 * x)
     assert "pattern_matcher" in repr(inductor.settings())
 
@@ -763,3 +764,21 @@ def test_the_flash_kernels_of_the_cpu_are_attention_and_its_gradient():
     torch.testing.assert_close(result, want := F.scaled_dot_product_attention(*inputs, is_causal=True))
     gradients = ops.FLASH_ON_A_CPU_BACKWARD(result, *inputs, result, logsumexp, 0.0, True)
     torch.testing.assert_close(gradients, torch.autograd.grad(want, inputs, result))
+
+
+@needs_compiler
+@pytest.mark.slow
+@pytest.mark.parametrize(("threads", "count"), [(1, 1), (4, 2)])
+def test_kernels_share_a_library_for_each_core_that_has_enough_to_do(threads, count):
+    code = """
+#include <torch/csrc/inductor/cpp_prefix.h>
+extern "C"  void  kernel(float* out, const int64_t at, float value) { out[at] = value + NUMBER; }
+"""
+    with torch._inductor.config.patch(compile_threads=threads):
+        libraries = kernels.build({f"cpp_{i}": code.replace("NUMBER", str(i)) for i in range(9)})
+    loaded, out = kernels.load(libraries), torch.zeros(9)
+    for i in range(9):
+        loaded[f"cpp_{i}"](out, i, 0.5)
+    assert len(libraries) == count and torch.equal(out, torch.arange(9) + 0.5)
+    with pytest.raises(RuntimeError, match="number of arguments"):
+        loaded["cpp_0"](out)

@@ -48,14 +48,14 @@ def outputs_of(graph: fx.Graph) -> list[Any]:
     return list(graph.output_node().args[0])  # type: ignore[arg-type]
 
 
-def is_a_pick(node: fx.Node) -> bool:
+def is_getitem(node: fx.Node) -> bool:
     """Whether it takes one result of an op that has several."""
     return node.target is operator.getitem
 
 
 def op_of(node: fx.Node) -> ops.Op | None:
     """The op that made its value, which may be one result of several."""
-    target = node.all_input_nodes[0].target if is_a_pick(node) else node.target
+    target = node.all_input_nodes[0].target if is_getitem(node) else node.target
     return target if isinstance(target, ops.Op) else None
 
 
@@ -143,9 +143,11 @@ def has_effect(node: fx.Node) -> bool:
     return is_a_check or is_opaque(node) or draws(node)
 
 
-def ancestors(node: fx.Node) -> set[fx.Node]:
-    found, stack = set[fx.Node](), [node]
+def ancestors(roots: Iterable[fx.Node | None], stop: Iterable[fx.Node] = ()) -> set[fx.Node]:
+    """The roots and all that they are computed from, as far back as `stop`."""
+    found, stack, stop = set(), [root for root in roots if root is not None], set(stop)
     while stack:
-        stack += (new := set(stack.pop().all_input_nodes) - found)
-        found |= new
+        if (node := stack.pop()) not in found:
+            found.add(node)
+            stack += () if node in stop else node.all_input_nodes
     return found

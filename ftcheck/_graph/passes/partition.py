@@ -17,15 +17,6 @@ from ftcheck._plan.graph import Dataflow, Item, Step
 from ftcheck._torch import ops
 
 
-def _ancestors(roots: Iterable[fx.Node | None], stop: Iterable[fx.Node] = ()) -> set[fx.Node]:
-    found, stack, stop = set(), [root for root in roots if root is not None], set(stop)
-    while stack:
-        if (node := stack.pop()) not in found:
-            found.add(node)
-            stack += () if node in stop else node.all_input_nodes
-    return found
-
-
 def _may_run_again(node: fx.Node, written: set[Any]) -> bool:
     if node.op == "get_attr" or node.target is operator.getitem or nodes.is_view(node):
         return True
@@ -81,12 +72,12 @@ def partition(joint: fx.Graph, primal_count: int, result_count: int) -> tuple[fx
         return None
     results, gradients = outputs[:result_count], outputs[result_count:]
     body = [node for node in joint.nodes if node.op not in ("placeholder", "output")]
-    early = _ancestors([*results, *(node for node in body if nodes.AFTER_FORWARD not in node.meta)])
+    early = nodes.ancestors([*results, *(node for node in body if nodes.AFTER_FORWARD not in node.meta)])
     forward = [*inputs[:primal_count], *(node for node in body if node in early)]
     late = [node for node in body if node not in early]
     demanded = {source for node in late for source in node.all_input_nodes}.union(gradients)
     kept = _choose(forward, demanded, results, nodes.written_storages(joint))
-    needed = _ancestors([*late, *gradients], stop=kept)
+    needed = nodes.ancestors([*late, *gradients], stop=kept)
     residuals = [node for node in forward[primal_count:] if node in kept and node in needed]
     return (
         _subgraph(inputs[:primal_count], forward, [*results, *residuals]),

@@ -19,7 +19,7 @@ def between(
 ) -> fx.Graph:
     graph, written = nodes.copied(graph), nodes.written_storages(graph)
     cuts = {*nodes.inputs_of(graph), graph.output_node(), *filter(is_a_cut, graph.nodes)}
-    cuts |= {user for node in cuts for user in node.users if nodes.is_a_pick(user)}
+    cuts |= {user for node in cuts for user in node.users if nodes.is_getitem(user)}
     # The iterator of a graph's nodes starts again once it has ended, so `groupby` gets a list.
     for is_cut, group in groupby(list(graph.nodes), cuts.__contains__):
         run = [node for node in group if node.op != "get_attr"]

@@ -27,7 +27,7 @@ def fold_zeros(graph: fx.Graph) -> fx.Graph:
     node: Any
     for node in graph.nodes if zeros else ():
         value, packet = node.meta.get("val"), getattr(node.target, "overloadpacket", None)
-        if nodes.is_a_pick(node) and (source := node.args[0]).target is aten.convolution_backward.default:
+        if nodes.is_getitem(node) and (source := node.args[0]).target is aten.convolution_backward.default:
             factors = (source.args[at] for at in _FACTORS_OF_GRADIENTS[node.args[1]])
             if isinstance(value, Tensor) and any(map(is_zero, factors)):
                 _make_zeros(node, value)

@@ -285,7 +285,7 @@ class FirstCapture:
         if self._edges.leaves:
             return self._edges.upstream
         outputs, inexact = nodes.outputs_of(graph), [i for i, x in enumerate(self._results) if is_inexact(x)]
-        ancestors = {j: nodes.ancestors(outputs[j]) for j in inexact if len(inexact) > 1}
+        ancestors = {j: nodes.ancestors(outputs[j].all_input_nodes) for j in inexact if len(inexact) > 1}
         return [(i, j) for j in ancestors for i in inexact if outputs[i] in ancestors[j]]
 
 

@@ -15,7 +15,6 @@ from ftcheck._graph.passes.statistics import widen_statistics
 from ftcheck._graph.passes.zeros import fold_zeros
 from ftcheck._guard.code.frames import traced_by
 from ftcheck._guard.failures import Uncapturable
-from ftcheck._guard.watch import no_collections
 from ftcheck._jit.capture import blame
 from ftcheck._jit.capture.checks import CheckCalls, CheckOps, out_of_sight, uses_grad
 from ftcheck._jit.capture.generators import GeneratorChecks
@@ -29,6 +28,7 @@ from ftcheck._torch.dispatch import Bare, below_user_modes
 from ftcheck._torch.functorch import down_to
 from ftcheck._torch.ops import aten
 from ftcheck._util.sites import own_site
+from ftcheck._util.state import no_collections
 from ftcheck.errors import RematError
 
 

@@ -2,39 +2,42 @@
 
 import ast
 import hashlib
-import importlib.machinery
-import importlib.util
 import os
-import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from ftcheck._torch import private
-from ftcheck._torch.compilers import scratch
+from ftcheck._torch.compilers import kernels, scratch
 from ftcheck._torch.compilers.dynamo import INDUCTOR_MODULES
 
 Function = Callable[..., Any]
 Files = dict[str, bytes]
 
-# Inductor's patterns are behind most of its wrong results. Without them the benchmark is as fast.
-_OPTIONS = {"pattern_matcher": False}
-_OWN_CODE = hashlib.sha256(Path(__file__).read_bytes() + Path(scratch.__file__).read_bytes()).hexdigest()
-_MAIN = "call.py"  # each other file is a library with one kernel, named after its variable and its module
+_OPTIONS = {
+    "pattern_matcher": False,  # its patterns are behind most of its wrong results, and gain nothing here
+    "use_joint_graph_passes": False,  # without the patterns they do little, and still load all of those
+    "cpp.vec_isa_ok": True,  # or it would compile a trial for each instruction set, which takes 7 s
+}
+_OWN_CODE = hashlib.sha256(
+    b"".join(Path(file).read_bytes() for file in (__file__, kernels.__file__, scratch.__file__))
+).hexdigest()
+_MAIN = "call.py"  # each other file is a library of kernels
 
 
-class Compiled(NamedTuple):
-    """What Inductor has made of a graph."""
+class _Generated(BaseException):
+    """Stops Inductor once it has written its code, before it builds any of that."""
 
-    run: Function  # through torch's wrappers
-    files: Files | None  # for `load`. None if the wrappers do more than to pass on inputs and results
+    def __init__(self, source: str, kernels: dict[str, str]) -> None:
+        self.source, self.kernels = source, kernels
 
 
 def settings() -> object:
-    """All that can change the files of a graph here: Inductor's settings, and this module and `scratch`."""
+    """All that can change the files of a graph here: Inductor's settings, and the code that makes them."""
     environment = sorted(item for item in os.environ.items() if item[0].startswith(("TORCHINDUCTOR_", "CXX")))
     config = private("torch._inductor.config:get_config_copy")()
     in_order = {
@@ -56,38 +59,61 @@ _DECOMPOSITIONS = {torch.ops.aten.expm1.default: _expm1, torch.ops.aten.atanh.de
 
 
 def compile_graph(
-    graph: fx.GraphModule, examples: Callable[[], Sequence[Tensor]], has_scratch: bool = False
-) -> Compiled:
-    """`examples` makes tensors like its inputs. Raises FileNotFoundError if there is no C++ compiler."""
+    graph: fx.GraphModule, examples: Callable[[], Sequence[Tensor]], is_direct: bool, has_scratch: bool
+) -> Files | Function:
+    """With `is_direct` it gives files for `load`, unless the code needs Inductor or torch's wrappers to run.
+
+    `examples` makes tensors like its inputs. Raises FileNotFoundError if there is no C++ compiler.
+    """
     no_compiler = private("torch._inductor.exc:InvalidCxxCompiler")
     shapes = private("torch.fx.experimental.symbolic_shapes:ShapeEnv")()
     with private("torch._subclasses.fake_tensor:FakeTensorMode")(shape_env=shapes, allow_non_fake_inputs=True):
         fakes = list(examples())
-    signature, generated = _signature_of(graph), []
+    signature = _signature_of(graph)
 
     def inner_compile(functional: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
-        is_alike = _signature_of(functional) == signature
-        code = private("torch._inductor.compile_fx:compile_fx_inner")(functional, *args, **kwargs)
-        generated.append(code if is_alike else None)
-        return code
+        if not (is_direct and _signature_of(functional) == signature):
+            return private("torch._inductor.compile_fx:compile_fx_inner")(functional, *args, **kwargs)
+        with _stopping_at_the_code(has_scratch):
+            return private("torch._inductor.compile_fx:_compile_fx_inner")(functional, *args, **kwargs)
 
     try:
-        compile_fx = private("torch._inductor.compile_fx:compile_fx")
-        decompositions = {**private("torch._inductor.decomposition:select_decomp_table")(), **_DECOMPOSITIONS}
-        # A hit in that cache would skip `inner_compile`.
-        with private("torch._functorch.config:patch")(enable_autograd_cache=False):
-            run = compile_fx(
-                graph,
-                fakes,
-                inner_compile=inner_compile,
-                config_patches=dict(_OPTIONS),
-                decompositions=decompositions,
-            )
+        try:
+            decompositions = private("torch._inductor.decomposition:select_decomp_table")() | _DECOMPOSITIONS
+            # A hit in that cache would skip `inner_compile`.
+            with private("torch._functorch.config:patch")(enable_autograd_cache=False):
+                run: Function = private("torch._inductor.compile_fx:compile_fx")(
+                    graph,
+                    fakes,
+                    inner_compile=inner_compile,
+                    config_patches=dict(_OPTIONS),
+                    decompositions=decompositions,
+                )
+            return run
+        except _Generated as code:
+            with private("torch._inductor.config:patch")(_OPTIONS):
+                return kernels.build(code.kernels) | {_MAIN: code.source.encode()}
     except Exception as error:
         if no_compiler.__name__ in f"{type(error).__name__} {error}":
             raise FileNotFoundError from error
         raise
-    return Compiled(run, _files_of(generated[0], has_scratch) if len(generated) == 1 and generated[0] else None)
+
+
+@contextmanager
+def _stopping_at_the_code(has_scratch: bool) -> Iterator[None]:
+    """Inductor shows its code to a debugger before it loads that, unless it finds the code in its cache."""
+
+    def output_code(path: str) -> None:
+        graph = private("torch._inductor.virtualized:V").graph
+        if not (set(graph.device_types) - {"cpu"} or graph.constants):
+            source, its_kernels = _standalone(Path(path).read_text(encoding="utf-8"), has_scratch)
+            if "inductor" not in source:
+                raise _Generated(source, its_kernels)
+
+    debugger = private("torch._inductor.debug:DebugContext")()
+    debugger.output_code = output_code
+    with debugger, private("torch._inductor.config:patch")(fx_graph_cache=False, fx_graph_remote_cache=False):
+        yield
 
 
 def _signature_of(module: fx.GraphModule) -> tuple[int, int]:
@@ -97,12 +123,10 @@ def _signature_of(module: fx.GraphModule) -> tuple[int, int]:
 class _WithoutInductor(ast.NodeTransformer):
     """Calls torch's matmuls by their own names, and takes the inputs one by one."""
 
-    def __init__(self, scope: dict[str, Any]) -> None:
-        self._scope = scope
-
     def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
         if isinstance(node.value, ast.Name) and node.value.id == "extern_kernels":
-            is_torchs = getattr(self._scope["extern_kernels"], node.attr) is getattr(torch, node.attr, None)
+            kernel = getattr(private("torch._inductor.select_algorithm:extern_kernels"), node.attr)
+            is_torchs = kernel is getattr(torch, node.attr, None)
             node.value.id = "torch" if is_torchs else node.value.id
         return self.generic_visit(node)
 
@@ -110,25 +134,21 @@ class _WithoutInductor(ast.NodeTransformer):
         return None if ast.unparse(node) == "args.clear()" else self.generic_visit(node)
 
 
-def _files_of(code: Any, has_scratch: bool) -> Files | None:
-    """Its function, with just the statements that define what that names, and the libraries of its kernels."""
-    scope = getattr(code.current_callable, "__globals__", {})
-    if set(code.device_types) - {"cpu"} or code.constants or "call" not in scope:
-        return None
-    module = ast.parse(code.source_code)
+def _standalone(code: str, has_scratch: bool) -> tuple[str, dict[str, str]]:
+    """Its function, with just the statements that define what that names, and the C++ of its kernels."""
+    module, its_kernels = ast.parse(code), {}
     call = next(node for node in ast.walk(module) if isinstance(node, ast.FunctionDef) and node.name == "call")
     call.args = ast.arguments([], [], ast.arg("args"), [], [], None, [])
-    wanted, files = _names_in(_WithoutInductor(scope).visit(call)) | {"torch"}, {}
+    wanted = _names_in(_WithoutInductor().visit(call)) | {"torch"}
     statements: list[ast.stmt] = scratch.with_scratch(call) if has_scratch else [call]
     for statement in reversed(module.body):
-        if defined := wanted & _names_defined_by(statement):
-            if (library := getattr(scope[name := min(defined)], "__self__", None)) and "cpp_" in name:
-                files[f"{name} {library.__name__}"] = Path(library.__file__).read_bytes()
-            else:
+        match statement:
+            case ast.Assign([ast.Name(name)], ast.Call(ast.Attribute(attr="cpp_pybinding"), [_, cpp])):
+                its_kernels[name] = ast.literal_eval(cpp)
+            case _ if wanted & _names_defined_by(statement):
                 statements.insert(0, statement)
                 wanted |= _names_in(statement)
-    source = ast.unparse(ast.Module(statements, []))
-    return None if "inductor" in source else files | {_MAIN: source.encode()}
+    return ast.unparse(ast.Module(statements, [])), its_kernels
 
 
 def _names_in(tree: ast.AST) -> set[str]:
@@ -145,15 +165,8 @@ def _names_defined_by(statement: ast.stmt) -> set[str]:
 
 def load(files: Files) -> Function:
     """It takes the graph's inputs one by one. It bumps no version, and its views have counters of their own."""
-    pointer = private("torch._C:_dynamo.guards._torchinductor_pyobject_tensor_data_ptr")
-    os.environ["_TORCHINDUCTOR_PYOBJECT_TENSOR_DATA_PTR"] = str(pointer)  # each kernel reads it as it loads
     scope: dict[str, Any] = {"__name__": f"{INDUCTOR_MODULES}.generated"}
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        for variable, name in (file.split() for file in files if file != _MAIN):
-            path = Path(folder, f"{variable}{importlib.machinery.EXTENSION_SUFFIXES[-1]}")
-            path.write_bytes(files[f"{variable} {name}"])
-            spec: Any = importlib.util.spec_from_file_location(name, path)
-            scope[variable] = importlib.util.module_from_spec(spec).kernel
+    scope |= kernels.load({name: contents for name, contents in files.items() if name != _MAIN})
     exec(compile(files[_MAIN], "<inductor>", "exec"), scope)
     call: Function = scope["call"]
     return call

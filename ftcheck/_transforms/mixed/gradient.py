@@ -18,7 +18,6 @@ from ftcheck._program.writes import watch_inputs
 from ftcheck._torch import functorch, messages
 from ftcheck._torch.autograd import graph_is_retained, in_dual_level
 from ftcheck._torch.overrides import default_device, find_mode
-from ftcheck._torch.tensors import kind_of, version
 from ftcheck._transforms.common import Differentiated, flat_result, split_aux
 from ftcheck._transforms.levels import Application, ReversePass, TangentPass, gradient_pass, reverse_gradient
 from ftcheck._transforms.mixed import checks
@@ -40,11 +39,6 @@ from ftcheck.errors import RematError
 _PLACEHOLDER = torch.empty(0, device="meta")
 
 
-def _version(tensor: Tensor) -> int:
-    data = functorch.data_of(tensor)
-    return version(data) if kind_of(data).versioned else 0
-
-
 class _Inputs:
     """Every tensor that the function is given or reaches for, each with a stand-in that no level follows."""
 
@@ -58,7 +52,7 @@ class _Inputs:
         tracked, stand_in = functorch.is_tracked(tensor), tensor.detach()
         self.copied.append(may_be_state and not tracked and tensor.numel() <= STATE_SIZE)
         self.saved.append(tensor.clone() if self.copied[-1] else tensor)
-        self._versions.append(_version(self.saved[-1]))
+        self._versions.append(functorch.version_of(self.saved[-1]))
         return len(self.saved) - 1, stand_in
 
     def add_once(self, tensor: Tensor) -> tuple[int, Tensor]:
@@ -73,7 +67,7 @@ class _Inputs:
 
     def check_unchanged(self) -> None:
         for tensor, before in zip(self.saved, self._versions, strict=True):
-            if _version(tensor) != before:
+            if functorch.version_of(tensor) != before:
                 raise RematError(
                     f'fn overwrote a {describe(tensor)} that grad(mode="mixed") needs in order to call it '
                     f"again. Write to a clone(). {USE_REVERSE}"

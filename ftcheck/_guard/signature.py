@@ -28,8 +28,8 @@ def atom_key(value: Any) -> tuple[type, Any] | None:
 
 def is_plain(tensor: Tensor) -> bool:
     """Whether a graph can take it as an input."""
-    data = data_of(tensor)
-    kind = kind_of(data)
+    if not (kind := kind_of(data := tensor)).dense:  # as a wrapper of torch.func's is not
+        kind = kind_of(data := data_of(tensor))
     return kind.dense and not (kind.conj or kind.neg) and type(data) in (Tensor, nn.Parameter, FakeTensor)
 
 
@@ -38,6 +38,8 @@ def signature_of(tensors: Sequence[Tensor]) -> Hashable:
     first: dict[int, int] = {}
     return metas(tensors), *[
         (first.setdefault(id(tensor), i), is_parameter(tensor), attributes_of(tensor))
+        if vars(tensor)
+        else (first.setdefault(id(tensor), i), type(tensor) is nn.Parameter, ())
         for i, tensor in enumerate(tensors)
     ]
 

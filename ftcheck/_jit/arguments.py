@@ -72,7 +72,8 @@ class Arguments:
         is_nested = flat.spec.num_nodes > len(flat.leaves) + 3  # beyond the pair, the tuple and the dict
         orders, self._contexts = static_parts((args, kwargs)) if is_nested else ((tuple(kwargs),), [])
         self._static: list[Any] = [flat.spec, orders, *map(_frozen, self._contexts)]
-        for index, leaf in enumerate(flat.leaves):
+        are_all_tensors = all(issubclass(cls, Tensor) for cls in set(map(type, flat.leaves)))
+        for index, leaf in enumerate(() if are_all_tensors else flat.leaves):
             key = Tensor if issubclass(type(leaf), Tensor) else atom_key(leaf)
             self._static.append(key or type(leaf))
             if key is None:

@@ -116,8 +116,9 @@ class Cache:
         key = arguments.key()
         with LOCK:
             caller = self._caller(arguments)
-            if bindings := caller.bindings.pop(key, None):
-                caller.bindings[key] = bindings
+            if bindings := caller.bindings.get(key):
+                if len(caller.bindings) > 1:
+                    caller.bindings[key] = caller.bindings.pop(key)
                 if (found := _own(bindings, arguments)) is not None:
                     bindings.insert(0, bindings.pop(bindings.index(found.binding)))
                     return found

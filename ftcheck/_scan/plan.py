@@ -8,6 +8,7 @@ from itertools import compress
 from ftcheck._graph.executable import Executable
 from ftcheck._graph.lowering import Lowered
 from ftcheck._graph.passes import nodes
+from ftcheck._graph.passes.kernels import is_tiny
 from ftcheck._jit.binding import Traced
 from ftcheck._jit.step import CapturedStep
 from ftcheck._program.draws import draws_differ
@@ -199,4 +200,6 @@ def carry_bytes(step: CapturedStep) -> int:
 def residual_share(step: CapturedStep) -> float:
     """About how many carries' worth of memory it takes to spare a step's backward pass its costly ops."""
     costly = (node for node in step.graph.nodes if (op := nodes.op_of(node)) and ops.is_matmul(op))
+    if step.captured.options.backend == "inductor":  # to repeat those is as quick as to hand their results on
+        costly = (node for node in costly if not is_tiny(node))
     return sum(storage.nbytes() for storage in map(nodes.storage_of, costly) if storage) / carry_bytes(step)

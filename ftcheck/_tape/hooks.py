@@ -132,9 +132,10 @@ def _load_claim(claim: SavedClaim) -> Tensor:
     if version(claim.counter) != claim.version:
         raise_modified(describe(claim.layout), claim.site)
     stack, task = _enter_backward_of(claim.claim_list.region), current_task()
-    if stack is None and torch.is_grad_enabled() and claim.claim_list.level == 0 and not is_tracing():
-        _warn_of_no_saving(task)
-    _check_the_plan(claim, is_recorded=stack is not None)
+    if torch.is_grad_enabled():
+        if stack is None and claim.claim_list.level == 0 and not is_tracing():
+            _warn_of_no_saving(task)
+        _check_the_plan(claim, is_recorded=stack is not None)
     try:
         tensor = _tensor_for(claim, task, stack)
         if claim.value is not None and claim.value.kept is not None and in_custom_backward():
@@ -150,7 +151,7 @@ def _check_the_plan(claim: SavedClaim, is_recorded: bool) -> None:
     region = claim.claim_list.region
     if region.planned_order != (1 if is_recorded else 2) or region.forward is not None:
         return
-    if isinstance(region.policy, Budget) and torch.is_grad_enabled() and claim.claim_list.level == region.level:
+    if isinstance(region.policy, Budget) and claim.claim_list.level == region.level:
         warn_beyond_first_order(region, region.policy.limit)
 
 
@@ -189,6 +190,8 @@ def _tensor_for(claim: SavedClaim, task: Task, stack: RegionStack | None) -> Ten
     assert value is not None  # rule 3
     copy = provide(claim, task, stack.storages if stack else None)
     recording = stack is not None and stack.current() is not None
+    if copy.is_private and layout is value.layout and value.index >= 0 and not (recording or claim.ref):
+        return copy.use()  # as its node has just made it, which spares a view
     with Bare():
         tensor = layout.view(copy.use())
         if claim.ref is not None and claim.ref.value is value:

@@ -91,7 +91,7 @@ class OpArguments(NamedTuple):
 
     def fill(self, tensors: Iterable[Any]) -> tuple[list[Any], dict[str, Any]]:
         take = iter(tensors).__next__
-        args = [_fill(arg, take) for arg in self.args]
+        args = [take() if arg is _HOLE else _fill(arg, take) for arg in self.args]
         return args, self.kwargs and {name: _fill(arg, take) for name, arg in self.kwargs.items()}
 
 
@@ -114,7 +114,7 @@ def _punch(arg: Any, tensors: list[Tensor]) -> Any:
 
 def split(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[OpArguments, list[Tensor]]:
     tensors: list[Tensor] = []
-    holes = tuple([_punch(arg, tensors) for arg in args])
+    holes = tuple(map(_punch, args, itertools.repeat(tensors)))
     named = {name: _punch(arg, tensors) for name, arg in kwargs.items()} if kwargs else _NO_KEYWORDS
     return OpArguments(holes, named), tensors
 

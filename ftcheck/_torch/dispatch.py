@@ -151,7 +151,8 @@ class Bare:
     def __exit__(self, *_: object) -> None:
         self.functions.__exit__(None, None, None)
         self.keys.__exit__(None, None, None)
-        _push_back(self.modes)
+        if self.modes:
+            _push_back(self.modes)
 
 
 def aborts_on_errors(module: str, function: str) -> bool:

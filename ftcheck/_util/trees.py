@@ -153,14 +153,18 @@ def static_parts(tree: Any) -> tuple[tuple[tuple[Any, ...], ...], list[Any]]:
             return False
         if isinstance(node, dict):
             orders.append(tuple(node))
-        if type(node) not in (dict, OrderedDict) and not optree.tree_is_leaf(node, namespace=NAMESPACE):
+        if type(node) in (dict, OrderedDict):
+            return False
+        if optree.tree_is_leaf(node, namespace=NAMESPACE):
+            pending.extend(filter(None, [_as_a_node(node)]))
+        else:
             context: Any = optree.tree_flatten_one_level(node, namespace=NAMESPACE)[1]
             contexts.append(context.others if type(node) is _MappingNode else context)
         return False
 
     pending = [tree]
     while pending:
-        pending += filter(None, map(_as_a_node, optree.tree_leaves(pending.pop(), note, namespace=NAMESPACE)))
+        optree.tree_leaves(pending.pop(), note, namespace=NAMESPACE)
     return tuple(orders), contexts
 
 

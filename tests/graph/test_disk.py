@@ -179,3 +179,15 @@ def test_functions_that_vanish_at_zero_keep_their_digits_there_at_a_later_call(d
         torch.testing.assert_close(
             jitted(given), fn(given), rtol=8 * torch.finfo(dtype).eps, atol=0, equal_nan=True
         )
+
+
+@compiling
+def test_a_product_with_few_columns_is_computed_as_its_transpose(float64):
+    fn = lambda x, weight, bias: ((x @ weight).view(-1), x @ weight + bias, x.T @ x[:, :3])
+    args = torch.randn(96, 80), torch.randn(80, 10), torch.randn(10)
+    (compiled := ft.jit(fn, backend="inductor"))(*args)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        got = compiled(*args)
+    products = [event.input_shapes[:2] for event in profile.events() if event.name == "aten::mm"]
+    assert [[10, 80], [80, 96]] in products and [[96, 80], [80, 10]] not in products
+    torch.testing.assert_close(got, fn(*args), check_stride=True)

@@ -4,6 +4,7 @@ A name that is gone fails the import. These tests are for names that stay and co
 """
 
 import copy
+import math
 import re
 import subprocess
 import sys
@@ -727,7 +728,7 @@ def test_inductor_compiles_from_fake_examples_and_merges_no_pattern():
     x, examples = torch.ones(64, 64), lambda: [torch.empty(64, 64), torch.empty(64, 64)]
     for _ in range(2):  # the second time, Inductor's own cache has the graph
         wrapped, files = (
-            inductor.compile_graph(copy.deepcopy(graph), examples, is_direct, False)
+            inductor.compile_graph(copy.deepcopy(graph), examples, is_direct, math.inf)
             for is_direct in (False, True)
         )
         for run in (wrapped, inductor.load(files)):

@@ -16,6 +16,7 @@ from ftcheck._torch.tensors import TensorKind, kind_of
 def commit(call: PendingNode, node: Node, results: list[Tensor | None], table: storages.Storages) -> bool:
     """Returns False, and leaves `node` off the tape, if what the op did shows that a replay is not safe."""
     fresh: dict[UntypedStorage, tuple[Tensor, TensorKind, Value]] = {}
+    layouts, have_tripwires, keeps_indices = [], True, False
     for index, result in enumerate(results):
         if result is None:
             continue
@@ -25,17 +26,17 @@ def commit(call: PendingNode, node: Node, results: list[Tensor | None], table: s
         if (storage := result.untyped_storage()) in fresh:
             return False
         if storage not in call.storages:
-            fresh[storage] = result, kind, Value(node, index, layout_of(result, kind), storage.nbytes())
-    kinds, layouts = [kind for _, kind, _ in fresh.values()], [value.layout for _, _, value in fresh.values()]
+            layouts.append(layout := layout_of(result, kind))
+            fresh[storage] = result, kind, Value(node, index, layout, storage.nbytes())
+            have_tripwires &= storages.has_tripwire(kind)
     for i in node.written:
-        kinds.append(kind := kind_of(call.tensors[i]))
-        layouts.append(layout := layout_of(call.tensors[i], kind))
+        layouts.append(layout := layout_of(call.tensors[i], kind := kind_of(call.tensors[i])))
+        have_tripwires &= storages.has_tripwire(kind)
         if type(before := node.operands[i]) is Ref and before.layout != layout:
             return False  # `out=` resized it
-    have_tripwires, keeps_indices = all(map(storages.has_tripwire, kinds)), False
     if not have_tripwires and (not forward_grad_enabled() or ops.is_uninitialized(node.op)):
         return False  # in a custom Function or not, a raw kernel is likely to fill these
-    if not (have_tripwires and call.device.type == "cpu"):  # a replay may differ in the last bit
+    if not (have_tripwires and call.is_on_the_cpu):  # a replay may differ in the last bit
         keeps_indices = picks_indices(node.op, call.tensors, layouts)
         if has_dynamic_shape(node.op, call.tensors) or (keeps_indices and node.written):
             return False

@@ -35,6 +35,10 @@ class PendingNode:
     draws: bool
     site: Site
 
+    @property
+    def is_on_the_cpu(self) -> bool:
+        return self.device is _CPU or self.device.type == "cpu"  # the first is much quicker
+
 
 def decide(
     op_class: OpClass, args: Sequence[Any], kwargs: dict[str, Any], table: Storages, verify: bool

@@ -78,9 +78,10 @@ def _operand(call: PendingNode, i: int, stack: RegionStack, region: Region) -> O
             stack.apply_policy(slot.value, tensor, region, call.site)
         return Ref(slot.value, layout_of(tensor, kind), expected)
     storage = call.storages[i]
-    known = entry if type(entry := stack.storages.peek(storage)) is Input else None
-    is_at_risk = _is_at_risk(call, i, stack, region)
-    known = stack.storages.input_for(tensor) if is_at_risk else known
+    if is_at_risk := _is_at_risk(call, i, stack, region):
+        known = stack.storages.input_for(tensor)
+    else:
+        known = entry if type(entry := stack.storages.peek(storage)) is Input else None
     # Memory that numpy or DLPack can reach is not resizable. Large tensors are spared the copy, as
     # mapped weights and data sets look the same.
     shared = kind.cpu and tensor.nbytes <= writes.SMALL_BYTES and not storage.resizable()

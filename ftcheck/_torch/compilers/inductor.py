@@ -2,6 +2,7 @@
 
 import ast
 import hashlib
+import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -59,11 +60,12 @@ _DECOMPOSITIONS = {torch.ops.aten.expm1.default: _expm1, torch.ops.aten.atanh.de
 
 
 def compile_graph(
-    graph: fx.GraphModule, examples: Callable[[], Sequence[Tensor]], is_direct: bool, has_scratch: bool
+    graph: fx.GraphModule, examples: Callable[[], Sequence[Tensor]], is_direct: bool, largest: float
 ) -> Files | Function:
     """With `is_direct` it gives files for `load`, unless the code needs Inductor or torch's wrappers to run.
 
-    `examples` makes tensors like its inputs. Raises FileNotFoundError if there is no C++ compiler.
+    `examples` makes tensors like its inputs. `largest` is the bytes of its largest tensor, or infinite if it
+    may keep no scratch buffers. Raises FileNotFoundError if there is no C++ compiler.
     """
     no_compiler = private("torch._inductor.exc:InvalidCxxCompiler")
     shapes = private("torch.fx.experimental.symbolic_shapes:ShapeEnv")()
@@ -74,7 +76,10 @@ def compile_graph(
     def inner_compile(functional: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
         if not (is_direct and _signature_of(functional) == signature):
             return private("torch._inductor.compile_fx:compile_fx_inner")(functional, *args, **kwargs)
-        with _stopping_at_the_code(has_scratch):
+        with (
+            private("torch.utils._python_dispatch:_disable_current_modes")(),
+            _stopping_at_the_code(largest < math.inf),
+        ):
             return private("torch._inductor.compile_fx:_compile_fx_inner")(functional, *args, **kwargs)
 
     try:
@@ -86,7 +91,7 @@ def compile_graph(
                     graph,
                     fakes,
                     inner_compile=inner_compile,
-                    config_patches=dict(_OPTIONS),
+                    config_patches=_OPTIONS | scratch.options_for(largest),
                     decompositions=decompositions,
                 )
             return run

@@ -30,6 +30,11 @@ def take_scratch():
 """
 
 
+def options_for(largest: float) -> dict[str, bool]:
+    """Inductor's. Where all buffers are small, none should go on to hold a result, which is made anew."""
+    return {"allow_buffer_reuse": False, "inplace_buffers": False} if largest <= _LARGEST else {}
+
+
 def _calls(node: ast.AST, name: str) -> bool:
     return isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and node.func.id == name
 

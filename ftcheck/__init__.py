@@ -1,6 +1,7 @@
 """JAX-style transforms for PyTorch: `remat`, `grad` and `vmap` over pytrees, nesting in any order."""
 
 from ftcheck import _compat, optim  # noqa: F401
+from ftcheck._control.scan import scan
 from ftcheck._explain.explain import explain
 from ftcheck._explain.report import Report
 from ftcheck._jit.jit import jit
@@ -8,11 +9,10 @@ from ftcheck._nn.functions import as_function
 from ftcheck._nn.modules import remat_modules
 from ftcheck._nn.sequential import remat_sequential
 from ftcheck._nn.zero_grad import zero_grad
-from ftcheck._scan.scan import scan
+from ftcheck._solve.root import custom_root
+from ftcheck._solve.solver import LinearSolver
 from ftcheck._transforms.batching.vmap import vmap
 from ftcheck._transforms.custom.from_autograd import from_autograd
-from ftcheck._transforms.custom.linear import LinearSolver
-from ftcheck._transforms.custom.root import custom_root
 from ftcheck._transforms.custom.rules import custom_jvp, custom_vjp
 from ftcheck._transforms.grad import grad, value_and_grad, vjp
 from ftcheck._transforms.jacobians import hessian, jacfwd, jacrev

@@ -4,10 +4,12 @@ import sys
 from types import ModuleType
 from typing import Any
 
+from ftcheck._control.scan import scan
 from ftcheck._explain.report import Recomputed, Report, Row
 from ftcheck._nn.modules import RematHandle, as_configured
 from ftcheck._nn.sequential import InSegments
-from ftcheck._scan.scan import scan
+from ftcheck._solve.root import custom_root, with_root
+from ftcheck._solve.solver import LinearSolver
 from ftcheck._transforms.remat import InRegion
 from ftcheck._util.modules import blank, with_caller
 from ftcheck.policies import Budget, MinCut
@@ -15,10 +17,13 @@ from ftcheck.policies import Budget, MinCut
 _OLD_PATHS: dict[str, dict[str, Any]] = {
     "_planning.policies": {"MinCut": MinCut, "Budget": Budget},
     "_report.report": {"Report": Report, "Row": Row, "Recomputed": Recomputed},
+    "_scan.scan": {"scan": scan},
     "_training.modules": {
         "_blank": lambda cls: blank(cls, (as_configured, "forward", True)),
         "RematHandle": RematHandle,
     },
+    "_transforms.custom.linear": {"LinearSolver": LinearSolver},
+    "_transforms.custom.root": {"custom_root": custom_root, "with_root": with_root},
     "_transforms.remat": {"_InRegion": InRegion},
     "_transforms.scan": {"scan": scan},
     "_transforms.sequential": {"_InSegments": InSegments},

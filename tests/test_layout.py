@@ -17,7 +17,7 @@ FILES = {
     ".".join(path.relative_to(ROOT.parent).with_suffix("").parts): path for path in sorted(ROOT.rglob("*.py"))
 }
 # Each may import only from those before it.
-ORDER = """errors _torch _util policies _plan _tape _program _rules _guard _transforms _graph _jit _scan optim
+ORDER = """errors _torch _util policies _plan _tape _program _rules _guard _transforms _graph _jit _control _solve optim
 _nn _explain _compat __init__"""
 
 
@@ -65,7 +65,7 @@ def test_no_two_classes_share_a_name():
 
 
 def test_loops_know_jit_by_its_captured_step_and_its_graphs_alone():
-    imported = {name for module in FILES if "._scan." in module for name in ours(module)}
+    imported = {name for module in FILES if "._control." in module for name in ours(module)}
     assert {name for name in imported if "._jit." in name} <= {"ftcheck._jit.step", "ftcheck._jit.binding"}
 
 

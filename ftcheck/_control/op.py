@@ -7,6 +7,9 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from ftcheck._control.rolled.places import can_sweep
+from ftcheck._control.rolled.plan import carry_bytes
+from ftcheck._control.span import Span
 from ftcheck._graph.callees import by_digest, call_as_an_op
 from ftcheck._graph.graph import Graph, digest_of
 from ftcheck._graph.lock import LOCK
@@ -17,9 +20,6 @@ from ftcheck._plan.binomial import repeats
 from ftcheck._program.meta import Meta
 from ftcheck._program.nests import Batched, Nest, Tangent, Transposed
 from ftcheck._program.program import Results
-from ftcheck._scan.places import can_sweep
-from ftcheck._scan.plan import carry_bytes
-from ftcheck._scan.span import Span
 from ftcheck._tape.scopes import current_region
 from ftcheck._torch.compilers import tracing
 from ftcheck._torch.dispatch import is_tracing, without_transforms

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from ftcheck._control.progress import Progress
 from ftcheck._plan.binomial import segments
-from ftcheck._scan.progress import Progress
 
 
 class Span(NamedTuple):

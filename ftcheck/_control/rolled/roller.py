@@ -7,16 +7,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ftcheck._control import structure
+from ftcheck._control.rolled import checks
+from ftcheck._control.rolled.program import loop
+from ftcheck._control.span import Span
+from ftcheck._control.unrolled import unrolled
 from ftcheck._guard.failures import Uncapturable, attempt
 from ftcheck._guard.signature import is_plain
 from ftcheck._jit.step import CapturedStep, StepFunction
 from ftcheck._program.meta import Meta, meta_of
 from ftcheck._program.program import Mask
 from ftcheck._program.writes import watch_inputs
-from ftcheck._scan import checks, structure
-from ftcheck._scan.rolled import loop
-from ftcheck._scan.span import Span
-from ftcheck._scan.unrolled import unrolled
 from ftcheck._torch.dispatch import Bare, no_torch_function
 from ftcheck._torch.functorch import down_to
 from ftcheck._util.state import is_capturing

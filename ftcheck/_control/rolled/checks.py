@@ -5,6 +5,7 @@ from itertools import pairwise
 
 from torch import Tensor
 
+from ftcheck._control.op import is_recorded
 from ftcheck._graph.callees import DRAW
 from ftcheck._graph.passes import nodes
 from ftcheck._guard.failures import Uncapturable
@@ -12,7 +13,6 @@ from ftcheck._guard.signature import atom_key, overlap
 from ftcheck._jit.step import CapturedStep
 from ftcheck._program.edges import is_entangled
 from ftcheck._program.meta import Meta, meta_of
-from ftcheck._scan.op import is_recorded
 from ftcheck._torch import functorch
 from ftcheck._torch.ops import aten
 from ftcheck._transforms.rounding import HALF

@@ -10,6 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ftcheck._control.rolled.places import Places
+from ftcheck._control.rolled.plan import NoSweep, Plan, StepGraph, residual_share
+from ftcheck._control.span import Span
 from ftcheck._graph.observer import GraphObserver, GraphRun
 from ftcheck._guard.signature import is_plain
 from ftcheck._jit.step import CapturedStep
@@ -18,9 +21,6 @@ from ftcheck._program.meta import meta_of, packed
 from ftcheck._program.nests import Nest, Tangent
 from ftcheck._program.program import Outcome, Results
 from ftcheck._rules.forms.precision import wide
-from ftcheck._scan.places import Places
-from ftcheck._scan.plan import NoSweep, Plan, StepGraph, residual_share
-from ftcheck._scan.span import Span
 from ftcheck._torch.dispatch import innermost_mode
 from ftcheck._util.state import RandomState
 

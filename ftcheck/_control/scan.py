@@ -4,14 +4,14 @@ import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from ftcheck._control import structure
+from ftcheck._control.op import carries_held
+from ftcheck._control.progress import Progress
+from ftcheck._control.rolled.roller import Roller
+from ftcheck._control.span import Span
+from ftcheck._control.unrolled import unrolled
 from ftcheck._jit.step import StepFunction, outer_budget
 from ftcheck._plan.binomial import fewest_checkpoints
-from ftcheck._scan import structure
-from ftcheck._scan.op import carries_held
-from ftcheck._scan.progress import Progress
-from ftcheck._scan.roller import Roller
-from ftcheck._scan.span import Span
-from ftcheck._scan.unrolled import unrolled
 from ftcheck._torch import functorch
 from ftcheck._transforms.common import check_callable, is_int
 from ftcheck._util.interrupts import entry_point

@@ -14,6 +14,7 @@ from torch import Tensor
 from ftcheck._program.call import call
 from ftcheck._program.program import Mask, merged
 from ftcheck._rules.forms.precision import without_autocast
+from ftcheck._solve.solver import LinearSolver, Matvec
 from ftcheck._tape.scopes import CannotTrace, replaying_once
 from ftcheck._torch.autograd import set_forward_grad_enabled
 from ftcheck._torch.dispatch import WithoutModes, below_user_modes, is_tracing, no_torch_function
@@ -23,7 +24,6 @@ from ftcheck._transforms.custom import levels
 from ftcheck._transforms.custom.examples import Examples
 from ftcheck._transforms.custom.graphs import ByAutograd, gradients_of, opaque_backwards, refuse_opaque
 from ftcheck._transforms.custom.levels import DerivativeLevel
-from ftcheck._transforms.custom.linear import LinearSolver, Matvec
 from ftcheck._transforms.custom.plain import second_if_recorded
 from ftcheck._transforms.custom.stand_ins import Example
 from ftcheck._transforms.effects import NotesDraws

@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import compress
 
+from ftcheck._control.rolled import flow
+from ftcheck._control.rolled.places import Places, StepNest
 from ftcheck._graph.executable import Executable
 from ftcheck._graph.lowering import Lowered
 from ftcheck._graph.passes import nodes
@@ -14,8 +16,6 @@ from ftcheck._jit.step import CapturedStep
 from ftcheck._program.draws import draws_differ
 from ftcheck._program.meta import Meta
 from ftcheck._program.nests import Batched, Transposed
-from ftcheck._scan import flow
-from ftcheck._scan.places import Places, StepNest
 from ftcheck._torch import ops
 
 

@@ -16,6 +16,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, UntypedStorage
 
+from ftcheck._control.op import DEEPEST_ROW, LoopOp, is_recorded, memory_of
+from ftcheck._control.rolled import flow
+from ftcheck._control.rolled.places import can_sweep
+from ftcheck._control.rolled.plan import NoSweep
+from ftcheck._control.rolled.sweeps import Checkpoint, Sweeps
+from ftcheck._control.span import Span
 from ftcheck._jit.step import CapturedStep
 from ftcheck._plan.binomial import fewest_checkpoints
 from ftcheck._program.call import call
@@ -23,12 +29,6 @@ from ftcheck._program.draws import Draws, draws_differ
 from ftcheck._program.meta import Meta
 from ftcheck._program.nests import Forward, Nest, Nested, Transposed, derived_metas, has, is_outside_torch_func
 from ftcheck._program.program import Effect, Mask, Outcome, Program, Residuals, Results, VmapLevel
-from ftcheck._scan import flow
-from ftcheck._scan.op import DEEPEST_ROW, LoopOp, is_recorded, memory_of
-from ftcheck._scan.places import can_sweep
-from ftcheck._scan.plan import NoSweep
-from ftcheck._scan.span import Span
-from ftcheck._scan.sweeps import Checkpoint, Sweeps
 from ftcheck._torch.autograd import hooks_removed, next_sequence_number
 from ftcheck._torch.compilers.tracing import outside_everything
 from ftcheck._torch.dispatch import without_transforms

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from ftcheck._scan import structure
-from ftcheck._scan.span import Span
+from ftcheck._control import structure
+from ftcheck._control.span import Span
 from ftcheck._torch.autograd import next_sequence_number
 from ftcheck._transforms.remat import rematerialize
 from ftcheck._transforms.rounding import widen_sums

@@ -1,0 +1,1 @@
+"""Control flow: `scan`, `while_loop` and `cond`."""

@@ -1,0 +1,1 @@
+"""A loop as one program that calls its captured step."""

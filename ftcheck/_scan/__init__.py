@@ -1,1 +1,0 @@
-"""`scan`, unrolled as a nest of regions or rolled as a program."""

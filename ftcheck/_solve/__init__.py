@@ -1,0 +1,1 @@
+"""Solvers, whose derivatives follow from the equation that they solve."""

@@ -17,8 +17,8 @@ FILES = {
     ".".join(path.relative_to(ROOT.parent).with_suffix("").parts): path for path in sorted(ROOT.rglob("*.py"))
 }
 # Each may import only from those before it.
-ORDER = """errors _torch _util policies _plan _tape _program _rules _guard _transforms _graph _jit _control _solve optim
-_nn _explain _compat __init__"""
+ORDER = """errors _torch _util policies _plan _tape _program _rules _guard _transforms _graph _jit _control
+_solve optim _nn _explain _compat __init__"""
 
 
 def imports_of(module):

@@ -22,6 +22,7 @@ from ftcheck._program.program import Results
 from ftcheck._tape import scopes
 from ftcheck._tape.ops.settings import all_flags
 from ftcheck._torch.compilers import tracing
+from ftcheck._torch.compilers.inductor import NoCompiler
 from ftcheck._torch.dispatch import is_tracing, without_transforms
 from ftcheck._util.interrupts import clean_interrupts
 from ftcheck._util.state import no_collections
@@ -90,7 +91,7 @@ class Executable:
             compiled = (
                 self.unchecked if fitted is None else lowering.as_python(graph, fuse(fitted, self._kernel))
             )
-        except FileNotFoundError as error:
+        except NoCompiler as error:
             raise RematError(
                 'jit: backend="inductor" needs a C++ compiler, and found none that works. Install g++, '
                 'point the CXX environment variable at one, or use backend="eager".'

@@ -70,7 +70,7 @@ def _compiled(graph: Graph, rewritten: fx.Graph, is_direct: bool, has_scratch: b
     run = _direct(graph, module, metas, has_scratch, compile_) if is_direct else None
     if run is None:
         with waiting("compile", graph.name):
-            run = cast(Lowered, compile_(False, math.inf))
+            run = cast(Lowered, compile_(None))
     return (lambda *inputs: run(*inputs, *constants)) if constants else run
 
 
@@ -79,7 +79,7 @@ def _direct(
     module: fx.GraphModule,
     inputs: Sequence[Meta],
     has_scratch: bool,
-    compile_: Callable[[bool, float], inductor.Files | Lowered],
+    compile_: Callable[[inductor.Direct | None], inductor.Files | Lowered],
 ) -> Lowered | None:
     """From the cache on disk, if it is there. None if it cannot be loaded."""
     values = [meta_of(value) for node in graph.nodes for value in nodes.tensors_of(node)]
@@ -91,8 +91,8 @@ def _direct(
             if run := _loaded(files):
                 return run
     with waiting("compile", graph.name):
-        largest = max((meta.nbytes for meta in values), default=0) if has_scratch else math.inf
-        if callable(compiled := compile_(True, largest)):
+        largest = max((meta.nbytes for meta in values), default=0)
+        if callable(compiled := compile_(inductor.Direct(has_scratch, largest))):
             return compiled
         if run := _loaded(compiled):
             disk.write(key, compiled)

@@ -28,7 +28,8 @@ def atom_key(value: Any) -> tuple[type, Any] | None:
 
 def is_plain(tensor: Tensor) -> bool:
     """Whether a graph can take it as an input."""
-    if not (kind := kind_of(data := tensor)).dense:  # as a wrapper of torch.func's is not
+    data, kind = tensor, kind_of(tensor)
+    if not kind.dense:  # as a wrapper of torch.func's is not
         kind = kind_of(data := data_of(tensor))
     return kind.dense and not (kind.conj or kind.neg) and type(data) in (Tensor, nn.Parameter, FakeTensor)
 
@@ -38,7 +39,7 @@ def signature_of(tensors: Sequence[Tensor]) -> Hashable:
     first: dict[int, int] = {}
     return metas(tensors), *[
         (first.setdefault(id(tensor), i), is_parameter(tensor), attributes_of(tensor))
-        if vars(tensor)
+        if vars(tensor)  # few have any, and the others are spared two calls
         else (first.setdefault(id(tensor), i), type(tensor) is nn.Parameter, ())
         for i, tensor in enumerate(tensors)
     ]

@@ -331,9 +331,9 @@ class Walk:
             return
         self.scopes_reached.add(id(self._by_identity(fn.__globals__)))
         fields = ["__code__", "__defaults__", "__kwdefaults__", "__dict__"]
-        if module.startswith("ftcheck."):  # nobody sets those of a transform's wrapper
+        if module.startswith("ftcheck."):  # nobody sets the code or the defaults of a transform's wrapper
             self._by_identity(fn.__code__)
-            fields = [name for name in fields[1:] if getattr(fn, name)]
+            fields = [name for name in fields[1:] if getattr(fn, name) is not None]
         self._enter(boxes.Fields(fn, fields))
         for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):
             if (seen := self._seen.get(id(cell))) is not None:

@@ -190,8 +190,9 @@ def _tensor_for(claim: SavedClaim, task: Task, stack: RegionStack | None) -> Ten
     assert value is not None  # rule 3
     copy = provide(claim, task, stack.storages if stack else None)
     recording = stack is not None and stack.current() is not None
-    if copy.is_private and layout is value.layout and value.index >= 0 and not (recording or claim.ref):
-        return copy.use()  # as its node has just made it, which spares a view
+    is_a_fresh_result = copy.is_private and value.index >= 0  # so it is laid out as it was recorded
+    if is_a_fresh_result and layout is value.layout and not (recording or claim.ref):
+        return copy.use()
     with Bare():
         tensor = layout.view(copy.use())
         if claim.ref is not None and claim.ref.value is value:

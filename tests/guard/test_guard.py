@@ -436,3 +436,11 @@ def test_a_module_that_was_an_argument_is_not_kept_alive():
     alive, module = weakref.ref(module), None
     gc.collect()
     assert alive() is None
+
+
+def test_the_first_attribute_of_one_of_our_closures_is_noticed():
+    update = ft.optim.sgd().update
+    jitted = ft.jit(lambda x: x * getattr(update, "scale", 1.0))
+    assert jitted(torch.ones(())) == 1
+    update.scale = 5.0
+    assert jitted(torch.ones(())) == 5

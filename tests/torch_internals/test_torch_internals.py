@@ -4,7 +4,6 @@ A name that is gone fails the import. These tests are for names that stay and co
 """
 
 import copy
-import math
 import re
 import subprocess
 import sys
@@ -38,7 +37,7 @@ from ftcheck._torch import (
     pytree,
     tensors,
 )
-from ftcheck._torch.compilers import dynamo, inductor, kernels, script, tracing
+from ftcheck._torch.compilers import dynamo, inductor, libraries, script, tracing
 
 aten = torch.ops.aten
 
@@ -728,8 +727,8 @@ def test_inductor_compiles_from_fake_examples_and_merges_no_pattern():
     x, examples = torch.ones(64, 64), lambda: [torch.empty(64, 64), torch.empty(64, 64)]
     for _ in range(2):  # the second time, Inductor's own cache has the graph
         wrapped, files = (
-            inductor.compile_graph(copy.deepcopy(graph), examples, is_direct, math.inf)
-            for is_direct in (False, True)
+            inductor.compile_graph(copy.deepcopy(graph), examples, direct)
+            for direct in (None, inductor.Direct(False, x.nbytes))
         )
         for run in (wrapped, inductor.load(files)):
             assert op_count(lambda: run(x, x), "addmm") == 0 and torch.equal(run(x, x)[0], 65 * x)
@@ -776,10 +775,11 @@ def test_kernels_share_a_library_for_each_core_that_has_enough_to_do(threads, co
 extern "C"  void  kernel(float* out, const int64_t at, float value) { out[at] = value + NUMBER; }
 """
     with torch._inductor.config.patch(compile_threads=threads):
-        libraries = kernels.build({f"cpp_{i}": code.replace("NUMBER", str(i)) for i in range(9)})
-    loaded, out = kernels.load(libraries), torch.zeros(9)
+        built = libraries.build({f"cpp_{i}": code.replace("NUMBER", str(i)) for i in range(9)})
+    loaded, out = libraries.load(built), torch.zeros(9)
     for i in range(9):
         loaded[f"cpp_{i}"](out, i, 0.5)
-    assert len(libraries) == count and torch.equal(out, torch.arange(9) + 0.5)
+    assert len(built) == count and torch.equal(out, torch.arange(9) + 0.5)
     with pytest.raises(RuntimeError, match="number of arguments"):
         loaded["cpp_0"](out)
+    assert sys.modules.keys().isdisjoint(built)  # where Inductor would find them when it builds the same again

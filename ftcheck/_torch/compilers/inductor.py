@@ -2,18 +2,17 @@
 
 import ast
 import hashlib
-import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
 
 from ftcheck._torch import private
-from ftcheck._torch.compilers import kernels, scratch
+from ftcheck._torch.compilers import libraries, scratch
 from ftcheck._torch.compilers.dynamo import INDUCTOR_MODULES
 
 Function = Callable[..., Any]
@@ -25,9 +24,20 @@ _OPTIONS = {
     "cpp.vec_isa_ok": True,  # or it would compile a trial for each instruction set, which takes 7 s
 }
 _OWN_CODE = hashlib.sha256(
-    b"".join(Path(file).read_bytes() for file in (__file__, kernels.__file__, scratch.__file__))
+    b"".join(Path(file).read_bytes() for file in (__file__, libraries.__file__, scratch.__file__))
 ).hexdigest()
 _MAIN = "call.py"  # each other file is a library of kernels
+
+
+class NoCompiler(Exception):
+    """There is no C++ compiler that works."""
+
+
+class Direct(NamedTuple):
+    """How to make code that runs without torch's wrappers."""
+
+    has_scratch: bool
+    largest: int  # the bytes of the graph's largest tensor
 
 
 class _Generated(BaseException):
@@ -60,25 +70,25 @@ _DECOMPOSITIONS = {torch.ops.aten.expm1.default: _expm1, torch.ops.aten.atanh.de
 
 
 def compile_graph(
-    graph: fx.GraphModule, examples: Callable[[], Sequence[Tensor]], is_direct: bool, largest: float
+    graph: fx.GraphModule, examples: Callable[[], Sequence[Tensor]], direct: Direct | None
 ) -> Files | Function:
-    """With `is_direct` it gives files for `load`, unless the code needs Inductor or torch's wrappers to run.
+    """With `direct` it gives files for `load`, unless the code needs Inductor or torch's wrappers to run.
 
-    `examples` makes tensors like its inputs. `largest` is the bytes of its largest tensor, or infinite if it
-    may keep no scratch buffers. Raises FileNotFoundError if there is no C++ compiler.
+    `examples` makes tensors like its inputs.
     """
     no_compiler = private("torch._inductor.exc:InvalidCxxCompiler")
     shapes = private("torch.fx.experimental.symbolic_shapes:ShapeEnv")()
     with private("torch._subclasses.fake_tensor:FakeTensorMode")(shape_env=shapes, allow_non_fake_inputs=True):
         fakes = list(examples())
     signature = _signature_of(graph)
+    options = _OPTIONS | (scratch.options_for(direct.largest) if direct and direct.has_scratch else {})
 
     def inner_compile(functional: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
-        if not (is_direct and _signature_of(functional) == signature):
+        if direct is None or _signature_of(functional) != signature:
             return private("torch._inductor.compile_fx:compile_fx_inner")(functional, *args, **kwargs)
         with (
             private("torch.utils._python_dispatch:_disable_current_modes")(),
-            _stopping_at_the_code(largest < math.inf),
+            _stopping_at_the_code(direct.has_scratch),
         ):
             return private("torch._inductor.compile_fx:_compile_fx_inner")(functional, *args, **kwargs)
 
@@ -91,16 +101,16 @@ def compile_graph(
                     graph,
                     fakes,
                     inner_compile=inner_compile,
-                    config_patches=_OPTIONS | scratch.options_for(largest),
+                    config_patches=options,
                     decompositions=decompositions,
                 )
             return run
         except _Generated as code:
             with private("torch._inductor.config:patch")(_OPTIONS):
-                return kernels.build(code.kernels) | {_MAIN: code.source.encode()}
+                return libraries.build(code.kernels) | {_MAIN: code.source.encode()}
     except Exception as error:
         if no_compiler.__name__ in f"{type(error).__name__} {error}":
-            raise FileNotFoundError from error
+            raise NoCompiler from error
         raise
 
 
@@ -111,9 +121,9 @@ def _stopping_at_the_code(has_scratch: bool) -> Iterator[None]:
     def output_code(path: str) -> None:
         graph = private("torch._inductor.virtualized:V").graph
         if not (set(graph.device_types) - {"cpu"} or graph.constants):
-            source, its_kernels = _standalone(Path(path).read_text(encoding="utf-8"), has_scratch)
+            source, kernels = _standalone(Path(path).read_text(encoding="utf-8"), has_scratch)
             if "inductor" not in source:
-                raise _Generated(source, its_kernels)
+                raise _Generated(source, kernels)
 
     debugger = private("torch._inductor.debug:DebugContext")()
     debugger.output_code = output_code
@@ -141,7 +151,7 @@ class _WithoutInductor(ast.NodeTransformer):
 
 def _standalone(code: str, has_scratch: bool) -> tuple[str, dict[str, str]]:
     """Its function, with just the statements that define what that names, and the C++ of its kernels."""
-    module, its_kernels = ast.parse(code), {}
+    module, kernels = ast.parse(code), {}
     call = next(node for node in ast.walk(module) if isinstance(node, ast.FunctionDef) and node.name == "call")
     call.args = ast.arguments([], [], ast.arg("args"), [], [], None, [])
     wanted = _names_in(_WithoutInductor().visit(call)) | {"torch"}
@@ -149,11 +159,11 @@ def _standalone(code: str, has_scratch: bool) -> tuple[str, dict[str, str]]:
     for statement in reversed(module.body):
         match statement:
             case ast.Assign([ast.Name(name)], ast.Call(ast.Attribute(attr="cpp_pybinding"), [_, cpp])):
-                its_kernels[name] = ast.literal_eval(cpp)
+                kernels[name] = ast.literal_eval(cpp)
             case _ if wanted & _names_defined_by(statement):
                 statements.insert(0, statement)
                 wanted |= _names_in(statement)
-    return ast.unparse(ast.Module(statements, [])), its_kernels
+    return ast.unparse(ast.Module(statements, [])), kernels
 
 
 def _names_in(tree: ast.AST) -> set[str]:
@@ -171,7 +181,7 @@ def _names_defined_by(statement: ast.stmt) -> set[str]:
 def load(files: Files) -> Function:
     """It takes the graph's inputs one by one. It bumps no version, and its views have counters of their own."""
     scope: dict[str, Any] = {"__name__": f"{INDUCTOR_MODULES}.generated"}
-    scope |= kernels.load({name: contents for name, contents in files.items() if name != _MAIN})
+    scope |= libraries.load({name: contents for name, contents in files.items() if name != _MAIN})
     exec(compile(files[_MAIN], "<inductor>", "exec"), scope)
     call: Function = scope["call"]
     return call

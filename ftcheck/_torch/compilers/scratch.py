@@ -30,7 +30,7 @@ def take_scratch():
 """
 
 
-def options_for(largest: float) -> dict[str, bool]:
+def options_for(largest: int) -> dict[str, bool]:
     """Inductor's. Where all buffers are small, none should go on to hold a result, which is made anew."""
     return {"allow_buffer_reuse": False, "inplace_buffers": False} if largest <= _LARGEST else {}
 

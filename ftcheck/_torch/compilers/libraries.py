@@ -4,6 +4,7 @@ import importlib.machinery
 import importlib.util
 import itertools
 import re
+import sys
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -101,6 +102,7 @@ def load(libraries: dict[str, bytes]) -> dict[str, Callable[..., None]]:
             (path := Path(folder, name + importlib.machinery.EXTENSION_SUFFIXES[-1])).write_bytes(contents)
             spec: Any = importlib.util.spec_from_file_location(name, path)
             library = importlib.util.module_from_spec(spec)
+            sys.modules.pop(name, None)  # or Inductor would take it for its own, whose file is still there
             library.link(private("torch._C:_dynamo.guards._torchinductor_pyobject_tensor_data_ptr"))
             kernels |= {
                 variable: value for variable, value in vars(library).items() if variable.startswith("cpp_")

@@ -1,7 +1,9 @@
 """JAX-style transforms for PyTorch: `remat`, `grad` and `vmap` over pytrees, nesting in any order."""
 
 from ftcheck import _compat, optim  # noqa: F401
+from ftcheck._control.cond import cond
 from ftcheck._control.scan import scan
+from ftcheck._control.while_loop import while_loop
 from ftcheck._explain.explain import explain
 from ftcheck._explain.report import Report
 from ftcheck._jit.jit import jit
@@ -42,6 +44,7 @@ __all__ = [
     "Report",
     "as_function",
     "checkpoint_name",
+    "cond",
     "custom_jvp",
     "custom_root",
     "custom_vjp",
@@ -71,5 +74,6 @@ __all__ = [
     "value_and_grad",
     "vjp",
     "vmap",
+    "while_loop",
     "zero_grad",
 ]

@@ -3,7 +3,7 @@
 import sys
 
 import pytest
-from benchmarks import attention, budgets, fresh, loops, scale, tables, tiny
+from benchmarks import attention, budgets, fresh, loops, scale, solvers, tables, tiny
 from benchmarks.transformer import Size
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
@@ -26,6 +26,7 @@ def test_the_other_sections(tmp_path):
         4, ["eager"]
     )
     assert "| 1.000 |" in tiny.maml(["eager"]) and "| 1.000 |" in tiny.learned_rates(4, ["eager"])
+    assert all("| 1.000 |" in job(3, 4, ["eager"]) for job in (solvers.adaptive, solvers.equilibrium))
     assert "| 16 |" in attention.long_attention([16])
     assert "| 3 |" in loops.schedule(20, 3)
     assert "50 regions" in scale.scale((50,), (50,), 400)

@@ -5,6 +5,7 @@ import hessian_eigenvalues
 import implicit_hyperparameters
 import learning_rate_schedule
 import maml
+import neural_ode
 import numpy as np
 import poisson
 import private_training
@@ -60,3 +61,8 @@ def test_private_training():
 def test_implicit_hyperparameters():
     result = implicit_hyperparameters.main(steps=150, meta_steps=3)
     assert result["saving"] > 5 and result["difference"] < 0.05 and result["gain"] > 0
+
+
+def test_neural_ode(tmp_path):
+    accuracy, counts = neural_ode.main(points=64, steps=60, output=tmp_path / "plot.png")
+    assert accuracy > 0.9 and counts.min() < counts.max() and (tmp_path / "plot.png").stat().st_size > 0

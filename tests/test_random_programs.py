@@ -126,6 +126,19 @@ identity = ft.custom_jvp(torch.Tensor.detach)
 identity.defjvp(lambda primals, tangents: (identity(*primals), tangents[0]))
 
 
+def in_python(pred, true_fn, false_fn, x):
+    """As a select, so that it can be mapped and captured. Both branches are finite."""
+    return torch.where(pred, true_fn(x), false_fn(x))
+
+
+def repeated(fn, x, remat):
+    """Once, or twice if `x` adds up to more than zero."""
+    if remat is no_remat:
+        return in_python(x.sum() > 0, lambda x: fn(fn(x)), fn, x)
+    body = lambda carry: (carry[0] - 1, fn(carry[1]))
+    return ft.while_loop(lambda carry: carry[0] > 0, body, (1 + (x.sum() > 0), x))[1]
+
+
 def layer(name, policy, fn, remat):
     jit = no_remat if remat is no_remat else ft.jit
     scalar = lambda x: fn(x).sin().sum()
@@ -147,12 +160,21 @@ def layer(name, policy, fn, remat):
         "stock_vmap": lambda x: torch.vmap(fn)(torch.stack([x, x / 2])).sum(0),
         "jit": lambda x: through_trees(jit(on_trees(fn)))(x),
         "scan": lambda x: ft.scan(jit(lambda c, t: ((fn(c) + t).sin(), None)), x, x[:2])[0],
+        "while_loop": lambda x: repeated(lambda c: fn(c).sin(), x, remat),
+        "cond": lambda x: (in_python if remat is no_remat else ft.cond)(
+            x.sum() > 0, fn, lambda y: fn(-y) * x, x
+        ),
+        "solve": lambda x: (
+            fn(x) / (2 + x.sin()) if remat is no_remat else SOLVER(lambda v: (2 + x.sin()) * v, fn(x))
+        ),
         "remat": through_trees(remat(on_trees(lambda x: fn(x.sin()).tanh()), policy=policy)),
     }[name]
 
 
 NAMES = ["grad", "vjp", "jvp", "jacrev", "jacfwd", "hvp", "vmap", "chunks", "stock_vmap", "sgd"]
 SGD = ft.optim.chain(ft.optim.clip_by_global_norm(0.5), ft.optim.sgd(0.3, 0.9, weight_decay=0.1, nesterov=True))
+SOLVER = ft.LinearSolver(tolerance=1e-13)
+NAMES += ["while_loop", "cond", "solve"]
 NAMES += ["scan", "sum", "budget", "linearize", "from_autograd", "custom_jvp", *["remat", "jit"] * 3]
 
 

@@ -13,7 +13,7 @@ os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.environ["XDG_CACHE_HOME"] = _cache.na
 
 import torch  # noqa: E402
 
-from benchmarks import attention, budgets, fresh, loops, scale, tables, tiny  # noqa: E402
+from benchmarks import attention, budgets, fresh, loops, scale, solvers, tables, tiny  # noqa: E402
 
 PAGE = Path(__file__).parents[2] / "docs/performance.md"
 MARK = "<!-- Everything below is written by `make bench`. -->"
@@ -48,6 +48,8 @@ def main() -> None:
         loops.burgers_steps,
         tiny.maml,
         tiny.learned_rates,
+        solvers.adaptive,
+        solvers.equilibrium,
         loops.schedule,
         *([fresh.growth] if sys.platform == "linux" else []),
         lambda: budgets.at_every_order((PAGE.parent if write else Path.cwd()) / "budgets.png"),

@@ -3,14 +3,16 @@
 import math
 from collections.abc import Callable
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
+import equinox.internal
 import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
 
-from benchmarks.steps import adam, adapted_loss, burgers, regression_loss, sgd
+from benchmarks.steps import adam, adapted_loss, burgers, equilibrium_loss, flow_loss, regression_loss, sgd
 from benchmarks.transformer import HEADS, Params
 
 jax.config.update("jax_platforms", "cpu")
@@ -81,7 +83,28 @@ def _after_rates(rates: Any, params: Any, x: Any, y: Any) -> Any:
     return _regression(_nested_scan(step, params, rates), x, y)
 
 
-_LOOPS = {"adam": _after_adam, "burgers": _after_burgers, "maml": _after_maml, "rates": _after_rates}
+def _root(condition: Callable, solver: Callable, start: Any) -> Any:
+    linear = lambda matvec, b: jax.scipy.sparse.linalg.gmres(matvec, b, tol=1e-5, solve_method="incremental")[0]
+    transposable = lambda matvec, b: jax.lax.custom_linear_solve(matvec, b, linear, linear)
+    return jax.lax.custom_root(condition, start, lambda _, start: solver(start), transposable)
+
+
+_LIB = SimpleNamespace(
+    **{name: getattr(jnp, name) for name in ("abs", "clip", "minimum", "tanh", "where")},
+    stop_gradient=jax.lax.stop_gradient,
+    vmap=jax.vmap,
+    while_loop=partial(equinox.internal.while_loop, kind="checkpointed", max_steps=1024),
+    iterate=jax.lax.while_loop,
+    root=_root,
+)
+_LOOPS = {
+    "adam": _after_adam,
+    "burgers": _after_burgers,
+    "maml": _after_maml,
+    "rates": _after_rates,
+    "flow": partial(flow_loss, _LIB),
+    "equilibrium": partial(equilibrium_loss, _LIB),
+}
 
 
 def _compiled(fn: Callable, args: Any) -> tuple[Callable[[], Any], int]:

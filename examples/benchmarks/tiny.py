@@ -32,7 +32,7 @@ def _after_rates(rates: Tensor, params: list, x: Tensor, y: Tensor) -> Tensor:
     return _loss(ft.scan(step, params, rates)[0], x, y)
 
 
-def _compare(
+def compare_jitted(
     title: str, job: str, objective: Callable, args: tuple, backends: Sequence[str], repeats: int
 ) -> str:
     runs = {
@@ -56,10 +56,12 @@ def _compare(
 
 def maml(backends: Sequence[str] = BACKENDS) -> str:
     args = _network(1, 40, 40, 1), (x := torch.randn(4, 2, 10, 1)), x.sin()
-    return _compare("MAML on sine waves (4 tasks, 2 steps, width 40)", "maml", _after_maml, args, backends, 300)
+    return compare_jitted(
+        "MAML on sine waves (4 tasks, 2 steps, width 40)", "maml", _after_maml, args, backends, 300
+    )
 
 
 def learned_rates(steps: int = 1024, backends: Sequence[str] = BACKENDS) -> str:
     args = torch.full((steps,), 0.01), _network(8, 32, 32, 1), (x := torch.randn(32, 8)), x[:, :1].sin()
     title = f"A rate for each of {steps:,} steps of SGD (width 32, 32 points)"
-    return _compare(title, "rates", _after_rates, args, backends, 5)
+    return compare_jitted(title, "rates", _after_rates, args, backends, 5)

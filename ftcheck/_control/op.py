@@ -1,4 +1,4 @@
-"""A whole loop as one op, in an outer graph or on a tape."""
+"""A whole loop or branch as one op, in an outer graph or on a tape."""
 
 import itertools
 import math
@@ -17,13 +17,17 @@ from ftcheck._graph.passes.layouts import laid_out
 from ftcheck._graph.passes.nodes import is_view, tensors_of
 from ftcheck._jit.step import CapturedStep
 from ftcheck._plan.binomial import repeats
+from ftcheck._program.draws import Draws, draws_differ
 from ftcheck._program.meta import Meta
-from ftcheck._program.nests import Batched, Nest, Tangent, Transposed
-from ftcheck._program.program import Results
+from ftcheck._program.nests import Batched, Nest, Tangent, Transposed, is_outside_torch_func
+from ftcheck._program.program import Outcome, Results
 from ftcheck._tape.scopes import current_region
 from ftcheck._torch.compilers import tracing
 from ftcheck._torch.dispatch import is_tracing, without_transforms
 
+Memory = Callable[[float], tuple[int, int]]  # as `Callee.memory`
+
+BYTE = Meta(torch.uint8, torch.device("cpu"), (), ())
 DEEPEST_ROW = 8  # each level of the recursion holds a cotangent, so fewer checkpoints would save nothing
 
 
@@ -66,7 +70,48 @@ def is_recorded() -> bool:
     return is_tracing() or current_region() is not None
 
 
-class LoopOp:
+def run_as_one_op(
+    step: CapturedStep,
+    draws: Draws,
+    nest: Nest,
+    run: Callable[[Sequence[Tensor]], Outcome],
+    inputs: Sequence[Tensor],
+    describe: Callable[[], tuple[list[Meta | None], Memory]],
+) -> Outcome:
+    """One derivative of a call, with the random numbers of its first. Where ops are recorded, it is one.
+
+    An op takes and returns only tensors, so the generators' states travel from the first to the others as one.
+    """
+    draws.note(nest)
+    if not draws.is_laid_out_alike(nest):
+        raise draws_differ()
+    has_drawn = draws.states_of_an_op is not None
+    draws_anew = bool(step.graph.draws) and not has_drawn
+
+    def with_draws(inputs: Sequence[Tensor]) -> Outcome:
+        if not step.graph.draws:
+            return run(inputs)
+        with (own := step.new_draws().resumed(inputs[-1] if has_drawn else None)).around(None):
+            outcome = run(inputs[:-1] if has_drawn else inputs)
+        return outcome._replace(results=[*outcome.results, own.states()]) if draws_anew else outcome
+
+    inputs = inputs if draws.states_of_an_op is None else [*inputs, draws.states_of_an_op]
+    if is_recorded():
+        metas, memory = describe()
+        if draws_anew:
+            with tracing.outside_everything():
+                metas.append(BYTE.stacked(len(draws.now().packed())).stacked(2))
+        layouts = (is_outside_torch_func(nest),) if step.graph.draws_by_level else ()
+        op = _ControlOp(lambda inputs: with_draws(inputs).results, metas, step.graph, layouts, memory)
+        outcome = Outcome(op(inputs, draws_anew))
+    else:
+        outcome = with_draws(inputs)
+    if draws_anew:
+        draws.states_of_an_op = outcome.results.pop()
+    return outcome
+
+
+class _ControlOp:
     """An op's results are fixed before it runs, so it gives zeros for any that turn out to be missing."""
 
     can_run_twice = False
@@ -77,7 +122,7 @@ class LoopOp:
         results: list[Meta | None],
         graph: Graph,
         draws: tuple[object, ...],
-        memory: Callable[[float], tuple[int, int]],
+        memory: Memory,
     ) -> None:
         self._run, self._results, self.graph, self.draws, self.memory = run, results, graph, draws, memory
         # Inductor's cache must find the same digest in the next process, but each op has a step of its own.

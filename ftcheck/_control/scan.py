@@ -1,52 +1,21 @@
 """`scan`: a loop whose backward pass holds a bounded number of carries. It is rolled where it can be."""
 
-import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from ftcheck._control import structure
-from ftcheck._control.op import carries_held
+from ftcheck._control.checkpoints import MOST_SWEEPS, usual_count, with_room_for
 from ftcheck._control.progress import Progress
 from ftcheck._control.rolled.roller import Roller
 from ftcheck._control.span import Span
 from ftcheck._control.unrolled import unrolled
-from ftcheck._jit.step import StepFunction, outer_budget
+from ftcheck._jit.step import StepFunction
 from ftcheck._plan.binomial import fewest_checkpoints
-from ftcheck._torch import functorch
-from ftcheck._transforms.common import check_callable, is_int
+from ftcheck._transforms.common import check_callable, check_count
 from ftcheck._util.interrupts import entry_point
 from ftcheck._util.trees import Flat
 
 Carry = TypeVar("Carry")
-
-_MOST_SWEEPS = 100  # each is one more level of nested regions
-_CHECKPOINTS_SHARE = 0.35  # of a budget
-_SMALL = 52 * 2**20  # bytes of checkpoints that are not worth a repeated step
-
-
-def _with_room_for(carry: Flat, span: Span) -> Span:
-    """More cost little. With sqrt(2 length) no step is repeated twice, and the rest is for residuals."""
-    size = sum(tensor.numel() * tensor.element_size() for tensor in carry.tensors) * (
-        functorch.batch_size() or 1
-    )
-    useful, order = math.isqrt(2 * span.length) + 16, functorch.derivative_count()
-    if order - (tangents := len(functorch.jvp_levels())) <= 1:  # a sweep, whose carry has the tangents too
-        size, order = size << tangents, 1
-    if (budget := outer_budget()) is None:
-        return span._replace(checkpoints=max(span.checkpoints, min(_SMALL // max(size, 1), useful)))
-    room = budget.limit * _CHECKPOINTS_SHARE / max(size, 1)
-    counts = range(fewest_checkpoints(span.length, _MOST_SWEEPS // 4), useful + 1)
-    held = {count: carries_held(span.length, count, order) for count in counts}
-    least = min(held.values())
-    grown = lambda growth: max(count for count in counts if held[count] <= max(room * growth, least))
-    return span._replace(checkpoints=grown(1), grown=grown)
-
-
-def _check_count(value: Any, name: str, least: int) -> None:
-    if value is not None and not is_int(value):
-        raise TypeError(f"scan: {name} must be an int or None, got {value!r}")
-    if value is not None and value < least:
-        raise ValueError(f"scan: {name} must be at least {least}, got {value}")
 
 
 @entry_point
@@ -82,23 +51,23 @@ def scan(
     (tensor(6), tensor([0, 1, 3]))
     """
     check_callable(step, "scan", "step")
-    _check_count(length, "length", 0)
-    _check_count(checkpoints, "checkpoints", 1)
+    check_count(length, "scan: length", 0)
+    check_count(checkpoints, "scan: checkpoints", 1)
     if not isinstance(progress, bool):
         raise TypeError(f"scan: progress must be a bool, got {progress!r}")
     flat = structure.flat_xs(xs)
     length, checkpoints = int(structure.length_of(flat, length)), checkpoints and int(checkpoints)
     if length == 0:
         return init, structure.no_ys(step, init, flat)
-    if checkpoints is not None and checkpoints < (least := fewest_checkpoints(length, _MOST_SWEEPS)):
+    if checkpoints is not None and checkpoints < (least := fewest_checkpoints(length, MOST_SWEEPS)):
         raise ValueError(
-            f"scan: checkpoints={checkpoints} would repeat some of {length} steps more than {_MOST_SWEEPS} "
+            f"scan: checkpoints={checkpoints} would repeat some of {length} steps more than {MOST_SWEEPS} "
             f"times. Pass at least {least}."
         )
-    count = checkpoints or max(1, math.ceil(1.5 * math.log2(length)))
+    count = checkpoints or usual_count(length)
     span = Span(0, length, count, reverse, Progress(length, progress))
     if (function := StepFunction.of(step)) is None:
         return unrolled(step, init, flat, span)
     return Roller(step, function).scan(
-        init, flat, span if checkpoints else _with_room_for(Flat(init, "carry"), span)
+        init, flat, span if checkpoints else with_room_for(Flat(init, "carry"), span)
     )

@@ -7,10 +7,30 @@ from torch import Tensor
 
 from ftcheck._control.progress import Progress
 from ftcheck._plan.binomial import segments
+from ftcheck._util.refuse import name_examples
+from ftcheck._util.sites import Site
+from ftcheck.errors import RematError
+
+
+class Limit(NamedTuple):
+    """The most steps that a `while_loop` may take."""
+
+    steps: int | None
+    site: Site
+    taken: int = 0  # before this span
+
+    def check(self, taken: int, goes_on: Tensor | None = None) -> None:
+        """Before a step. `goes_on` says which examples would take it, if there are several."""
+        if self.taken + taken == self.steps:
+            raise RematError(
+                f"while_loop: the loop at {self.site} has not stopped after max_steps={self.steps}"
+                f"{'' if goes_on is None else name_examples(goes_on)}. Raise max_steps, or count the steps in "
+                "the carry and stop in cond_fn."
+            )
 
 
 class Span(NamedTuple):
-    """Some steps of a scan. It is given just its own part of the xs."""
+    """Some steps of a loop. It is given just its own part of the xs."""
 
     start: int  # how many steps come before it
     length: int
@@ -19,6 +39,7 @@ class Span(NamedTuple):
     progress: Progress
     is_replay: bool = False
     grown: Callable[[float], int] | None = None  # the checkpoints under a budget so many times as large
+    limit: Limit | None = None  # set if it ends by a predicate. Its length is then a guess, to plan memory by
 
     @property
     def is_last(self) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ftcheck._guard.failures import Mismatch
 from ftcheck._torch.compilers.tracing import NEEDS_DATA, fake_tensors
 from ftcheck._transforms.common import is_array, is_collection
 from ftcheck._util.objects import is_record
@@ -14,25 +15,31 @@ from ftcheck._util.trees import Flat
 
 Step = Callable[[Any, Any], Any]
 
+KEEP_THE_CARRY = "the carry must keep its structure, shapes and dtypes"
 
-def _summary(leaf: Any) -> str:
+
+def summary(leaf: Any) -> str:
     if isinstance(leaf, Tensor):
         return f"{str(leaf.dtype).removeprefix('torch.')}{list(leaf.shape)}"
     return "None" if leaf is None else type(leaf).__name__
 
 
-def _check_alike(before: Flat, after: Flat, rule: str) -> None:
+def arrange_alike(before: Flat, after: Flat, rule: str) -> None:
     """`after` is left with its leaves in the order of `before`."""
     try:
         after.arrange_like(before)
     except ValueError as error:
-        raise TypeError(f"scan: {rule}, but {error}") from None
+        raise Mismatch(f"{rule}, but {error}") from None
+
+
+def check_alike(before: Flat, after: Flat, rule: str) -> None:
+    """As `arrange_alike`, for shapes and dtypes too. A number may have become any scalar."""
+    arrange_alike(before, after, rule)
     for index, (old, new) in enumerate(zip(before.leaves, after.leaves, strict=True)):
         is_scalar = isinstance(new, numbers.Number) or (isinstance(new, Tensor) and new.dim() == 0)
-        if _summary(old) != _summary(new) and not (isinstance(old, numbers.Number) and is_scalar):
-            raise TypeError(
-                f"scan: {rule}, but {before.path(index)} is {_summary(old)} and {after.path(index)} is "
-                f"{_summary(new)}"
+        if summary(old) != summary(new) and not (isinstance(old, numbers.Number) and is_scalar):
+            raise Mismatch(
+                f"{rule}, but {before.path(index)} is {summary(old)} and {after.path(index)} is {summary(new)}"
             )
 
 
@@ -43,8 +50,8 @@ def checked_step(step: Step, carry: Any, x: Any) -> tuple[Any, Any]:
 
 def checked_result(before: Flat, result: Any) -> tuple[Any, Any]:
     if not isinstance(result, tuple | list) or len(result) != 2:
-        raise TypeError(f"scan: step must return a pair (carry, y), got {_summary(result)}")
-    _check_alike(before, Flat(result[0], "new_carry"), "the carry must keep its structure, shapes and dtypes")
+        raise TypeError(f"scan: step must return a pair (carry, y), got {summary(result)}")
+    check_alike(before, Flat(result[0], "new_carry"), f"scan: {KEEP_THE_CARRY}")
     return result[0], result[1]
 
 
@@ -65,7 +72,7 @@ def stack(ys: list[Flat], reverse: bool = False) -> Any:
     first = ys[0]
     for y in ys[1:]:
         y.name = "later_y"
-        _check_alike(first, y, "every step must give the same kind of y")
+        check_alike(first, y, "scan: every step must give the same kind of y")
     columns = zip(*(y.leaves for y in (ys[::-1] if reverse else ys)), strict=True)
     return first.spec.unflatten(_stack_leaf(list(column), first, i) for i, column in enumerate(columns))
 
@@ -75,7 +82,7 @@ def _stack_leaf(values: list[Any], first: Flat, index: int) -> Any:
         like = next((value for value in values if isinstance(value, Tensor)), None)
         return torch.stack([_as_tensor(value, like) for value in values])
     if is_array(values[0]) or any(value != values[0] for value in values):
-        raise TypeError(f"scan: {first.path(index)} must be a tensor to be stacked, got {_summary(values[0])}")
+        raise TypeError(f"scan: {first.path(index)} must be a tensor to be stacked, got {summary(values[0])}")
     return values[0]
 
 
@@ -119,7 +126,7 @@ def flat_xs(xs: Any) -> Flat:
             advice = "Use torch.arange." if isinstance(leaf, range) else "Stack its elements into tensors."
             advice = "Close over a constant." if isinstance(leaf, numbers.Number) else advice
             raise TypeError(
-                f"scan: {flat.path(index)} must be a tensor to scan over, got {_summary(leaf)}. {advice}"
+                f"scan: {flat.path(index)} must be a tensor to scan over, got {summary(leaf)}. {advice}"
             )
     for index in flat.holders(lambda _: True):
         flat.refuse(index, "scan", "If all steps share it, let the step close over it.")

@@ -1,5 +1,6 @@
-"""A scan that calls its step for each element: a nest of regions, laid out by the binomial schedule."""
+"""A loop that calls its step for each element: a nest of regions, laid out by the binomial schedule."""
 
+from collections.abc import Callable
 from typing import Any
 
 from ftcheck._control import structure
@@ -28,16 +29,20 @@ class _Unrolled:
             span.report(step)
             span.progress.follow(span.start + step, [*Flat(self.carry, "carry").tensors, *self.ys[-1].tensors])
 
-    def sweep(self, span: Span) -> None:
-        for part in span.split():
-            body, args = (self.advance, ()) if part.length == 1 else (self.sweep, (part,))
-            rematerialize(body, save_nothing, False, args, {})
+
+def in_regions(span: Span, advance: Callable[[], None], goes_on: Callable[[], bool] = lambda: True) -> None:
+    """Call `advance` once for each step, for as long as the loop `goes_on`."""
+    for part in span.split():
+        if not goes_on():
+            break
+        body, args = (advance, ()) if part.length == 1 else (in_regions, (part, advance, goes_on))
+        rematerialize(body, save_nothing, False, args, {})
 
 
 def unrolled(step: structure.Step, init: Any, xs: Flat, span: Span) -> tuple[Any, Any]:
     start = next_sequence_number()
     loop = _Unrolled(step, init, xs, span)
-    loop.sweep(span)
+    in_regions(span, loop.advance)
     results = loop.carry, structure.stack(loop.ys, span.reverse)
     widen_sums(results, start, span.length)
     return results

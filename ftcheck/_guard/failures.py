@@ -43,6 +43,10 @@ class Uncapturable(BaseException):
         )
 
 
+class Mismatch(TypeError):
+    """Two trees that must be alike are not. A capture passes it on, since a plain call might not meet it."""
+
+
 def attempt(prepare: Callable[[], T], *errors: type[Exception]) -> tuple[T | None, Uncapturable | None]:
     """The result of `prepare`, or else why the function must run as it is. No trace or mode sees this."""
     try:
@@ -50,6 +54,8 @@ def attempt(prepare: Callable[[], T], *errors: type[Exception]) -> tuple[T | Non
             return prepare(), None
     except Uncapturable as caught:
         failure = caught
+    except Mismatch:
+        raise
     except errors as error:
         failure = Uncapturable.because_of(error)
     # The function is about to run, and the frames of the traceback hold tensors.

@@ -1,10 +1,12 @@
 """A capture as one caller uses it, with the graphs of its derivatives."""
 
 from collections.abc import Callable, Container, Hashable, Sequence
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
 from functools import reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
 from torch import UntypedStorage
 
 from ftcheck._graph.executable import Executable
@@ -13,6 +15,7 @@ from ftcheck._graph.lock import LOCK
 from ftcheck._guard.code.frames import traced_by
 from ftcheck._guard.failures import Fallback, Uncapturable
 from ftcheck._guard.guard import Guard
+from ftcheck._guard.reads import Reads
 from ftcheck._guard.signature import is_plain
 from ftcheck._guard.writes import Fill
 from ftcheck._jit.arguments import Arguments
@@ -24,6 +27,7 @@ from ftcheck._transforms.remat import InRegion
 from ftcheck._util.interrupts import clean_interrupts
 from ftcheck.errors import RematError
 
+_NOTHING = torch.empty(0, device="meta")
 _BYTES_OF_A_CAPTURE, _BYTES_OF_A_NODE = 2**18, 2**11  # a little more than a small Llama was measured to take
 
 
@@ -34,6 +38,7 @@ class Derivative:
     nest: tuple[Transform, ...] = ()
     children: dict[tuple[type, Transform], "Derivative"] = field(default_factory=dict)
     traced: dict[Hashable, "Traced | Uncapturable"] = field(default_factory=dict)  # by the layout of the inputs
+    guarded: dict[Hashable, "_Guarded"] = field(default_factory=dict)  # the same, for those with a guard
     last_backward: dict[Forward, Transposed] = field(default_factory=dict)  # the best guess at the next one
 
     def then(self, *nest: Transform) -> "Derivative":
@@ -68,6 +73,18 @@ class Traced(NamedTuple):
         if self.guard is not None and (watch := current_watch()) is not None:
             watch.absorb(self.guard.reads)
         return self.guard is None or self.guard.holds(())
+
+    def with_guard(self, guard: Guard | None) -> "Traced":
+        return self._replace(guard=guard, backward=self.backward and self.backward.with_guard(guard))
+
+
+class _Guarded(NamedTuple):
+    """A derivative that reads more than its function does, without the objects of any one caller."""
+
+    traced: Traced
+    reads: Reads
+    fingerprint: list[Hashable]
+    by_identity: list[Any]  # keeps the ids in the fingerprint taken
 
 
 @dataclass(eq=False)
@@ -111,6 +128,21 @@ class Binding:
                 "again. Change that after the backward pass, or pass the value in as an argument."
             )
 
+    def as_at_the_call(self) -> AbstractContextManager[None]:
+        """Its state, with no tensors in it."""
+        return self.guard.reinstated([_NOTHING] * len(self.guard.sources))
+
+    def _borrow(self, derivative: Derivative, key: Hashable) -> bool:
+        """Take on another caller's graph, if the objects are alike in all that it read."""
+        if (other := derivative.guarded.get(key)) is None or current_watch() is not None:
+            return False
+        with LOCK, traced_by(None), suppress(Uncapturable), self.as_at_the_call():
+            if (
+                more := Guard(other.reads, self.guard.roots, beyond=self.guard)
+            ).fingerprint == other.fingerprint:
+                self._own[derivative, key] = other.traced.with_guard(more)
+        return (derivative, key) in self._own
+
     def cached(
         self,
         derivative: Derivative,
@@ -122,7 +154,7 @@ class Binding:
 
         `key` has the layouts of the inputs, but for their storage offsets, on which few graphs depend.
         """
-        while (derivative, key) in self._own or key in derivative.traced:
+        while (derivative, key) in self._own or key in derivative.traced or self._borrow(derivative, key):
             traced = self._own.get((derivative, key)) or derivative.traced[key]
             if isinstance(traced, Uncapturable):
                 return traced
@@ -136,7 +168,10 @@ class Binding:
             traced = make()
         self._own.pop((derivative, key), None)
         if isinstance(traced, Traced) and traced.guard is not None and traced.is_current():
-            self._own[derivative, key] = traced
+            self._own[derivative, key], more = traced, traced.guard
+            derivative.guarded[key] = _Guarded(
+                traced.with_guard(None), more.reads, more.fingerprint, more.by_identity
+            )
         else:
             derivative.traced[key] = traced
         return traced

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from ftcheck._graph.lock import LOCK
 from ftcheck._graph.options import Options
 from ftcheck._graph.waits import waiting
-from ftcheck._guard.failures import Fallback, Uncapturable, warn
+from ftcheck._guard.failures import Fallback, Mismatch, Uncapturable, warn
 from ftcheck._guard.guard import Guard
 from ftcheck._guard.signature import is_plain, signature_of
 from ftcheck._guard.writes import Fill
@@ -177,12 +177,29 @@ class Cache:
         return Binding(captured, root, guard, arguments.without_values(), self._region, name, self.fallback)
 
 
+class PassingCache(Cache):
+    """For closures that each call makes anew. It keeps their latest captures, and none of their tensors."""
+
+    def __init__(self, options: Options) -> None:
+        super().__init__(options, None, Fallback(is_forbidden=False))
+        self._recent = LRUCache[Derivative, bool](_BINDINGS)
+
+    def find(self, arguments: Arguments, may_fill: bool) -> Found | None:
+        key = arguments.key()
+        with LOCK:
+            if found := self._shared(key, arguments) or self._new(_Caller(), key, arguments, may_fill):
+                self._recent[found.binding.root] = True
+            return found
+
+
 def _explaining_errors(first: FirstCapture) -> tuple[Captured, Guard]:
     try:
         return first.run()
     except RecursionError as error:
         cause = "fn, or the state that it reads, is nested too deeply to follow"
         raise Uncapturable(cause, "Pass in only what it needs.") from error
+    except Mismatch:
+        raise
     except Exception as error:
         raise Uncapturable.because_of(error) from error
 

@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
 
-import torch
 from torch import Tensor, fx
 
 from ftcheck._graph.executable import executable_of
@@ -31,8 +30,6 @@ from ftcheck._util.interrupts import clean_interrupts
 
 Wrap = Callable[[Function], Function]  # gives the function other inputs and results
 _Found = tuple[fx.Graph, Callable[[fx.Graph], Traced]]  # with how to make a `Traced` of it or of a part
-
-_NOTHING = torch.empty(0, device="meta")
 
 
 def _as_it_is(fn: Function) -> Function:
@@ -90,7 +87,7 @@ def _trace(call: JitCall, nest: Nest, metas: Sequence[Meta], wrap: Wrap) -> _Fou
         with watch.following(guard.roots, fills=[]), call.again(in_its_region=is_joint) as fn:
             return derived(wrap(fn), nest, inputs, trace.end_forward)
 
-    with guard.reinstated([_NOTHING] * len(guard.sources)):
+    with call.binding.as_at_the_call():
         _, unbatched, constant, _ = trace.run(body)
         more = Guard(reads, guard.roots, beyond=guard)
 

@@ -6,7 +6,8 @@ BatchNorm's mean, travels at the end of the carry.
 """
 
 import copy
-from collections.abc import Callable, Sequence
+import inspect
+from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property, partial
 from itertools import compress, count
 from typing import Any, NamedTuple, TypeVar
@@ -20,12 +21,13 @@ from ftcheck._guard.code.frames import traced_by
 from ftcheck._guard.failures import Fallback, Uncapturable
 from ftcheck._jit.arguments import Arguments
 from ftcheck._jit.binding import Binding, Traced
-from ftcheck._jit.cache import Cache
+from ftcheck._jit.cache import Cache, PassingCache
 from ftcheck._jit.call import JitCall
 from ftcheck._jit.capture.first import Captured
 from ftcheck._jit.capture.watch import outer_options as outer_options
 from ftcheck._jit.derivatives import trace_halves, trace_whole
-from ftcheck._jit.jit import check_derivable, split_jit, to_save, who_must_see_each_op
+from ftcheck._jit.jit import check_derivable, split_jit, to_save
+from ftcheck._jit.jit import who_must_see_each_op as who_must_see_each_op
 from ftcheck._jit.staged import Staged
 from ftcheck._program.call import call
 from ftcheck._program.meta import Meta, meta_of
@@ -37,10 +39,13 @@ from ftcheck._torch.dispatch import is_tracing
 from ftcheck._transforms.copies import split_caller
 from ftcheck._transforms.derived import Function
 from ftcheck._transforms.remat import InRegion
+from ftcheck._util.caches import LRUCache
 
 T = TypeVar("T")
 
 _STEP_SHARE = 0.5  # of a budget
+
+_caches = LRUCache[Hashable, PassingCache](64)  # of the steps that are captured outside jit, by their code
 
 
 class _Wiring(NamedTuple):
@@ -54,7 +59,8 @@ class _Wiring(NamedTuple):
     def of(cls, captured: Captured, carried: int, scanned: int) -> "_Wiring":
         """The call's first tensors are the carry's and then the x's."""
         written, given = [captured.inputs[i] for i in captured.written], carried + scanned
-        shared = sorted({*captured.inputs, *filter(None, captured.returned)} - {*range(given), *written})
+        returned = (at for at in captured.returned if at is not None)
+        shared = sorted({*captured.inputs, *returned} - {*range(given), *written})
         tensors = [*range(carried), *written, *range(carried, given), *shared]
         results = count(len(tensors))
         new_values = dict(zip(written, count(len(tensors) + len(captured.graph.results))))
@@ -101,6 +107,8 @@ class _EarlyStep(Staged):
 
 class CapturedStep:
     """Of the operands, the first `carried` are the carry, and the next `scanned` the x."""
+
+    has_a_predicate = False  # as its first carry, which says whether to take the step
 
     def __init__(self, binding: Binding, tensors: Sequence[Tensor], visible: int, scanned: int) -> None:
         self.captured = captured = binding.captured
@@ -185,6 +193,10 @@ class CapturedStep:
 
     # Its derivatives.
 
+    def around(self, fn: Function) -> Function:
+        """The step, from the captured function."""
+        return self._wiring.around(fn)
+
     def __call__(self, operands: Sequence[Tensor], is_last: bool) -> list[Tensor]:
         """Take one step under the active transforms."""
         carry, x, shared = self.split(operands)
@@ -192,7 +204,7 @@ class CapturedStep:
         copies = lambda tensor: self._reads_offsets or any(map(functorch.is_batched, functorch.layers(tensor)))
         x = [tensor.clone(memory_format=torch.contiguous_format) if copies(tensor) else tensor for tensor in x]
         program = (Staged if is_last else _EarlyStep)(self._call.anew() if self.graph.draws else self._call)
-        step = self._wiring.around(partial(call, program))
+        step = self.around(partial(call, program))
         return step([*(tensor.contiguous() for tensor in (*carry, *x)), *shared])  # type: ignore[return-value]
 
     @cached_property
@@ -203,22 +215,20 @@ class CapturedStep:
         """One derivative of the step. None if it cannot be captured."""
         if has(nest, Transposed) and self._call.has_moved_on():
             return None
-        return self._cached(nest, metas, lambda: trace_whole(self._call, nest, metas, self._wiring.around))
+        return self._cached(nest, metas, lambda: trace_whole(self._call, nest, metas, self.around))
 
     def halves(self, nest: Nest, metas: Sequence[Meta], counts: tuple[int, int]) -> Traced | None:
         """As `trace_halves`."""
         if self._call.recomputes_all:
             return None
-        return self._cached(
-            nest, metas, lambda: trace_halves(self._call, nest, metas, counts, self._wiring.around)
-        )
+        return self._cached(nest, metas, lambda: trace_halves(self._call, nest, metas, counts, self.around))
 
     def _cached(
         self, nest: Nest, metas: Sequence[Meta], make: Callable[[], Traced | Uncapturable]
     ) -> Traced | None:
         """A failure is not reported, since the loop then calls the step, which says why."""
         binding, layouts = self._call.binding, [meta[:4] for meta in metas]
-        key = CapturedStep, self.visible, self.scanned, *layouts
+        key = type(self), self.visible, self.scanned, *layouts
         traced = binding.cached(binding.root.then(*nest), key, lambda i: metas[i].offset, make)
         return traced if isinstance(traced, Traced) else None
 
@@ -229,9 +239,11 @@ class StepFunction(NamedTuple):
     fn: Callable[..., Any]
     cache: Cache
     fallback: Fallback | None  # None for a plain step, which an outer capture takes unrolled too
+    kind: type[CapturedStep] = CapturedStep
 
     @classmethod
-    def of(cls, step: Callable[..., Any]) -> "StepFunction | None":
+    def of(cls, step: Callable[..., Any], allows_logs: bool = False) -> "StepFunction | None":
+        """None if it is not jitted and is outside any capture, or if its ops must be seen."""
         with traced_by(None):
             inner, region = split_caller(step, InRegion)  # a rolled loop recomputes its step in any case
             fn, jit = split_jit(step if region is None or region.verify else inner)
@@ -240,10 +252,22 @@ class StepFunction(NamedTuple):
         outer = outer_options()
         if jit is not None and not (outer and outer.budget):
             return cls(fn, jit.cache, jit.cache.fallback)
-        if outer is None:
-            return None
-        options = Options(outer.backend, outer.budget and outer.budget.part(_STEP_SHARE), allows_logs=False)
-        return cls(step if jit is None else fn, Cache(options, None, Fallback(is_forbidden=False)), None)
+        return outer and cls.in_a_capture(step if jit is None else fn, allows_logs)
+
+    @classmethod
+    def in_a_capture(cls, step: Callable[..., Any], allows_logs: bool) -> "StepFunction":
+        outer = outer_options()
+        assert outer is not None
+        options = Options(outer.backend, outer.budget and outer.budget.part(_STEP_SHARE), allows_logs)
+        return cls(step, Cache(options, None, Fallback(is_forbidden=False)), None)
+
+    @classmethod
+    def outside_jit(cls, step: Callable[..., Any], allows_logs: bool = True) -> "StepFunction | None":
+        """For a plain step that must be captured even so. None if its ops must be seen."""
+        with traced_by(None):
+            key = code_of(step), allows_logs
+        cache = _caches.get_or_make(key, lambda: PassingCache(Options("eager", None, allows_logs)))
+        return None if who_must_see_each_op() else cls(step, cache, cache.fallback)
 
     def capture(
         self, carry: Any, x: Any, carried: int, scanned: int
@@ -257,13 +281,22 @@ class StepFunction(NamedTuple):
         check_derivable(found.binding.captured)
         if len(found.binding.captured.returned) < carried:
             return None  # the unrolled loop will say what is wrong
-        return CapturedStep(found.binding, found.tensors, carried, scanned), found.tensors[carried + scanned :]
+        return self.kind(found.binding, found.tensors, carried, scanned), found.tensors[carried + scanned :]
 
     def fall_back(self, unrolled: Callable[[], T], failure: Uncapturable | None) -> T:
         if self.fallback is None or failure is None:
             return unrolled()
         name = name_of(getattr(self.fn, "func", self.fn))
         return self.fallback.run(unrolled, failure, f"the scan of {name} cannot be rolled")
+
+
+def code_of(fn: Any) -> Hashable:
+    """The same for all the closures that one piece of source makes."""
+    if type(fn) is partial:
+        return code_of(fn.func), *map(code_of, filter(callable, fn.args))
+    inner = inspect.unwrap(fn) if inspect.isfunction(fn) else fn
+    code: Hashable = getattr(inner, "__code__", None) or id(type(inner))
+    return code
 
 
 def outer_budget() -> GraphBudget | None:

@@ -30,9 +30,14 @@ from collections.abc import Iterator
 from functools import lru_cache
 
 
+def longest(checkpoints: int, sweeps: int) -> int:
+    """The most steps that can be reversed with none repeated more often than this."""
+    return math.comb(checkpoints + sweeps, checkpoints)
+
+
 def repeats(length: int, checkpoints: int) -> int:
     """How often the most repeated step runs before its own backward."""
-    return next(sweeps for sweeps in range(length) if math.comb(checkpoints + sweeps, checkpoints) >= length)
+    return next(sweeps for sweeps in range(length) if longest(checkpoints, sweeps) >= length)
 
 
 @lru_cache(maxsize=4096)  # a sweep asks at every step
@@ -52,4 +57,4 @@ def segments(length: int, checkpoints: int) -> Iterator[int]:
 
 def fewest_checkpoints(length: int, sweeps: int) -> int:
     """With which no step is repeated more often than this."""
-    return next(count for count in itertools.count(1) if math.comb(count + sweeps, count) >= length)
+    return next(count for count in itertools.count(1) if longest(count, sweeps) >= length)

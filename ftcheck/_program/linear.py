@@ -1,9 +1,9 @@
 """Linear maps as a program. Their derivatives are themselves and their transposes, so it saves nothing."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import compress
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,11 +11,38 @@ from torch import Tensor
 from ftcheck._program.program import GradLevel, Mask, Outcome, Program, Residuals, VmapLevel
 
 
-class LinearMap(NamedTuple):
+class LinearMap(ABC):
     """From one tensor to another."""
+
+    @abstractmethod
+    def __call__(self, tensor: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def transposed(self) -> "LinearMap": ...
+
+    @abstractmethod
+    def batched(self, level: VmapLevel) -> "LinearMap":
+        """Its input and its result have the batch as their first dimension."""
+
+    def tangent(self) -> "LinearMap":
+        return self
+
+
+@dataclass(frozen=True)
+class Adjoints(LinearMap):
+    """A function and its transpose, which are the same for all examples."""
 
     apply: Callable[[Tensor], Tensor]
     transpose: Callable[[Tensor], Tensor]
+
+    def __call__(self, tensor: Tensor) -> Tensor:
+        return self.apply(tensor)
+
+    def transposed(self) -> LinearMap:
+        return Adjoints(self.transpose, self.apply)
+
+    def batched(self, level: VmapLevel) -> LinearMap:
+        return Adjoints(torch.vmap(self.apply), torch.vmap(self.transpose))
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -31,20 +58,22 @@ class Diagonal(Program):
 
     def run(self, inputs: Sequence[Tensor], residuals: Residuals) -> Outcome:
         with torch.no_grad():
-            results = [None if term is None else term[1].apply(inputs[term[0]].detach()) for term in self.terms]
+            results = [None if term is None else term[1](inputs[term[0]].detach()) for term in self.terms]
         return Outcome(results, self.unbatched)
 
     def batched(self, level: VmapLevel) -> Program:
         shared = {i for i, term in enumerate(self.terms) if term is None or not level.mask[term[0]]}
         terms = [
-            term if term is None or i in shared else (term[0], LinearMap(*map(torch.vmap, term[1])))
+            term if term is None or i in shared else (term[0], term[1].batched(level))
             for i, term in enumerate(self.terms)
         ]
         return Diagonal(terms, [*self.unbatched, shared])
 
     def tangent(self, mask: Mask) -> Program:
         tangent_of = {at: len(mask) + i for i, at in enumerate(compress(range(len(mask)), mask))}
-        pushed = [(tangent_of[term[0]], term[1]) if term and mask[term[0]] else None for term in self.terms]
+        pushed = [
+            (tangent_of[term[0]], term[1].tangent()) if term and mask[term[0]] else None for term in self.terms
+        ]
         unbatched = [shared | {i + len(self.terms) for i in shared} for shared in self.unbatched]
         return Diagonal([*self.terms, *pushed], unbatched)
 
@@ -53,7 +82,7 @@ class Diagonal(Program):
 
     def transposed(self, level: GradLevel, used: Mask) -> Program:
         pulled = {
-            term[0]: (i, LinearMap(term[1].transpose, term[1].apply))
+            term[0]: (i, term[1].transposed())
             for i, term in enumerate(compress(self.terms, used))
             if term is not None
         }

@@ -79,10 +79,7 @@ def answer(func: Callable[..., Any], args: Sequence[Any], kwargs: Any, splittabl
         return NotImplemented
     tensor = tensor != 0 if func is Tensor.__bool__ else tensor
     with Bare():
-        data, levels = functorch.data_of(tensor), list[int]()
-        for layer in reversed([layer for layer in functorch.layers(tensor) if functorch.is_batched(layer)]):
-            data = data.movedim(len(levels) + functorch.batch_dim(layer), len(levels))
-            levels.append(functorch.level_of(layer))
+        data, levels = functorch.batch_dims_first(tensor)
         if data.is_meta or not data.numel():
             return NotImplemented
         data = data.cpu()

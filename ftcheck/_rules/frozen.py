@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.grad import conv1d_input, conv2d_input, conv3d_input
 
 from ftcheck._program.call import call
-from ftcheck._program.linear import Diagonal, LinearMap
+from ftcheck._program.linear import Adjoints, Diagonal
 from ftcheck._rules.branches import is_mapped
 from ftcheck._rules.forms.precision import as_autocast_would
 from ftcheck._torch import functorch
@@ -54,7 +54,7 @@ def _mapped_by(
             )
         return apply(tensor, weight)
 
-    return call(Diagonal([(0, LinearMap(partial(checked, forward), partial(checked, backward)))]), [x])[0]
+    return call(Diagonal([(0, Adjoints(partial(checked, forward), partial(checked, backward)))]), [x])[0]
 
 
 def _matmul(input: Any, other: Any) -> Any:

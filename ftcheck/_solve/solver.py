@@ -1,130 +1,158 @@
-"""Matrix-free solvers of `matvec(x) = b`, for `custom_root`. Vectors are flat tensors."""
+"""`LinearSolver`: solve `matvec(x) = b` by products alone, for all examples of a batch together."""
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Any, Literal, TypeVar, get_args
 
 import torch
 from torch import Tensor
 
-from ftcheck._rules.forms.precision import wide
+from ftcheck._graph.closures import converted
+from ftcheck._jit.step import outer_options
+from ftcheck._rules.forms.precision import wide, without_autocast
+from ftcheck._solve import methods
+from ftcheck._solve.implicit import with_derivatives
+from ftcheck._solve.methods import Matvec, System, norm
+from ftcheck._solve.vectors import VectorSpace, on_stacks, sizes_of_vmaps, stacked
+from ftcheck._torch import functorch
+from ftcheck._torch.autograd import set_forward_grad_enabled
 from ftcheck._torch.backends import may_use_tf32
-from ftcheck._transforms.common import is_int
-from ftcheck.errors import RematError
+from ftcheck._torch.dispatch import WithoutModes, is_tracing
+from ftcheck._transforms.common import check_callable, is_int
+from ftcheck._transforms.custom.levels import refuse_mixed_mode
+from ftcheck._transforms.mixed.calls import shown
+from ftcheck._util.interrupts import entry_point
+from ftcheck._util.refuse import refusing_if
+from ftcheck._util.trees import Flat
 
-Matvec = Callable[[Tensor], Tensor]
-Method = Literal["gmres", "cg", "neumann"]
+Tree = TypeVar("Tree")
+Name = Literal["gmres", "cg", "neumann"]
 
 _BASIS, _FEWEST_VECTORS = 2**22, 50  # GMRES restarts when it holds this many elements, and vectors
+_ROOM = 24, 96, 384  # the vectors that it makes room for on the way there
 
 
 @dataclass(frozen=True)
 class LinearSolver:
-    """How `custom_root` solves its linear systems.
+    """A solver of linear systems on pytrees. Call it as `solver(matvec, b)`, or give it to `custom_root`.
+
+    Its result has derivatives of any order, for `b` and for whatever `matvec` closes over.
 
     Args:
         method: "gmres" needs no symmetry. "cg", conjugate gradient, holds fewer vectors, and
-            needs a symmetric and definite one. "neumann" repeats `x += step * (b - A x)`.
-        tolerance: The residual to reach, relative to the right-hand side. The default is 1e-10 in float64,
-            1e-5 in float32, and the rounding error in half precision.
+            needs a symmetric and definite matrix. "neumann" repeats `x += step * (b - A x)`.
+        tolerance: The residual to reach, relative to the right-hand side. The default is 1e-10 in float64 and
+            1e-5 in float32, or as near to that as rounding allows.
         max_iterations: If it takes more products than this, `RematError` gives the residual.
-        iterations: Take this many, and accept the result. The derivative is then an approximation.
+        iterations: Take this many, and accept the result, which is then an approximation.
         step: For "neumann". Use the inner learning rate for a gradient, and -1 for a fixed point `f(z) - z`.
+        preconditioner: A linear function in torch ops, from a tree like `b` to roughly the solution for it.
 
     >>> LinearSolver("cg")(lambda x: 2 * x, torch.ones(2))
     tensor([0.5000, 0.5000])
     """
 
-    method: Method = "gmres"
+    guarded_attributes = ("method", "tolerance", "max_iterations", "iterations", "step", "preconditioner")
+
+    method: Name = "gmres"
     tolerance: float | None = None
     max_iterations: int = 1000
     iterations: int | None = None
     step: float = 1.0
+    preconditioner: Callable[[Any], Any] | None = None
 
     def __post_init__(self) -> None:
-        if self.method not in get_args(Method):
+        if self.method not in get_args(Name):
             raise ValueError(f"LinearSolver: method must be 'gmres', 'cg' or 'neumann', got {self.method!r}")
         for name, count in (("max_iterations", self.max_iterations), ("iterations", self.iterations)):
             if count is not None and not (is_int(count) and count > 0):
                 raise ValueError(f"LinearSolver: {name} must be a positive int, got {count!r}")
         if self.tolerance is not None and not self.tolerance > 0:
             raise ValueError(f"LinearSolver: tolerance must be positive, got {self.tolerance!r}")
+        if self.preconditioner is not None:
+            check_callable(self.preconditioner, "LinearSolver", "preconditioner")
 
-    def __call__(self, matvec: Matvec, b: Tensor) -> Tensor:
-        if (largest := float(b.abs().max())) == 0 or not math.isfinite(largest):
-            return b * largest
-        dtype, eps, scaled = b.dtype, torch.finfo(b.dtype).eps, wide(b / largest)
-        size, count = scaled.norm(), self.iterations or self.max_iterations
-        unit, product = scaled / size, lambda x: wide(matvec(x.to(dtype)))
-        tolerance = self.tolerance or (1e-10 if dtype is torch.float64 else max(1e-5, eps))
-        x: Tensor = getattr(self, f"_{self.method}")(product, unit, tolerance, count)
-        if self.iterations is None:
-            # A recurrence's own residual drifts from the true one, which rounding keeps somewhat higher.
-            residual = float((unit - product(x)).norm())
-            rounding = eps * float(product(unit).norm() * x.norm())
-            if residual > 10 * tolerance and dtype is torch.float32 and may_use_tf32(b.device):
-                rounding = max(rounding, float((product(0.7 * x) / 0.7 - product(x)).norm()))  # as it really is
-            if not residual <= 10 * tolerance + min(10 * rounding, 1e-2):
-                raise RematError(
-                    f"custom_root: {self.method} stopped at a relative residual of {residual:.2g}, with a "
-                    f"tolerance of {tolerance:.2g} and at most {count} iterations. The optimality condition "
-                    "may be singular or random. Otherwise pass solve=LinearSolver(...) with other settings."
-                )
-        return x.mul(size).mul(largest).to(dtype)
+    @entry_point
+    def __call__(self, matvec: Callable[[Tree], Tree], b: Tree) -> Tree:
+        """The `x` for which `matvec(x)` is `b`. Both are pytrees of the same shapes."""
+        check_callable(matvec, "LinearSolver", "matvec")
+        refuse_mixed_mode("LinearSolver")
+        space = VectorSpace(shown(Flat(b, "b")), "LinearSolver")
+        product, precondition = (
+            lambda x: space.ravel(matvec(space.unravel(x)), "matvec"),
+            preconditioner_of(self, space),
+        )
+        target = space.vector()
+        with torch.no_grad(), set_forward_grad_enabled(False):
+            probes = (fn(target.detach()) for fn in (product, precondition) if fn and functorch.vmap_levels())
+            vmaps = sizes_of_vmaps(target, *probes)
+            maps = on_stacks(product, vmaps), precondition and on_stacks(precondition, vmaps)
+            with functorch.down_to(0):
+                x = solve_stack(self, *maps, stacked(target, vmaps).detach())
+                with WithoutModes():  # so that a region keeps it, and does not solve again
+                    x = x.clone()
+        solve = lambda *system: solve_stack(self, *system[:3])
+        x = functorch.mapped_by(x, list(vmaps))
+        x = with_derivatives(x, lambda x: product(x) - target, solve, precondition, ("LinearSolver", "matvec"))
+        return space.unravel(x)  # type: ignore[no-any-return]
 
-    def _gmres(self, matvec: Matvec, b: Tensor, tolerance: float, count: int) -> Tensor:
-        x, residual, before = torch.zeros_like(b), b, math.inf
-        restart = min(max(_FEWEST_VECTORS, _BASIS // len(b)), len(b))
-        while count > 0 and tolerance < (size := float(residual.norm())) < before:
-            step, steps = _arnoldi(matvec, residual / size, tolerance / size, min(restart, count))
-            x, count, before = x + size * step, count - steps, size
-            residual = b - matvec(x) if count else residual
+
+def preconditioner_of(solver: LinearSolver, space: VectorSpace) -> Matvec | None:
+    fn = solver.preconditioner
+    return None if fn is None else lambda x: space.ravel(fn(space.unravel(x)), "preconditioner")
+
+
+def for_a_loop(matvec: Matvec, example: Tensor) -> Matvec:
+    """In a form that the step of a loop can call."""
+    return matvec if (options := outer_options()) is None else converted(matvec, example, options)
+
+
+def solve_stack(solver: LinearSolver, matvec: Matvec, precondition: Matvec | None, b: Tensor) -> Tensor:
+    """On plain tensors, with a leading dimension for each vmap."""
+    if not b.numel():
+        return b.clone()
+    with without_autocast(b):  # its rounding would keep a solve from converging
+        dtype, largest = b.dtype, wide(b).abs().amax(-1, keepdim=True)
+        is_usual = (largest > 0) & largest.isfinite()
+        size = norm(scaled := torch.where(is_usual, b / largest, 0))
+        unit = torch.where(is_usual, scaled / size, 0)
+        widened = lambda fn: for_a_loop(lambda x: wide(fn(x.to(dtype))).detach(), unit)
+        system = System(widened(matvec), widened(precondition) if precondition else _identity)
+        x = _solve_unit(solver, system, unit, dtype)
+        return torch.where(is_usual, x * size * largest, b * largest).to(dtype)
+
+
+def _identity(x: Tensor) -> Tensor:
+    return x
+
+
+def _solve_unit(solver: LinearSolver, system: System, b: Tensor, dtype: torch.dtype) -> Tensor:
+    eps, count = torch.finfo(dtype).eps, int(solver.iterations or solver.max_iterations)
+    default = 1e-10 if dtype is torch.float64 else max(1e-5, eps)
+    tolerance, left = solver.tolerance or default, torch.full((), count, device=b.device)
+    most = min(max(_FEWEST_VECTORS, _BASIS // b.shape[-1]), b.shape[-1], count)
+    sizes = [*(size for size in _ROOM if 1.5 * size < most), most]
+    method: methods.Method = {
+        "gmres": functools.partial(methods.gmres, sizes),
+        "cg": methods.cg,
+        "neumann": functools.partial(methods.neumann, solver.step),
+    }[solver.method]  # type: ignore[assignment]
+    if solver.iterations and (solver.method != "gmres" or most in (count, b.shape[-1])):
+        return method(system, b, tolerance, left)[0]
+    x, residual = methods.restarted(method, system, b, tolerance, left)
+    if solver.iterations or not (is_tracing() or (residual > tolerance).any()):
         return x
-
-    def _cg(self, matvec: Matvec, b: Tensor, tolerance: float, count: int) -> Tensor:
-        x, residual, direction, square = torch.zeros_like(b), b, b, b @ b
-        for _ in range(count):
-            image = matvec(direction)
-            length = square / (direction @ image)
-            x, residual = x + length * direction, residual - length * image
-            square, before = residual @ residual, square
-            if not square > tolerance**2:
-                break
-            direction = residual + square / before * direction
-        return x
-
-    def _neumann(self, matvec: Matvec, b: Tensor, tolerance: float, count: int) -> Tensor:
-        x = self.step * b
-        for _ in range(count):
-            if not (residual := b - matvec(x)).norm() > tolerance:
-                break
-            x = x + self.step * residual
-        return x
-
-
-def _arnoldi(matvec: Matvec, b: Tensor, tolerance: float, most: int) -> tuple[Tensor, int]:
-    """The best solution in the Krylov space of a unit `b`, and its dimension, by Givens rotations."""
-    basis, target = b[None], [1.0]
-    columns: list[list[float]] = []
-    rotations: list[tuple[float, float]] = []
-    while len(columns) < most and abs(target[-1]) > tolerance:
-        new = matvec(basis[-1])
-        new = new - (first := basis @ new) @ basis
-        new = new - (second := basis @ new) @ basis  # once is not orthogonal enough
-        column, length = (first + second).tolist(), float(new.norm())
-        for i, (cos, sin) in enumerate(rotations):
-            column[i : i + 2] = cos * column[i] + sin * column[i + 1], cos * column[i + 1] - sin * column[i]
-        if not (pivot := math.hypot(column[-1], length)) > 0:
-            break
-        rotations.append((column[-1] / pivot, length / pivot))
-        target[-1:] = rotations[-1][0] * target[-1], -rotations[-1][1] * target[-1]
-        columns.append([*column[:-1], pivot])
-        basis = torch.cat([basis, new[None] / (length or 1)])
-    weights = target[:-1]
-    for i in reversed(range(len(columns))):
-        weights[i] /= columns[i][i]
-        weights[:i] = [
-            weight - weights[i] * above for weight, above in zip(weights[:i], columns[i], strict=False)
-        ]
-    return b.new_tensor(weights) @ basis[: len(weights)], max(len(weights), 1)
+    rounding = eps * norm(system.matvec(b)) * norm(x)
+    if dtype is torch.float32 and may_use_tf32(b.device):
+        rounding = rounding.maximum(norm(system.matvec(0.7 * x) / 0.7 - system.matvec(x)))  # as it really is
+    allowed = (
+        (10 * rounding).nan_to_num(0, math.inf).clamp(max=default if solver.tolerance else max(1e-2, 10 * eps))
+    )
+    message = (
+        f"LinearSolver: {solver.method} stopped at a relative residual of {{values}}, with a tolerance of "
+        f"{tolerance:.2g} and at most {count} iterations. The system may be singular, random or too "
+        f"ill-conditioned for {dtype}. Otherwise allow more iterations, or add a preconditioner."
+    )
+    return refusing_if((residual > allowed.clamp(min=tolerance))[..., 0], message, residual[..., 0])(x)

@@ -19,8 +19,16 @@ from ftcheck._tape.stack import RegionStack
 from ftcheck._tape.tape import Ref
 from ftcheck._tape.tasks import Task, current_task
 from ftcheck._tape.wrappers import Load, save_wrapped
-from ftcheck._torch.autograd import Hooks, graph_task_id, in_custom_backward, with_attributes
+from ftcheck._torch.autograd import (
+    Hooks,
+    custom_function_of,
+    graph_task_id,
+    in_custom_backward,
+    running_node,
+    with_attributes,
+)
 from ftcheck._torch.compilers.dynamo import never_compile
+from ftcheck._torch.compilers.tracing import control_flow_among
 from ftcheck._torch.dispatch import (
     Bare,
     WithoutModes,
@@ -34,6 +42,7 @@ from ftcheck._torch.functorch import current_level
 from ftcheck._torch.tensors import FakeTensor, TensorKind, kind_of, version, with_counter
 from ftcheck._util.sites import Site, user_site
 from ftcheck._util.sizes import describe
+from ftcheck.errors import RematError
 from ftcheck.policies import Budget
 
 
@@ -115,8 +124,11 @@ def _enter_backward_of(region: Region) -> RegionStack | None:
     if region.selective and not region.names_checked:
         names.warn_if_unseen(region)
     stack = active_stack()
-    if stack is not None and torch.is_grad_enabled():
-        stack.open_backward(region)
+    if torch.is_grad_enabled():
+        if name := control_flow_among([getattr(custom_function_of(running_node()), "__module__", None)]):
+            raise RematError(f"torch.{name} has no second derivative, or a wrong one. Use ftcheck.{name}.")
+        if stack is not None:
+            stack.open_backward(region)
     return stack
 
 

@@ -1,7 +1,7 @@
 """torch.func's levels, and the wrapper that each level puts around a tensor."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -21,6 +21,8 @@ _enter_grad = private("torch._C:_functorch._grad_increment_nesting")
 _exit_grad = private("torch._C:_functorch._grad_decrement_nesting")
 _enter_vmap = private("torch._C:_functorch._vmap_increment_nesting")
 _exit_vmap = private("torch._C:_functorch._vmap_decrement_nesting")
+_enter_jvp = private("torch._C:_functorch._jvp_increment_nesting")
+_exit_jvp = private("torch._C:_functorch._jvp_decrement_nesting")
 _Vmap = private("torch._C:_functorch.CVmapInterpreterPtr")
 _Grad = private("torch._C:_functorch.CGradInterpreterPtr")
 _Jvp = private("torch._C:_functorch.CJvpInterpreterPtr")
@@ -296,3 +298,38 @@ def version_of(tensor: Tensor) -> int:
 def vmaps_of(tensor: Tensor) -> set[int]:
     """The levels whose batch it has."""
     return {level_of(layer) for layer in layers(tensor) if is_batched(layer)}
+
+
+def batch_dims_first(tensor: Tensor) -> tuple[Tensor, list[int]]:
+    """Its data, with a leading dimension for each vmap that maps it, and their levels, the outermost first.
+
+    No transform may be active.
+    """
+    data, levels = data_of(tensor), list[int]()
+    for layer in reversed([layer for layer in layers(tensor) if is_batched(layer)]):
+        data = data.movedim(len(levels) + batch_dim(layer), len(levels))
+        levels.append(level_of(layer))
+    return data, levels
+
+
+def mapped_by(data: Tensor, levels: Sequence[int]) -> Tensor:
+    """The reverse of `batch_dims_first`."""
+    for level in levels:
+        data = wrap_batched(data, 0, level)
+    return data
+
+
+@contextmanager
+def restarted_levels() -> Iterator[None]:
+    """The active transforms, as if they began now. One that began under `no_grad` hides ops from autograd."""
+    levels, vmaps = active_levels(), vmap_levels()
+    with down_to(0), ExitStack() as exits:
+        for kind, level in levels:
+            enter, leave = {
+                "Grad": (_enter_grad, _exit_grad),
+                "Jvp": (_enter_jvp, _exit_jvp),
+                "Vmap": (_enter_vmap, _exit_vmap),
+            }[kind]
+            enter(*vmaps.get(level, ()))
+            exits.callback(leave)
+        yield

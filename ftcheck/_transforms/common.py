@@ -33,15 +33,17 @@ def is_int(value: object) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
 
+def check_count(value: Any, name: str, least: int) -> None:
+    if value is not None and not is_int(value):
+        raise TypeError(f"{name} must be an int or None, got {value!r}")
+    if value is not None and value < least:
+        raise ValueError(f"{name} must be at least {least}, got {value}")
+
+
 def checked_chunk_size(chunk_size: Any, transform: str) -> int | None:
     """As a Python int, since torch takes no numpy integer for a size."""
-    if chunk_size is None:
-        return None
-    if not is_int(chunk_size):
-        raise TypeError(f"{transform}: chunk_size must be an int or None, got {chunk_size!r}")
-    if chunk_size < 1:
-        raise ValueError(f"{transform}: chunk_size must be at least 1, got {chunk_size}")
-    return int(chunk_size)
+    check_count(chunk_size, f"{transform}: chunk_size", 1)
+    return None if chunk_size is None else int(chunk_size)
 
 
 def check_argnums(argnums: object, transform: str) -> None:

@@ -11,6 +11,7 @@ from torch import Tensor
 from ftcheck._rules.routing import ExactLayers
 from ftcheck._tape.stack import NO_HOOKS_INSIDE
 from ftcheck._torch import functorch, messages
+from ftcheck._torch.compilers.tracing import control_flow_among
 from ftcheck._torch.nodes import all_nodes, leaf_of
 from ftcheck._torch.overrides import find_mode
 from ftcheck._util.sites import Site, is_library, own_site, user_site
@@ -70,9 +71,10 @@ def _for_plain_autograd(error: BaseException) -> str | None:
     )
 
 
-def _is_from_flex_attention(error: BaseException) -> bool:
-    modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__))
-    return not isinstance(error, RematError) and "torch.nn.attention.flex_attention" in modules
+def _modules_behind(error: BaseException) -> list[str | None]:
+    """Those that one of torch's errors has come through."""
+    frames = () if isinstance(error, RematError) else traceback.walk_tb(error.__traceback__)
+    return [frame.f_globals.get("__name__") for frame, _ in frames]
 
 
 @contextmanager
@@ -80,7 +82,11 @@ def explaining_refusals() -> Iterator[None]:
     try:
         yield
     except (RuntimeError, AssertionError) as error:
-        if functorch.current_level() and _is_from_flex_attention(error):
+        if functorch.current_level() and (name := control_flow_among(_modules_behind(error))):
+            raise RematError(
+                f"torch.{name} at {own_site(error)} cannot run under this transform. Use ftcheck.{name}."
+            ) from error
+        if functorch.current_level() and "torch.nn.attention.flex_attention" in _modules_behind(error):
             raise RematError(
                 f"flex_attention at {own_site(error)} cannot run under a transform, and has only a first "
                 "derivative, by .backward(). Use scaled_dot_product_attention, with the bias as its attn_mask."

@@ -173,7 +173,7 @@ def test_a_backward_that_branches_splits_the_vmap_around_it():
 @pytest.mark.parametrize(
     "double",
     [
-        lambda t: ft.LinearSolver()(lambda x: x / 2, t),
+        lambda t: ft.while_loop(lambda x: (x / 2 - t).norm() > 1e-6, lambda x: x / 2 + t, t),
         lambda t: torch.where(t != 0, 2 * t, 0),
         lambda t: 2 * t.detach(),
     ],
@@ -192,6 +192,13 @@ def test_a_rule_may_look_at_the_rest_and_solve_by_custom_root(nest):
     fn = ft.custom_jvp(lambda x: x / 2)
     fn.defjvp(lambda p, t: (fn(*p), halve(None, *t) if (p[0] * w != 0).all() else None))
     assert_equal(nest(lambda x: fn(x).sum())(w), torch.full((2,), 0.5), 1e-6)
+
+
+@pytest.mark.parametrize("nest", [ft.jacrev, ft.jacfwd, ft.hessian])
+def test_a_rule_may_solve_a_linear_system(nest, float64):
+    fn = ft.custom_jvp(torch.log)
+    fn.defjvp(lambda p, t: (fn(*p), ft.LinearSolver()(lambda x: p[0] * x, *t)))
+    assert_equal(nest(fn)(x := torch.rand(2) + 1), nest(torch.log)(x), 1e-9)
 
 
 def test_a_second_application_has_the_autocast_of_the_first():

@@ -45,10 +45,43 @@ def test_plain_autograd_twice_and_not_three_times(float64):
         torch.autograd.grad(slope.sum(), w, create_graph=True)
 
 
-def test_under_jit_it_runs_as_it_is(float64):
+@pytest.mark.parametrize("nest", [ft.jacrev, ft.jacfwd, lambda f: ft.hessian(lambda *args: f(*args).sum())])
+def test_it_is_captured(nest, float64):
     w, b = torch.randn(3, 3) / 4, torch.randn(3)
-    with pytest.warns(UserWarning, match="custom_root iterates"):
-        assert_equal(ft.jit(ft.jacrev(fixed_point))(w, b), ft.jacrev(unrolled)(w, b), 1e-8)
+    assert_equal(ft.jit(nest(fixed_point), strict=True)(w, b), nest(unrolled)(w, b), 1e-8)
+
+
+def test_plain_autograd_twice_through_a_jitted_one(float64):
+    assert gradgradcheck(ft.jit(fixed_point, strict=True), ((torch.randn(3, 3) / 4).requires_grad_(), leaf(3)))
+
+
+def test_a_solver_that_cannot_be_captured_runs_as_it_is():
+    root = ft.custom_root(lambda y, a: y * y - a)(lambda _, a: torch.tensor(a.item() ** 0.5))
+    with pytest.warns(UserWarning, match="needs the values"):
+        assert ft.jit(ft.grad(root, 1))(None, torch.tensor(4.0)) == 0.25
+
+
+@pytest.mark.parametrize("wrap", [no_remat, ft.jit])
+def test_a_complex_fixed_point_with_a_report(wrap, float64):
+    def iterate(z, w):
+        return iterated(z, lambda z: (w * z.conj()).sin() / 3 + w, 40), {"steps": 40, "size": w.abs()}
+
+    root = ft.custom_root(lambda z, w: (w * z.conj()).sin() / 3 + w - z, has_aux=True)(iterate)
+    loss = lambda solver: lambda w: ((found := solver(0 * w, w))[0].exp().imag.sum(), found[1])
+    w = torch.randn(2, dtype=torch.complex128) / 2
+    assert_equal(*(wrap(ft.grad(loss(solver), has_aux=True))(w) for solver in (root, iterate)), 1e-8)
+
+
+def by_numpy(matvec, b):
+    return torch.linalg.solve(torch.tensor([matvec(e).tolist() for e in torch.eye(len(b))]).T, b)
+
+
+@pytest.mark.parametrize("nest", [ft.jacrev, ft.jacfwd, lambda f: ft.grad(lambda *args: f(*args).sum())])
+@pytest.mark.parametrize("solve", [by_numpy, lambda matvec, b: ft.LinearSolver()(matvec, b)])
+def test_a_solve_of_the_users_gets_one_system_of_a_batch(solve, nest, float64):
+    ws, b = torch.randn(2, 3, 3) / 4, torch.randn(3)
+    got = ft.vmap(nest(lambda w: fixed_point(w, b, solve=solve)))(ws)
+    assert_equal(got, ft.vmap(nest(lambda w: unrolled(w, b)))(ws), 1e-8)
 
 
 def test_scipy_under_vmap_with_a_closure_and_a_gradient_inside(float64):

@@ -1,5 +1,6 @@
 """Which graph each step of a sweep runs. All are traced beforehand, so that a sweep cannot fail halfway."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -43,24 +44,47 @@ class StepGraph:
 
 
 class Plan:
-    """`forward` has a graph for each step. `shared` describes the operands that all steps get as they are."""
+    """`forward` has a graph for each step. `shared` describes the operands that all steps get as they are.
 
-    def __init__(self, places: Places, length: int, shared: dict[int, Meta]) -> None:
-        self._places, self._length, self._shared = places, length, shared
+    With no `length`, it has each graph once, and `after` says which comes next.
+    """
+
+    def __init__(self, places: Places, length: int | None, shared: dict[int, Meta]) -> None:
+        self._places, self._shared = places, shared
+        # All runs of a `while_loop` must agree on what has a batch or a gradient, whatever their length.
+        self._horizon = math.inf if length is None or places.step.has_a_predicate else length
         self._first = frozenset(filter(places.is_operand, places.inputs))
         self._always = frozenset(place for place in self._first if not places.is_carried(place))
         self._steps_to_batch = 0  # how many it takes until no carry gains a batch
         if places.nest and places.turn == 0 and flow.is_known(places.step, places.nest[0].mask):
             outputs = flow.tracked_outputs(places.step, places.nest[0].mask)  # this spares traces
             places.grow(places.tracked, (len(places.step.operands) + i for i in outputs))
+        if places.step.has_a_predicate:  # it may take no step at all
+            places.grow(places.tracked, places.handed_on(places.tracked))
         while self._grows():
             pass
-        self.forward = self._follow(self._first, [frozenset()] * length, self._forward_graph)
+        self._given = dict[frozenset[int], StepGraph]()  # by the places that it is given
+        if length is None:
+            self.forward = self._each_once()
+        else:
+            self.forward = self._follow(self._first, [frozenset()] * length, self._forward_graph)
+
+    def _each_once(self) -> list[StepGraph]:
+        present = self._first
+        while present not in self._given:
+            present = self._given.setdefault(present, self._forward_graph(present)).hands_on
+        graph = self._given[present]
+        while not graph.uses:  # these come round again
+            graph.uses, graph = 2, self.after(graph)
+        return list(self._given.values())
+
+    def after(self, graph: StepGraph) -> StepGraph:
+        return self._given[graph.hands_on]
 
     def _grows(self) -> bool:
         """Whether some step gives a carry a batch or a gradient that it was not yet known to have."""
         places, present, seen = self._places, self._first, set[frozenset[int]]()
-        while present not in seen and len(seen) < self._length:
+        while present not in seen and len(seen) < self._horizon:
             seen.add(present)
             step_nest, traced = self._traced(present, forces=False)
             results = set(compress(step_nest.results, traced.graph.results))
@@ -90,7 +114,7 @@ class Plan:
                 raise NoSweep("a carry loses its batch")
             has_gained |= bool((after - before) & present)
         self._steps_to_batch += has_gained
-        if has_gained and (places.step.captured.has_custom_backward or self._steps_to_batch >= self._length):
+        if has_gained and (places.step.captured.has_custom_backward or self._steps_to_batch >= self._horizon):
             raise NoSweep("a carry gains its batch too late")
 
     def _operands_after(self, outputs: Iterable[int]) -> frozenset[int]:
@@ -152,7 +176,7 @@ class Plan:
             return graph
 
         step_nests: dict[StepGraph, StepNest] = {}
-        operands = [self._first, *(graph.hands_on for graph in self.forward[:-1])]
+        operands = [self._first, *(graph.hands_on for graph in self.forward)][:-1]
         graphs = self._follow(cotangents, reversed(operands), make)[::-1]
         for forward, backward in dict.fromkeys(zip(self.forward, graphs, strict=True)):
             if (

@@ -4,11 +4,12 @@ Under any vmaps and jvps and one pass of reverse mode, it is a sweep over that d
 (`places.py`). Reverse over reverse follows from another rule: a loop is a row of shorter loops, cut at the
 checkpoints. Each of those is one node that saves its first carry, so the rule applies again in the backward
 pass, down to single steps.
+
+A `while_loop` counts its steps in its first run. Each later run is a scan of that length.
 """
 
 import weakref
 from collections.abc import Hashable, Iterable, Sequence
-from contextlib import nullcontext
 from functools import partial
 from itertools import compress
 from typing import Any, NamedTuple
@@ -16,21 +17,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, UntypedStorage
 
-from ftcheck._control.op import DEEPEST_ROW, LoopOp, is_recorded, memory_of
+from ftcheck._control.op import BYTE, DEEPEST_ROW, is_recorded, memory_of, run_as_one_op
+from ftcheck._control.predicates import by_example, for_any_example
 from ftcheck._control.rolled import flow
 from ftcheck._control.rolled.places import can_sweep
 from ftcheck._control.rolled.plan import NoSweep
 from ftcheck._control.rolled.sweeps import Checkpoint, Sweeps
-from ftcheck._control.span import Span
+from ftcheck._control.span import Limit, Span
 from ftcheck._jit.step import CapturedStep
 from ftcheck._plan.binomial import fewest_checkpoints
 from ftcheck._program.call import call
-from ftcheck._program.draws import Draws, draws_differ
+from ftcheck._program.draws import Draws
 from ftcheck._program.meta import Meta
-from ftcheck._program.nests import Forward, Nest, Nested, Transposed, derived_metas, has, is_outside_torch_func
+from ftcheck._program.nests import Forward, Nest, Nested, Transposed, derived_metas, has
 from ftcheck._program.program import Effect, Mask, Outcome, Program, Residuals, Results, VmapLevel
 from ftcheck._torch.autograd import hooks_removed, next_sequence_number
-from ftcheck._torch.compilers.tracing import outside_everything
 from ftcheck._torch.dispatch import without_transforms
 from ftcheck._transforms.derived import derived
 from ftcheck._transforms.rounding import HALF, widen_sums
@@ -40,18 +41,18 @@ _WIDEST = 64  # the parts of a row that has no backward pass
 # A backward pass must free checkpoints one by one, and autograd would free its saved tensors only at the end.
 # So autograd saves a token, and they live as long as that does.
 _checkpoints = weakref.WeakKeyDictionary[UntypedStorage, tuple[Hashable, list[Checkpoint]]]()
-_TOKEN = Meta(torch.uint8, torch.device("cpu"), (), ())
+_LENGTH = BYTE._replace(dtype=torch.int64)
 
 
 def loop(step: CapturedStep, span: Span, inputs: Sequence[Tensor]) -> list[Tensor]:
     # Only a sweep can hand its checkpoints to the backward pass. Otherwise the nodes of a row hold them.
-    if step.graph.draws_by_level and not is_recorded():
+    if step.graph.draws_by_level and not (is_recorded() or span.limit):
         return _row(step, span, inputs)
     return _call(step, span, inputs, is_in_a_row=False)
 
 
 def _call(step: CapturedStep, span: Span, inputs: Sequence[Tensor], is_in_a_row: bool) -> list[Any]:
-    return call(_Rolled(_LoopCall(step, span, is_in_a_row, step.new_draws())), inputs)
+    return call(_Rolled(_LoopCall(step, span, is_in_a_row, step.new_draws(), [])), inputs)
 
 
 def _row(step: CapturedStep, span: Span, inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -76,20 +77,39 @@ def _row(step: CapturedStep, span: Span, inputs: Sequence[Tensor]) -> list[Tenso
     return results
 
 
-def _by_rows(step: CapturedStep, span: Span, nest: Nest, inputs: Sequence[Tensor]) -> Outcome:
+def _until_it_stops(step: CapturedStep, limit: Limit, inputs: Sequence[Tensor]) -> tuple[list[Tensor], int]:
+    """The last carry, and the number of steps."""
+    (carry, _, shared), taken = step.split(inputs), 0
+    while for_any_example(carry[0]):
+        limit.check(taken, by_example(carry[0]))
+        carry, taken = step([*carry, *shared], is_last=False), taken + 1
+    return carry, taken
+
+
+def _by_rows(step: CapturedStep, span: Span, nest: Nest, inputs: Sequence[Tensor]) -> tuple[Outcome, int]:
+    """With the number of steps."""
     if not (step.graph.draws or step.depends_on_tracking):  # then a forward pass changes no value
         nest = tuple(
             transform for transform in nest if type(transform) is not Forward or transform.stops_tangents
         )
     span = span if has(nest, Forward, Transposed) else span._replace(checkpoints=_WIDEST)
+    length = span.length
+
+    def row(inputs: Sequence[Tensor]) -> Any:
+        nonlocal length
+        if span.limit is None:
+            return _row(step, span, inputs)
+        carry, length = _until_it_stops(step, span.limit, inputs)
+        return carry
+
     leaves = [tensor.detach() for tensor in inputs]
     for transform in nest:  # torch would refuse `requires_grad_` inside the nest's vmaps
         if isinstance(transform, Forward | Transposed) and transform.by_autograd:
             for leaf in compress(leaves, transform.mask):
                 leaf.requires_grad_()
     with hooks_removed():
-        outcome = derived(partial(_row, step, span), nest, leaves)  # type: ignore[arg-type]
-    return outcome._replace(results=[None if x is None else x.detach() for x in outcome.results])
+        outcome = derived(row, nest, leaves)
+    return outcome._replace(results=[None if x is None else x.detach() for x in outcome.results]), length
 
 
 class _LoopCall(NamedTuple):
@@ -99,13 +119,13 @@ class _LoopCall(NamedTuple):
     span: Span
     is_in_a_row: bool  # so its first carry is all that it may hold
     draws: Draws
+    length: list[Tensor]  # of a `while_loop`, once it has run
 
 
 class _LoopRun(NamedTuple):
     """One derivative of a loop as a function of plain tensors, which is all that an op can take and return.
 
-    So the token of the checkpoints follows its inputs or its results, and then the packed states of the
-    generators.
+    So the token of the checkpoints follows its inputs or its results, and then the length of a `while_loop`.
     """
 
     step: CapturedStep
@@ -113,20 +133,23 @@ class _LoopRun(NamedTuple):
     nest: Nest
     takes_token: bool
     gives_token: bool
-    has_drawn: bool
+    takes_length: bool
 
-    def __call__(self, inputs: Sequence[Tensor]) -> Outcome:
-        step, inputs = self.step, list(inputs)
-        states = inputs.pop() if self.has_drawn else None
+    @property
+    def gives_length(self) -> bool:
+        return self.span.limit is not None and not self.takes_length
+
+    def run(self, inputs: Sequence[Tensor]) -> Outcome:
+        inputs, span = list(inputs), self.span
+        if self.takes_length:
+            span = span._replace(length=int(inputs.pop()), limit=None)
         token = inputs.pop().untyped_storage() if self.takes_token else None
         key, checkpoints = (None, []) if token is None else _checkpoints.pop(token, (None, []))
-        draws = step.new_draws().resumed(states) if step.graph.draws else None
-        with draws.around(None) if draws else nullcontext():
-            try:
-                key, outcome = self._sweep(inputs, key, checkpoints)
-            except NoSweep:
-                checkpoints.clear()
-                outcome = _by_rows(step, self.span, self.nest, inputs)
+        try:
+            key, outcome, length = self._sweep(span, inputs, key, checkpoints)
+        except NoSweep:
+            checkpoints.clear()
+            outcome, length = _by_rows(self.step, span, self.nest, inputs)
         # The caller may write to a result, and a compiled graph to an input that it has no more use for.
         taken = {tensor.untyped_storage() for tensor in inputs if tensor.layout is torch.strided}
         for checkpoint in checkpoints:
@@ -135,24 +158,29 @@ class _LoopRun(NamedTuple):
             )
         results = _unshared(outcome.results, taken)
         if self.gives_token:
-            results.append(new_token := _TOKEN.empty().zero_())
+            results.append(new_token := BYTE.empty().zero_())
             _checkpoints[new_token.untyped_storage()] = key, checkpoints
-        if draws and not self.has_drawn:
-            results.append(draws.states())
+        if self.gives_length:
+            results.append(_LENGTH.empty().fill_(length))
         return outcome._replace(results=results)
 
     def _sweep(
-        self, inputs: Sequence[Tensor], key: Hashable, checkpoints: list[Checkpoint]
-    ) -> tuple[Hashable, Outcome]:
+        self, span: Span, inputs: Sequence[Tensor], key: Hashable, checkpoints: list[Checkpoint]
+    ) -> tuple[Hashable, Outcome, int]:
+        if span.limit and not (self.nest or inputs[0]):  # solvers have many loops that take no step
+            return key, Outcome([*inputs[: self.step.carried]]), 0
         if not can_sweep(self.step, self.nest):
             raise NoSweep("it has two passes of reverse mode, or masks that depend on the transforms")
         with without_transforms(), torch.no_grad():
-            sweeps = Sweeps(self.step, self.span, self.nest, inputs)
+            sweeps = Sweeps(self.step, span, self.nest, inputs)
             if sweeps.key != key:
                 checkpoints.clear()
             if has(self.nest, Transposed):
-                return key, sweeps.backward(checkpoints)
-            return sweeps.key, sweeps.forward(checkpoints if self.gives_token else None)
+                return key, sweeps.backward(checkpoints), span.length
+            wanted = checkpoints if self.gives_token else None
+            if span.limit is not None:
+                return sweeps.key, *sweeps.until_it_stops(wanted)
+            return sweeps.key, sweeps.forward(wanted), span.length
 
 
 def _unshared(tensors: Iterable[Tensor | None], taken: set[UntypedStorage]) -> Results:
@@ -170,7 +198,8 @@ class _Rolled(Nested[_LoopCall]):
     __slots__ = ()
 
     def batched(self, level: VmapLevel, forced: bool = False) -> Program:
-        return Nested.batched(self, level, forced=is_recorded())  # an op's results are fixed before it runs
+        # An op's results are fixed before it runs, and those of a `while_loop` must not depend on its length.
+        return Nested.batched(self, level, forced=is_recorded() or self.source.step.has_a_predicate)
 
     def result_metas(self, inputs: Sequence[Meta] = ()) -> list[Meta | None]:
         step, length = self.source.step, self.source.span.length
@@ -192,29 +221,19 @@ class _Rolled(Nested[_LoopCall]):
         return self.source.step.paths if self.source.span.is_last and not self.is_backward else ()
 
     def run(self, inputs: Sequence[Tensor], residuals: Residuals) -> Outcome:
-        step, span, is_in_a_row, draws = self.source
+        step, span, is_in_a_row, draws, length = self.source
         nest = self.essential_nest(step.depends_on_tracking)
-        draws.note(nest)
-        if not draws.is_laid_out_alike(nest):
-            raise draws_differ()
         gives_token = can_sweep(step, nest) and has(nest, Forward) and not is_in_a_row
-        states = [] if draws.states_of_an_op is None else [draws.states_of_an_op]
         span = span._replace(is_replay=True) if self.is_backward else span
-        function = _LoopRun(step, span, nest, bool(residuals.tensors), gives_token, bool(states))
-        given = [*inputs, *residuals.tensors, *states]
-        outcome = Outcome(self._as_one_op(function, given)) if is_recorded() else function(given)
-        results: list[Any] = outcome.results
-        if step.graph.draws and not states:
-            draws.states_of_an_op = results.pop()
-        return outcome._replace(residuals=Residuals([results.pop()])) if gives_token else outcome
-
-    def _as_one_op(self, function: _LoopRun, inputs: Sequence[Tensor]) -> Results:
-        step, metas = function.step, [*self.result_metas(), *[_TOKEN] * function.gives_token]
-        if draws_anew := bool(step.graph.draws) and not function.has_drawn:
-            with outside_everything():
-                metas.append(_TOKEN.stacked(len(self.source.draws.now().packed())).stacked(2))
-        layouts = (is_outside_torch_func(function.nest),) if step.graph.draws_by_level else ()
-        memory = partial(memory_of, step, function.span, function.nest, function.gives_token)
-        return LoopOp(lambda inputs: function(inputs).results, metas, step.graph, layouts, memory)(
-            inputs, draws_anew
+        function = _LoopRun(step, span, nest, bool(residuals.tensors), gives_token, bool(length))
+        describe = lambda: (
+            [*self.result_metas(), *[BYTE] * gives_token, *[_LENGTH] * function.gives_length],
+            partial(memory_of, step, span, nest, gives_token),
         )
+        outcome = run_as_one_op(
+            step, draws, nest, function.run, [*inputs, *residuals.tensors, *length], describe
+        )
+        results: list[Any] = outcome.results
+        if function.gives_length:
+            length.append(results.pop())
+        return outcome._replace(residuals=Residuals([results.pop()])) if gives_token else outcome

@@ -24,7 +24,7 @@ from ftcheck._util.state import is_capturing
 from ftcheck._util.trees import Flat, key_orders
 
 
-class _Rollable(NamedTuple):
+class Rollable(NamedTuple):
     """A step that can be rolled."""
 
     step: CapturedStep
@@ -44,9 +44,9 @@ class Roller(NamedTuple):
         may_peel = is_first and span.length > 1
         if may_peel and any(isinstance(leaf, numbers.Number) for leaf in carry.leaves):
             return self._peel(init, xs, span)
-        captured, failure = attempt(partial(self._capture, carry, xs), Exception)
+        captured, failure = attempt(partial(self.capture, carry, xs), Exception)
         if captured is not None:
-            return _run(captured, span)
+            return run_rolled(captured, span)
         if may_peel and failure is not None and failure.quiet:
             return self._peel(init, xs, span)
         return self.function.fall_back(partial(unrolled, self.step, init, xs, span), failure)
@@ -61,11 +61,11 @@ class Roller(NamedTuple):
         carry, ys = self.scan(carry, structure.flat_xs(xs.rebuild(later_xs)), rest, is_first=False)
         return carry, structure.join(copy, ys, span.reverse)
 
-    def _capture(self, before: Flat, xs: Flat) -> _Rollable | None:
+    def capture(self, before: Flat, xs: Flat) -> Rollable | None:
         given = [*before.tensors, *xs.tensors]
         if not all(map(is_plain, given)):
             return None
-        if (found := self._find_steady(before, xs)) is None:
+        if (found := self.find_steady(before, xs)) is None:
             return None
         step, hidden = found
         captured, tensors = step.captured, [*given, *hidden]
@@ -91,12 +91,12 @@ class Roller(NamedTuple):
         checks.inner_gradients(step, tensors)
         checks.draws(step, tensors)
         return (
-            _Rollable(step, tensors, Flat(after, "carry"), Flat(y, "y"))
+            Rollable(step, tensors, Flat(after, "carry"), Flat(y, "y"))
             if step.operands and step.outputs
             else None
         )
 
-    def _find_steady(self, carry: Flat, xs: Flat) -> tuple[CapturedStep, list[Tensor]] | None:
+    def find_steady(self, carry: Flat, xs: Flat) -> tuple[CapturedStep, list[Tensor]] | None:
         """A capture that tracks each carry that needs a gradient at any step, with its hidden inputs."""
         steps, tracked = {}, tuple(tensor.requires_grad for tensor in carry.tensors)
         while tracked not in steps:
@@ -119,16 +119,16 @@ class Roller(NamedTuple):
         """For examples, each a tensor of its own in the one layout that all steps get."""
         with down_to(0), Bare():
             carried = [
-                _example(meta_of(tensor), has) for tensor, has in zip(carry.tensors, tracked, strict=True)
+                example(meta_of(tensor), has) for tensor, has in zip(carry.tensors, tracked, strict=True)
             ]
-            x = [_example(meta_of(tensor).unstacked(), tensor.requires_grad) for tensor in xs.tensors]
+            x = [example(meta_of(tensor).unstacked(), tensor.requires_grad) for tensor in xs.tensors]
         return self.function.capture(carry.rebuild(carried), xs.rebuild(x), len(carried), len(x))
 
 
-def _example(meta: Meta, requires_grad: bool) -> Tensor:
-    example = meta.packed().empty()
-    example.requires_grad = requires_grad
-    return example
+def example(meta: Meta, requires_grad: bool) -> Tensor:
+    tensor = meta.packed().empty()
+    tensor.requires_grad = requires_grad
+    return tensor
 
 
 def _laid_out_like(last: Tensor, first: Tensor) -> Tensor:
@@ -139,7 +139,7 @@ def _laid_out_like(last: Tensor, first: Tensor) -> Tensor:
     return last.permute(order).contiguous().permute([order.index(dim) for dim in range(first.dim())])
 
 
-def _run(captured: _Rollable, span: Span) -> tuple[Any, Any]:
+def run_rolled(captured: Rollable, span: Span) -> tuple[Any, Any]:
     step, tensors = captured.step, captured.tensors
     with no_torch_function():
         inputs = step.to_save(tensors)

@@ -85,9 +85,8 @@ class Sweeps:
             for place in operands
             if not (places.is_carried(place) or places.is_scanned(place))
         }
-        self._plan = Plan(
-            places, span.length, {place: meta_of(tensor) for place, tensor in self._shared.items()}
-        )
+        shared = {place: meta_of(tensor) for place, tensor in self._shared.items()}
+        self._plan = Plan(places, None if span.limit else span.length, shared)
         self._init, self._xs = self._taken_in(operands)
         self._callers: dict[StepGraph, _StepCaller] = {}
         self._prepare(self._plan.forward, self._xs)
@@ -165,13 +164,36 @@ class Sweeps:
             for t in range(start, start + part.length):
                 carry, _ = self._take(graphs[t], carry, t, ys)
                 span.report(t)
+        return self._outcome(found, carry, checkpoints)
+
+    def until_it_stops(self, checkpoints: list[Checkpoint] | None) -> tuple[Outcome, int]:
+        """As `forward`, for a `while_loop`. It returns the number of steps too.
+
+        The checkpoints are evenly spaced. Every other one goes whenever they would leave the backward pass too
+        little room to hold the carries between two of them.
+        """
+        limit, room = self._span.limit, self._span.checkpoints
+        assert limit is not None
+        graph, carry, t, spacing = self._plan.forward[0], self._init, 0, 1
+        while (goes_on := carry[0]).any():
+            limit.check(t, goes_on)
+            if checkpoints is not None and t % spacing == 0:
+                checkpoints.append(self._checkpoint(t, carry))
+                if len(checkpoints) > max(room - spacing, room // 2, 1):
+                    checkpoints[:], spacing = checkpoints[::2], 2 * spacing
+            (carry, _), graph, t = self._take(graph, carry, t, {}), self._plan.after(graph), t + 1
+        return self._outcome({}, carry, checkpoints), t
+
+    def _outcome(self, found: ByPlace, carry: ByPlace, checkpoints: list[Checkpoint] | None) -> Outcome:
+        """Of a forward pass that has found these ys."""
+        places = self._places
         kept = [
             tensor
             for checkpoint in checkpoints or ()
             for tensor in checkpoint.carry.values()
             if tensor is not None
         ]
-        self._report(graphs, "scan", kept)
+        self._report(self._plan.forward, is_backward=False, kept=kept)
         found |= {places.next[place]: tensor for place, tensor in carry.items()}
         outputs = len(self._step.outputs) << list(map(type, places.nest[: places.turn])).count(Tangent)
         constant = [i for i, place in enumerate(places.results[:outputs]) if place not in places.tracked]
@@ -185,7 +207,7 @@ class Sweeps:
         self._prepare(
             [*graphs, *filter(None, (graph.with_residuals for graph in set(graphs)))], self._xs | of_ys
         )
-        self._report(graphs, "vjp(scan)")
+        self._report(graphs, is_backward=True)
         checkpoints[:], end = checkpoints or [self._checkpoint(0, self._init)], None
         totals, of_xs = _Totals(), {}
         for place in {place for graph in set(graphs) for place in graph.results if places.is_scanned(place)}:
@@ -217,6 +239,8 @@ class Sweeps:
     def _has_room_for_residuals(self) -> bool:
         """Two more graphs must be captured, so a good part of a long loop must gain by them."""
         length, checkpoints = self._span.length, self._span.checkpoints
+        if self._step.has_a_predicate:  # which graphs it needs must not depend on data
+            return False
         # These are the carries beyond those that it takes to repeat each step once.
         spare = math.comb(checkpoints + 2, 2) - length
         return length > max(_LONG, 2 * checkpoints) and 0 < residual_share(self._step) * length / 4 <= spare
@@ -250,11 +274,14 @@ class Sweeps:
         )
         return 1 + sum(meta.nbytes for meta in results[len(keeping.results) :]) / max(carry, 1)
 
-    def _report(self, graphs: Sequence[StepGraph], name: str, kept: Sequence[Tensor] = ()) -> None:
+    def _report(self, graphs: Sequence[StepGraph], is_backward: bool, kept: Sequence[Tensor] = ()) -> None:
         """Each graph once, and the checkpoints with the first."""
         if (observer := innermost_mode(GraphObserver)) is not None:
+            name = "while_loop" if self._step.has_a_predicate else "scan"
             for executable in filter(None, (graph.executable for graph in dict.fromkeys(graphs))):
-                observer.graph_ran(GraphRun(name, executable.graph, (), name != "scan", kept))
+                observer.graph_ran(
+                    GraphRun(f"vjp({name})" if is_backward else name, executable.graph, (), is_backward, kept)
+                )
                 kept = ()
 
 

@@ -39,7 +39,7 @@ def needs_values(error: BaseException | None = None) -> Uncapturable:
     return Uncapturable(
         f"{_where(error)} needs the values in a tensor, for a branch, a shape or a Python number, and a "
         "capture has none",
-        "Use torch.where or a mask, or move it out of the jit.",
+        "Use ftcheck.cond, ftcheck.while_loop, torch.where or a mask, or move it out of the jit.",
     ).at(own_site(error))
 
 
@@ -51,8 +51,18 @@ def tracer_failed(error: Exception, op: object = None) -> Uncapturable:
     )
 
 
+def of_torchs_control_flow(error: BaseException | None = None) -> Uncapturable | None:
+    """The failure to report if the trace is inside `torch.cond` or `torch.while_loop`."""
+    frames = traceback.walk_tb(error.__traceback__) if error else traceback.walk_stack(inspect.currentframe())
+    if (name := tracing.control_flow_among(_module(frame) for frame, _ in frames)) is None:
+        return None
+    return Uncapturable(f"torch.{name} has no graph here", f"Use ftcheck.{name}.").at(own_site(error))
+
+
 def explained(error: Exception) -> Uncapturable | None:
     """None if it is the function's own error."""
+    if failure := of_torchs_control_flow(error):
+        return failure
     if isinstance(error, tracing.NEEDS_DATA) or NO_NUMPY in str(error):
         return needs_values(error)
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)

@@ -70,6 +70,7 @@ class Trace:
 
     def _fail(self, failure: BaseException) -> NoReturn:
         """The trace fails even if the function catches this, since it would not have seen it without jit."""
+        failure = blame.of_torchs_control_flow() or failure
         self._failure = self._failure or failure
         raise failure
 

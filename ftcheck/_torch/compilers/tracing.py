@@ -1,7 +1,7 @@
 """Fake tensors, which have shapes and no data, and the tracer and compiler that work from them."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from itertools import islice
@@ -145,6 +145,19 @@ def graph_being_traced() -> fx.Graph:
     return graph
 
 
+def node_of(fake: Tensor) -> fx.Node:
+    """The node of the running trace that has given it."""
+    node: fx.Node = private(f"{_PROXIES}:get_proxy_slot")(fake, _proxy_mode().tracer).proxy.node
+    return node
+
+
+def fake_of(node: fx.Node) -> Tensor:
+    """A tensor that stands for this node of the running trace."""
+    tracer, fake = _proxy_mode().tracer, node.meta["val"]
+    private(f"{_PROXIES}:track_tensor_tree")(fake, fx.Proxy(node, tracer), constant=None, tracer=tracer)
+    return fake  # type: ignore[no-any-return]
+
+
 INPUT = "ftcheck_input"  # in `node.meta`, where a capture has made the fake of a tensor from outside
 
 
@@ -191,3 +204,11 @@ def _marking_replays(graph: fx.Graph) -> Iterator[None]:
     yield
     for node in islice(reversed(graph.nodes), len(graph.nodes) - count):
         node.meta[REPLAY] = True
+
+
+_CONTROL_FLOW = {f"{OPERATOR_MODULES}.{name}": name for name in ("cond", "while_loop")}
+
+
+def control_flow_among(modules: Iterable[str | None]) -> str | None:
+    """The name of torch's own `cond` or `while_loop`, if one of these modules is its home."""
+    return next(filter(None, map(_CONTROL_FLOW.get, modules)), None)  # type: ignore[arg-type]

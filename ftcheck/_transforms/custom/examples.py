@@ -90,9 +90,7 @@ class Examples(Generic[T]):
                 if self.levels
                 else tensors[0]
             )
-        for level in self.levels:
-            result = functorch.wrap_batched(result, 0, level)
-        return result
+        return functorch.mapped_by(result, self.levels)
 
     def numbers(self) -> Tensor:
         """Each example's place in `runs`."""

@@ -99,7 +99,7 @@ class _Branch(NamedTuple):
         """Its results, which mean nothing for an example that does not take it. It makes its writes."""
         step, is_taken = self.step, for_any_example(predicate)
         with no_torch_function():
-            inputs = fed(predicate, step.to_save(self.tensors))
+            inputs = fed(predicate, step.to_save(self.tensors), step.captured.has_custom_backward)
             results: list[Any] = call(_When(_WhenCall(step, is_taken, step.new_draws())), inputs)
         watch_inputs(zip(inputs, step.is_saved, strict=True), results)
         for tensor, value in zip(step.operands_among(self.tensors), results[: step.carried], strict=False):
@@ -128,7 +128,7 @@ def _capture(function: StepFunction, operands: Flat) -> _Branch | None:
 
 def _branch(fn: Callable[..., Any], operands: Flat) -> _Branch | None:
     function = function_for(fn, "cond")
-    return function and captured(partial(_capture, function, operands), function, "cond")
+    return None if function is None else captured(partial(_capture, function, operands), function, "cond")
 
 
 def _both(predicate: Tensor, *branches: _Branch) -> Any:
@@ -140,7 +140,11 @@ def _both(predicate: Tensor, *branches: _Branch) -> Any:
     ]
     pairs = zip(outputs[0].leaves, outputs[1].arrange_like(outputs[0]).leaves, strict=True)
     is_the_same = lambda a, b: not (isinstance(a, Tensor) or isinstance(b, Tensor)) and (a is b or a == b)
-    leaves = [a if is_the_same(a, b) else select(predicate, a, b) for a, b in pairs]
+    beside = [tensor for branch in branches for tensor in branch.tensors]
+    as_a_tensor = lambda a, b: (
+        a if isinstance(a, Tensor) or isinstance(b, Tensor) else structure.scalar(a, beside)
+    )
+    leaves = [a if is_the_same(a, b) else select(predicate, as_a_tensor(a, b), b) for a, b in pairs]
     linked: list[Any] = with_paths(leaves, sorted({*_paths(branches[0], first), *_paths(branches[1], first)}))
     return outputs[0].spec.unflatten(linked)
 

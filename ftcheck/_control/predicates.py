@@ -3,17 +3,25 @@
 An example that does not take a step would compute on values that the step was never meant for. That may raise,
 never end, or give NaN, which a zero cotangent does not cancel once a shared weight's gradient is summed. So it
 is given the operands of an example that does take the step, as constants, and its results are dropped.
+
+Its cotangents are dropped too, since that other example's slope may be infinite, and a custom backward need not
+take zero to zero. For a mapped operand the select does that. A shared one has a cotangent for each example only
+where a grad is inside the vmap, so with a custom backward it is first given the batch.
 """
 
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ftcheck._control.structure import summary
+from ftcheck._program.call import call
+from ftcheck._program.linear import Diagonal, LinearMap
+from ftcheck._program.program import GradLevel, VmapLevel
 from ftcheck._torch import functorch
 from ftcheck._torch.dispatch import no_torch_function
 from ftcheck._util.trees import is_inexact
@@ -56,11 +64,11 @@ def for_any_example(predicate: Tensor) -> Tensor:
         return functorch.data_of(predicate).any()
 
 
-def fed(predicate: Tensor, operands: Sequence[Tensor]) -> list[Tensor]:
+def fed(predicate: Tensor, operands: Sequence[Tensor], has_custom_backward: bool) -> list[Tensor]:
     """The operands of the first example for which it holds, in place of those of any for which it does not."""
-    vmaps, found = functorch.vmaps_of(predicate), list(operands)
-    if not (mapped := [i for i, operand in enumerate(operands) if vmaps & functorch.vmaps_of(operand)]):
-        return found
+    if not (vmaps := functorch.vmaps_of(predicate)):
+        return list(operands)
+    mapped = [i for i, operand in enumerate(operands) if vmaps & functorch.vmaps_of(operand)]
     with _on_plain_data():
         holds, levels = functorch.batch_dims_first(predicate)
         first = holds.flatten().to(torch.uint8).argmax(0, keepdim=True)
@@ -68,10 +76,53 @@ def fed(predicate: Tensor, operands: Sequence[Tensor]) -> list[Tensor]:
             level: first // math.prod(holds.shape[dim + 1 :]) % holds.shape[dim] if len(levels) > 1 else first
             for dim, level in enumerate(levels)
         }
-        donors = [_one_example(operands[i], index) for i in mapped]
-    for i, donor in zip(mapped, donors, strict=True):
-        found[i] = select(predicate, operands[i], functorch.mapped_by(*donor))
-    return found
+        donors = {i: _one_example(operands[i], index) for i in mapped}
+    has_a_grad_inside = any(kind == "Grad" and level > min(vmaps) for kind, level in functorch.active_levels())
+
+    def shared(operand: Tensor) -> Any:
+        if not functorch.is_tracked(operand):
+            return operand
+        if has_custom_backward:
+            return select(predicate, operand, operand.detach())
+        return (
+            call(Diagonal([(0, _Dropping(holds, tuple(levels)))]), [operand])[0]
+            if has_a_grad_inside
+            else operand
+        )
+
+    return [
+        select(predicate, operand, functorch.mapped_by(*donors[i])) if i in donors else shared(operand)
+        for i, operand in enumerate(operands)
+    ]
+
+
+@dataclass(frozen=True)
+class _Dropping(LinearMap):
+    """The identity, whose transpose gives zeros to the examples for which a predicate does not hold."""
+
+    holds: Tensor  # with a dimension for each of `levels`
+    levels: tuple[int, ...]
+    dims: tuple[int | None, ...] = ()  # for each leading dimension of its tensor: which of the levels it is of
+    inside: float = math.inf  # the vmaps from this level on have ended, and their numbers may be used again
+    drops: bool = False
+
+    def __call__(self, tensor: Tensor) -> Tensor:
+        if not (self.drops and any(self.dims)):
+            return tensor.view_as(tensor)
+        summed = [dim for dim, level in enumerate(self.levels) if level not in self.dims]
+        holds = self.holds.any(summed) if summed else self.holds
+        index = (
+            *(slice(None) if level else None for level in self.dims),
+            *[None] * (tensor.dim() - len(self.dims)),
+        )
+        return select(holds[index], tensor, 0)
+
+    def transposed(self, level: GradLevel) -> LinearMap:
+        return replace(self, drops=True, inside=min(self.inside, level.level))
+
+    def batched(self, level: VmapLevel) -> LinearMap:
+        is_its = level.level in self.levels and level.level < self.inside
+        return replace(self, dims=(level.level if is_its else None, *self.dims))
 
 
 def _one_example(tensor: Tensor, index: dict[int, Tensor]) -> tuple[Tensor, list[int]]:

@@ -1,7 +1,7 @@
 """What a step must return, and how its ys are stacked."""
 
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -22,6 +22,16 @@ def summary(leaf: Any) -> str:
     if isinstance(leaf, Tensor):
         return f"{str(leaf.dtype).removeprefix('torch.')}{list(leaf.shape)}"
     return "None" if leaf is None else type(leaf).__name__
+
+
+def is_double(tensors: Iterable[Tensor]) -> bool:
+    return any(tensor.dtype in (torch.float64, torch.complex128) for tensor in tensors)
+
+
+def scalar(number: Any, beside: Sequence[Tensor]) -> Tensor:
+    """On the device of those tensors, and in double precision if one of them is."""
+    dtype = {float: torch.float64, complex: torch.complex128}.get(type(number)) if is_double(beside) else None
+    return torch.tensor(number, dtype=dtype, device=beside[0].device if beside else None)
 
 
 def arrange_alike(before: Flat, after: Flat, rule: str) -> None:

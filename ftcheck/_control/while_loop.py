@@ -1,6 +1,7 @@
 """`while_loop`: a scan that ends on its data. Its first carry is the predicate."""
 
 import numbers
+import operator
 from collections.abc import Callable, Collection, Sequence
 from functools import cached_property, partial
 from typing import Any, TypeVar
@@ -16,6 +17,7 @@ from ftcheck._control.progress import Progress
 from ftcheck._control.rolled.roller import Rollable, Roller, run_rolled
 from ftcheck._control.span import Limit, Span
 from ftcheck._control.unrolled import in_regions
+from ftcheck._guard.failures import Mismatch
 from ftcheck._jit.step import CapturedStep, StepFunction, outer_options
 from ftcheck._plan.binomial import longest
 from ftcheck._torch.autograd import next_sequence_number
@@ -24,7 +26,7 @@ from ftcheck._transforms.derived import Function
 from ftcheck._transforms.rounding import widen_sums
 from ftcheck._util.interrupts import entry_point
 from ftcheck._util.sites import user_site
-from ftcheck._util.trees import Flat
+from ftcheck._util.trees import Flat, is_inexact
 
 Carry = TypeVar("Carry")
 
@@ -87,7 +89,9 @@ class _WhileStep(CapturedStep):
         def where_it_holds(operands: Sequence[Tensor]) -> Any:
             if not is_mapped(goes_on := operands[0]):
                 return step(operands)
-            pairs = enumerate(zip(step(fed(goes_on, operands)), operands, strict=False))
+            pairs = enumerate(
+                zip(step(fed(goes_on, operands, self.captured.has_custom_backward)), operands, strict=False)
+            )
             return [old if self.handed_on.get(i) == i else select(goes_on, new, old) for i, (new, old) in pairs]
 
         return where_it_holds
@@ -115,7 +119,10 @@ class _While:
         self._cond_fn, self._body_fn, self._limit, self._checkpoints = cond_fn, body_fn, limit, checkpoints
         flat = Flat(init, "carry")
         self._numbers = tuple(i for i, leaf in enumerate(flat.leaves) if isinstance(leaf, numbers.Number))
-        self._carry, self._taken = _with_tensors(flat), 0
+        leaves = (
+            structure.scalar(x, flat.tensors) if i in self._numbers else x for i, x in enumerate(flat.leaves)
+        )
+        self._carry, self._taken = flat.spec.unflatten(leaves), 0
         self._goes_on = _predicate(cond_fn, self._carry)
 
     def run(self, function: StepFunction | None) -> Any:
@@ -151,7 +158,7 @@ class _While:
         (self._goes_on, self._carry), _ = _step(
             self._cond_fn, self._body_fn, self._numbers, (None, self._carry)
         )
-        self._taken, self._numbers = self._taken + 1, ()
+        self._taken += 1
 
     def _roll(self, function: StepFunction | None) -> bool:
         """Take all the steps that are left, if they can be captured."""
@@ -168,28 +175,16 @@ class _While:
 
     def _capture(self, function: StepFunction) -> Rollable | None:
         roller = Roller(function.fn, function)
-        if self._numbers:
+        for _ in self._numbers:  # each may take its dtype from another
             carry = Flat((self._goes_on, self._carry), "carry")
             if (found := roller.find_steady(carry, _NO_XS)) is None:
                 return None
             kinds = zip(carry.tensors, found[0].outputs, strict=False)
-            self._goes_on, self._carry = carry.rebuild(
-                tensor.to(meta.device, meta.dtype) for tensor, meta in kinds
-            )
+            cast = [tensor.to(meta.device, meta.dtype) for tensor, meta in kinds]
+            if all(map(operator.is_, cast, carry.tensors)):
+                break
+            self._goes_on, self._carry = carry.rebuild(cast)
         return roller.capture(Flat((self._goes_on, self._carry), "carry"), _NO_XS)
-
-
-def _with_tensors(carry: Flat) -> Any:
-    """A number goes to the device of the tensors beside it, and is as precise as they are."""
-    device = next((tensor.device for tensor in carry.tensors), None)
-    is_double = any(tensor.dtype in (torch.float64, torch.complex128) for tensor in carry.tensors)
-    dtypes = {float: torch.float64, complex: torch.complex128} if is_double else {}
-    return carry.spec.unflatten(
-        torch.tensor(leaf, dtype=dtypes.get(type(leaf)), device=device)
-        if isinstance(leaf, numbers.Number)
-        else leaf
-        for leaf in carry.leaves
-    )
 
 
 def _predicate(cond_fn: Callable[..., Any], carry: Any) -> Tensor:
@@ -203,7 +198,7 @@ def _step(
     carry: Any,
     _: None = None,
 ) -> tuple[Any, None]:
-    """As a scan's, with the predicate in its carry. A leaf that was a number may change its dtype."""
+    """As a scan's, with the predicate in its carry. A leaf that began as a number may change its dtype."""
     before = Flat(carry[1], "carry")
     after = Flat(body_fn(before.rebuild(before.tensors)), "new_carry")
     rule = f"while_loop: {structure.KEEP_THE_CARRY}"
@@ -211,7 +206,12 @@ def _step(
     for i, (old, new) in enumerate(zip(before.leaves, after.leaves, strict=True)):
         if isinstance(new, int | float | complex) and isinstance(old, Tensor):
             after.leaves[i] = torch.tensor(new, dtype=torch.result_type(old, new), device=old.device)
-        before.leaves[i] = 0 if i in were_numbers else old
+        if i in were_numbers and isinstance(new, Tensor) and not new.dim():
+            if not is_inexact(old) and new.dtype is torch.float32 and structure.is_double(before.tensors):
+                raise Mismatch(
+                    f"{rule}, but {before.path(i)} is an int and would become float32. Write a float."
+                )
+            before.leaves[i] = new  # so that any dtype passes
     structure.check_alike(before, after, rule)
     new = before.spec.unflatten(after.leaves)
     return (_predicate(cond_fn, new), new), None

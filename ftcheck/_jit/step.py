@@ -252,7 +252,7 @@ class StepFunction(NamedTuple):
         outer = outer_options()
         if jit is not None and not (outer and outer.budget):
             return cls(fn, jit.cache, jit.cache.fallback)
-        return outer and cls.in_a_capture(step if jit is None else fn, allows_logs)
+        return None if outer is None else cls.in_a_capture(step if jit is None else fn, allows_logs)
 
     @classmethod
     def in_a_capture(cls, step: Callable[..., Any], allows_logs: bool) -> "StepFunction":

@@ -18,7 +18,7 @@ class LinearMap(ABC):
     def __call__(self, tensor: Tensor) -> Tensor: ...
 
     @abstractmethod
-    def transposed(self) -> "LinearMap": ...
+    def transposed(self, level: GradLevel) -> "LinearMap": ...
 
     @abstractmethod
     def batched(self, level: VmapLevel) -> "LinearMap":
@@ -38,7 +38,7 @@ class Adjoints(LinearMap):
     def __call__(self, tensor: Tensor) -> Tensor:
         return self.apply(tensor)
 
-    def transposed(self) -> LinearMap:
+    def transposed(self, level: GradLevel) -> LinearMap:
         return Adjoints(self.transpose, self.apply)
 
     def batched(self, level: VmapLevel) -> LinearMap:
@@ -82,7 +82,7 @@ class Diagonal(Program):
 
     def transposed(self, level: GradLevel, used: Mask) -> Program:
         pulled = {
-            term[0]: (i, term[1].transposed())
+            term[0]: (i, term[1].transposed(level))
             for i, term in enumerate(compress(self.terms, used))
             if term is not None
         }

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 import torch
@@ -9,15 +10,19 @@ from torch import Tensor
 
 from ftcheck._program.call import call
 from ftcheck._program.linear import Diagonal, LinearMap
-from ftcheck._program.program import VmapLevel
-from ftcheck._rules.forms.precision import without_autocast
+from ftcheck._program.program import GradLevel, VmapLevel
+from ftcheck._rules.forms.precision import wide, without_autocast
 from ftcheck._rules.routing import exact_layers
 from ftcheck._solve.methods import Matvec
 from ftcheck._solve.vectors import stacked
 from ftcheck._tape.scopes import replaying_once
 from ftcheck._torch import functorch
 from ftcheck._torch.autograd import set_forward_grad_enabled
+from ftcheck._torch.dispatch import is_tracing
 from ftcheck._transforms.custom.graphs import gradients_of, opaque_backwards, refuse_opaque
+from ftcheck._transforms.rounding import HALF
+from ftcheck._util.refuse import refusing_if
+from ftcheck.errors import RematError
 
 # For each leading dimension of a stack of vectors: whether the matrix differs along it.
 Dims = tuple[bool, ...]
@@ -39,7 +44,7 @@ class Jacobian:
             functorch.restarted_levels(),
             exact_layers(),
             replaying_once(self._loaded),
-            without_autocast(point),  # its rounding would keep a solve from converging
+            nullcontext() if point.dtype in HALF else without_autocast(point),  # or a solve may not converge
         ):
             self._value = stacked(fn(functorch.mapped_by(self._point, list(vmaps))), vmaps)
 
@@ -57,12 +62,35 @@ class Jacobian:
         output, leaf = (self._value, self._point) if is_transposed else self._pullback
         product: Matvec = lambda vectors: gradients_of([output], [leaf], [vectors])[0]
         for dim in reversed([dim for dim, differs in enumerate(dims) if not differs]):
-            product = torch.vmap(product, sum(dims[:dim]), sum(dims[:dim]))
+            product = functools.partial(_along, product, sum(dims[:dim]))
         return product
+
+    def check_is_linear(self) -> Callable[[Tensor], Tensor]:
+        """That the function is its own Jacobian, as it is not if autograd misses a part. As `refusing_if`."""
+        value, point = self._value.detach(), self._point.detach()
+        pulled = wide(self.product((), is_transposed=True)(value))
+        error = ((pulled * point).sum(-1) - wide(value).square().sum(-1)).abs()
+        size = torch.linalg.vector_norm(pulled, dim=-1) * torch.linalg.vector_norm(wide(point), dim=-1)
+        message = (
+            f"{self._caller}: a derivative needs the transpose of matvec, and autograd's is not right. "
+            "matvec must be linear, in ops that can be differentiated. For a Hessian, use ftcheck.hvp or "
+            "create_graph=True."
+        )
+        return refusing_if(error > torch.finfo(value.dtype).eps ** (1 / 3) * size, message)
 
     def release(self) -> None:
         """Drop what a region has recomputed for the products so far."""
         self._loaded.clear()
+
+
+def _along(product: Matvec, dim: int, vectors: Tensor) -> Tensor:
+    """One by one if the backward pass cannot be mapped, as that of a sparse matrix cannot."""
+    try:
+        return torch.vmap(product, dim, dim)(vectors)
+    except RuntimeError as error:
+        if isinstance(error, RematError | torch.OutOfMemoryError) or is_tracing():
+            raise
+    return torch.stack(list(map(product, vectors.unbind(dim))), dim)
 
 
 @dataclass(frozen=True)
@@ -78,7 +106,7 @@ class PerExample(LinearMap):
     def __call__(self, tensor: Tensor) -> Tensor:
         return torch.zeros_like(tensor) if self.gets_zeros else self.run(tensor, self.dims, self.is_transposed)
 
-    def transposed(self) -> LinearMap:
+    def transposed(self, level: GradLevel) -> LinearMap:
         return replace(self, gets_zeros=False, is_transposed=not self.is_transposed)
 
     def batched(self, level: VmapLevel) -> LinearMap:

@@ -2,16 +2,17 @@
 
 Each goes from a right-hand side to an approximate solution, and stops an example whose own estimate of its
 residual is within the tolerance. It is given how many products it may take, and returns how many are left.
+A NaN stops an example too, but first reaches its solution.
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ftcheck._control.while_loop import on_plain_tensors as while_loop
+from ftcheck._control.while_loop import on_plain_tensors
 
 Matvec = Callable[[Tensor], Tensor]
 
@@ -38,6 +39,11 @@ def _over(top: Tensor, bottom: Tensor, is_active: Tensor) -> Tensor:
     return torch.where(is_active, top / bottom, 0)
 
 
+def _while_active(step: Callable[[Any], Any], init: tuple[Tensor, ...]) -> Any:
+    """The state begins with the examples that are active, and the products that are left."""
+    return on_plain_tensors(lambda state: state[0].any() & (state[1] > 0), step, init)
+
+
 def restarted(
     method: Method, system: System, b: Tensor, tolerance: float, left: Tensor
 ) -> tuple[Tensor, Tensor]:
@@ -47,12 +53,12 @@ def restarted(
         is_active, left, x, residual = state
         change, left = method(system, residual.where(is_active, 0), tolerance / 2, left)
         new = b - system.matvec(x + change)
-        is_better = is_active & (norm(new) < norm(residual))
+        is_better = is_active & ~(norm(new) >= norm(residual))
         x, residual = (x + change).where(is_better, x), new.where(is_better, residual)
         return is_better & (norm(new) > tolerance), left, x, residual
 
     init = norm(b) > tolerance, left, torch.zeros_like(b), b
-    *_, x, residual = while_loop(lambda state: state[0].any() & (state[1] > 0), restart, init)
+    *_, x, residual = _while_active(restart, init)
     return x, norm(residual)
 
 
@@ -69,7 +75,7 @@ def cg(system: System, b: Tensor, tolerance: float, left: Tensor) -> tuple[Tenso
         return is_active & (norm(residual) > tolerance), left - 1, x, residual, direction, square
 
     init = norm(b) > tolerance, left, torch.zeros_like(b), b, torch.zeros_like(b), torch.ones_like(norm(b))
-    _, left, x, *_ = while_loop(lambda state: state[0].any() & (state[1] > 0), step, init)
+    _, left, x, *_ = _while_active(step, init)
     return x, left
 
 
@@ -78,11 +84,12 @@ def neumann(rate: float, system: System, b: Tensor, tolerance: float, left: Tens
 
     def step(state: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         is_active, left, x = state
-        is_active = is_active & (norm(residual := b - system.matvec(x)) > tolerance)
-        return is_active, left - 1, (x + rate * system.precondition(residual)).where(is_active, x)
+        size = norm(residual := b - system.matvec(x))
+        x = (x + rate * system.precondition(residual)).where(is_active & ~(size <= tolerance), x)
+        return is_active & (size > tolerance), left - 1, x
 
     init = norm(b) > tolerance, left, rate * system.precondition(b)
-    _, left, x = while_loop(lambda state: state[0].any() & (state[1] > 0), step, init)
+    _, left, x = _while_active(step, init)
     return x, left
 
 
@@ -113,7 +120,7 @@ class _Arnoldi(NamedTuple):
             new, column = new - parts @ self.basis, column + parts[..., 0, :]
         length, along = norm(new[..., 0, :]), _dot(self.normal, column)
         pivot = torch.hypot(along, length)
-        is_active = (self.residual > tolerance) & (pivot > 0)
+        is_active = (self.residual > tolerance) & (pivot != 0)
         cos, sin = _over(along, pivot, is_active), _over(length, pivot, is_active)  # of a Givens rotation
         newest = _over(new[..., 0, :], length, is_active & (length > 0))
         is_next = torch.arange(column.shape[-1], device=column.device) == self.products + 1
@@ -142,7 +149,7 @@ def gmres(
     goes_on = lambda space: (space.residual > tolerance).any() & (space.products < left)
 
     def finish(space: _Arnoldi, size: int, *larger: int) -> tuple[Tensor, Tensor]:
-        space = while_loop(
+        space = on_plain_tensors(
             lambda space: goes_on(space) & (space.products < size),
             lambda space: space.extended(system, tolerance),
             space.with_room(size - space.columns.shape[-2]),
@@ -151,7 +158,7 @@ def gmres(
         if not larger:
             return result
         once_more = lambda state: (~state[0], finish(space, *larger))
-        _, (best, products) = while_loop(lambda state: state[0], once_more, (goes_on(space), result))
+        _, (best, products) = on_plain_tensors(lambda state: state[0], once_more, (goes_on(space), result))
         return best, products
 
     first = _over(b, size := norm(b), size > 0)

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from ftcheck._rules.forms.precision import without_autocast
-from ftcheck._solve.implicit import with_derivatives
+from ftcheck._solve.implicit import Equation, Stacks, with_derivatives
 from ftcheck._solve.jacobians import Dims, PerExample
 from ftcheck._solve.methods import Matvec
-from ftcheck._solve.solver import LinearSolver, for_a_loop, preconditioner_of, solve_stack
+from ftcheck._solve.solver import LinearSolver, for_a_loop, preconditioner_of, solve_stacks
 from ftcheck._solve.vectors import VectorSpace
 from ftcheck._torch.autograd import set_forward_grad_enabled
 from ftcheck._torch.dispatch import WithoutModes, is_tracing, no_torch_function
@@ -75,10 +75,11 @@ def with_root(solver: Any, optimality: Callable[..., Any], solve: Solve, has_aux
             vector = space.vector()
         condition = lambda y: space.ravel(optimality(space.unravel(y), *args, **kwargs), "optimality")
         if isinstance(solve, LinearSolver):
-            how = lambda *system: solve_stack(solve, *system[:3]), preconditioner_of(solve, space)
+            inner = functools.partial(solve_stacks, solve, space.coarsest)
+            equation = Equation(condition, inner, preconditioner_of(solve, space), "custom_root")
         else:
-            how = functools.partial(_by_the_users, solve), None
-        solution = space.unravel(with_derivatives(vector, condition, *how, ("custom_root", "optimality")))
+            equation = Equation(condition, functools.partial(_by_the_users, solve), None, "custom_root")
+        solution = space.unravel(with_derivatives(vector, equation))
         return (solution, aux) if has_aux else solution
 
     return solved
@@ -113,8 +114,9 @@ def _run(solver: Callable[..., Any], arguments: Flat) -> Flat:
     return Flat(examples.output().rebuild(map(examples.gathered, columns)), "solution")
 
 
-def _by_the_users(solve: Solve, matvec: Matvec, _: object, b: Tensor, dims: Dims) -> Tensor:
+def _by_the_users(solve: Solve, stacks: Stacks) -> Tensor:
     """Their solver takes one system. It runs under vmaps if it can, and otherwise once for each."""
+    matvec, _, b, dims = stacks
     if dims:
         try:
             return _mapped(solve, matvec, b, dims)

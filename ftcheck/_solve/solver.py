@@ -1,7 +1,6 @@
 """`LinearSolver`: solve `matvec(x) = b` by products alone, for all examples of a batch together."""
 
 import functools
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar, get_args
@@ -13,7 +12,7 @@ from ftcheck._graph.closures import converted
 from ftcheck._jit.step import outer_options
 from ftcheck._rules.forms.precision import wide, without_autocast
 from ftcheck._solve import methods
-from ftcheck._solve.implicit import with_derivatives
+from ftcheck._solve.implicit import Equation, Stacks, with_derivatives
 from ftcheck._solve.methods import Matvec, System, norm
 from ftcheck._solve.vectors import VectorSpace, on_stacks, sizes_of_vmaps, stacked
 from ftcheck._torch import functorch
@@ -38,7 +37,7 @@ _ROOM = 24, 96, 384  # the vectors that it makes room for on the way there
 class LinearSolver:
     """A solver of linear systems on pytrees. Call it as `solver(matvec, b)`, or give it to `custom_root`.
 
-    Its result has derivatives of any order, for `b` and for whatever `matvec` closes over.
+    Its result has derivatives for `b`, and for whatever `matvec` closes over.
 
     Args:
         method: "gmres" needs no symmetry. "cg", conjugate gradient, holds fewer vectors, and
@@ -84,19 +83,26 @@ class LinearSolver:
             lambda x: space.ravel(matvec(space.unravel(x)), "matvec"),
             preconditioner_of(self, space),
         )
-        target = space.vector()
-        with torch.no_grad(), set_forward_grad_enabled(False):
-            probes = (fn(target.detach()) for fn in (product, precondition) if fn and functorch.vmap_levels())
-            vmaps = sizes_of_vmaps(target, *probes)
-            maps = on_stacks(product, vmaps), precondition and on_stacks(precondition, vmaps)
-            with functorch.down_to(0):
-                x = solve_stack(self, *maps, stacked(target, vmaps).detach())
-                with WithoutModes():  # so that a region keeps it, and does not solve again
-                    x = x.clone()
-        solve = lambda *system: solve_stack(self, *system[:3])
-        x = functorch.mapped_by(x, list(vmaps))
-        x = with_derivatives(x, lambda x: product(x) - target, solve, precondition, ("LinearSolver", "matvec"))
-        return space.unravel(x)  # type: ignore[no-any-return]
+        target, solve = space.vector(), functools.partial(solve_stacks, self, space.coarsest)
+        # A product may call `torch.autograd.grad`. Under a transform it would only be recorded for nothing.
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not functorch.derivative_count()):
+            x = _constant_solution(solve, product, precondition, target.detach())
+        equation = Equation(lambda x: product(x) - target, solve, precondition, "LinearSolver", product)
+        return space.unravel(with_derivatives(x, equation))  # type: ignore[no-any-return]
+
+
+def _constant_solution(
+    solve: Callable[[Stacks], Tensor], product: Matvec, precondition: Matvec | None, b: Tensor
+) -> Tensor:
+    with set_forward_grad_enabled(False):
+        vmaps = sizes_of_vmaps(b, *(fn(b) for fn in (product, precondition) if fn and functorch.vmap_levels()))
+        stacks = Stacks(
+            on_stacks(product, vmaps), precondition and on_stacks(precondition, vmaps), stacked(b, vmaps)
+        )
+        with functorch.down_to(0), torch.no_grad():
+            x = solve(stacks)
+            with WithoutModes():  # so that a region keeps it, and does not solve again
+                return functorch.mapped_by(x.clone(), list(vmaps))
 
 
 def preconditioner_of(solver: LinearSolver, space: VectorSpace) -> Matvec | None:
@@ -109,8 +115,9 @@ def for_a_loop(matvec: Matvec, example: Tensor) -> Matvec:
     return matvec if (options := outer_options()) is None else converted(matvec, example, options)
 
 
-def solve_stack(solver: LinearSolver, matvec: Matvec, precondition: Matvec | None, b: Tensor) -> Tensor:
-    """On plain tensors, with a leading dimension for each vmap."""
+def solve_stacks(solver: LinearSolver, coarsest: torch.dtype, stacks: Stacks) -> Tensor:
+    """`coarsest` is the least precise of the dtypes that a vector is made of."""
+    matvec, precondition, b, _ = stacks
     if not b.numel():
         return b.clone()
     with without_autocast(b):  # its rounding would keep a solve from converging
@@ -120,7 +127,7 @@ def solve_stack(solver: LinearSolver, matvec: Matvec, precondition: Matvec | Non
         unit = torch.where(is_usual, scaled / size, 0)
         widened = lambda fn: for_a_loop(lambda x: wide(fn(x.to(dtype))).detach(), unit)
         system = System(widened(matvec), widened(precondition) if precondition else _identity)
-        x = _solve_unit(solver, system, unit, dtype)
+        x = _solve_unit(solver, system, unit, coarsest)
         return torch.where(is_usual, x * size * largest, b * largest).to(dtype)
 
 
@@ -128,31 +135,41 @@ def _identity(x: Tensor) -> Tensor:
     return x
 
 
+def _default_tolerance(dtype: torch.dtype) -> float:
+    return 1e-10 if dtype is torch.float64 else max(1e-5, torch.finfo(dtype).eps)
+
+
 def _solve_unit(solver: LinearSolver, system: System, b: Tensor, dtype: torch.dtype) -> Tensor:
-    eps, count = torch.finfo(dtype).eps, int(solver.iterations or solver.max_iterations)
-    default = 1e-10 if dtype is torch.float64 else max(1e-5, eps)
-    tolerance, left = solver.tolerance or default, torch.full((), count, device=b.device)
+    count, tolerance = (
+        int(solver.iterations or solver.max_iterations),
+        solver.tolerance or _default_tolerance(dtype),
+    )
     most = min(max(_FEWEST_VECTORS, _BASIS // b.shape[-1]), b.shape[-1], count)
-    sizes = [*(size for size in _ROOM if 1.5 * size < most), most]
-    method: methods.Method = {
-        "gmres": functools.partial(methods.gmres, sizes),
+    method: Any = {
+        "gmres": functools.partial(methods.gmres, [*(size for size in _ROOM if 1.5 * size < most), most]),
         "cg": methods.cg,
         "neumann": functools.partial(methods.neumann, solver.step),
-    }[solver.method]  # type: ignore[assignment]
+    }[solver.method]
+    left = torch.full((), count, device=b.device)
     if solver.iterations and (solver.method != "gmres" or most in (count, b.shape[-1])):
-        return method(system, b, tolerance, left)[0]
+        return method(system, b, tolerance, left)[0]  # type: ignore[no-any-return]
     x, residual = methods.restarted(method, system, b, tolerance, left)
-    if solver.iterations or not (is_tracing() or (residual > tolerance).any()):
+    if solver.iterations or (not is_tracing() and (residual <= tolerance).all()):
         return x
-    rounding = eps * norm(system.matvec(b)) * norm(x)
-    if dtype is torch.float32 and may_use_tf32(b.device):
-        rounding = rounding.maximum(norm(system.matvec(0.7 * x) / 0.7 - system.matvec(x)))  # as it really is
-    allowed = (
-        (10 * rounding).nan_to_num(0, math.inf).clamp(max=default if solver.tolerance else max(1e-2, 10 * eps))
-    )
+    # The default is only an aim. A tolerance of the user's is a demand, unless it is finer than the default.
+    largest = _default_tolerance(dtype) if solver.tolerance else max(1e-2, 10 * torch.finfo(dtype).eps)
+    allowed = _rounding(system, b, x, dtype).clamp(max=largest).clamp(min=tolerance)
     message = (
         f"LinearSolver: {solver.method} stopped at a relative residual of {{values}}, with a tolerance of "
         f"{tolerance:.2g} and at most {count} iterations. The system may be singular, random or too "
         f"ill-conditioned for {dtype}. Otherwise allow more iterations, or add a preconditioner."
     )
-    return refusing_if((residual > allowed.clamp(min=tolerance))[..., 0], message, residual[..., 0])(x)
+    return refusing_if(~(residual <= allowed)[..., 0], message, residual[..., 0])(x)
+
+
+def _rounding(system: System, b: Tensor, x: Tensor, dtype: torch.dtype) -> Tensor:
+    """The residual that rounding alone may leave."""
+    rounding = torch.finfo(dtype).eps * norm(system.matvec(b)) * norm(x)
+    if dtype is torch.float32 and may_use_tf32(b.device):
+        rounding = rounding.maximum(norm(system.matvec(0.7 * x) / 0.7 - system.matvec(x)))  # as it really is
+    return 10 * rounding

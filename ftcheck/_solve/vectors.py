@@ -23,7 +23,9 @@ class VectorSpace:
                 f"{caller}: {flat.name} must be a floating-point tensor, or a pytree with one in it"
             )
         self.parts: list[Tensor] = [flat.leaves[index] for index in self._indices]
-        self._dtype = functools.reduce(torch.promote_types, (part.dtype.to_real() for part in self.parts))
+        dtypes = [part.dtype.to_real() for part in self.parts]
+        self._dtype = functools.reduce(torch.promote_types, dtypes)
+        self.coarsest = max(dtypes, key=lambda dtype: torch.finfo(dtype).eps)
 
     def _joined(self, parts: Sequence[Tensor]) -> Tensor:
         reals = (torch.view_as_real(part.resolve_conj()) if part.is_complex() else part for part in parts)
@@ -78,10 +80,10 @@ def stacked(vector: Tensor, vmaps: dict[int, int]) -> Tensor:
 
 def on_stacks(fn: Callable[[Tensor], Tensor], vmaps: dict[int, int]) -> Callable[[Tensor], Tensor]:
     """A function of one vector under the transforms that are active now, as one of plain tensors."""
-    resumed = functorch.suspended_levels()
+    resumed, is_grad_enabled = functorch.suspended_levels(), torch.is_grad_enabled()
 
     def run(stack: Tensor) -> Tensor:
-        with resumed():
+        with resumed(), torch.set_grad_enabled(is_grad_enabled):
             return stacked(fn(functorch.mapped_by(stack, list(vmaps))), vmaps)
 
     return run

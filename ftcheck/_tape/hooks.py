@@ -172,9 +172,9 @@ def _warn_of_no_saving(task: Task) -> None:
     if not task.has_warned and graph_task_id() >= 0:
         task.has_warned = True
         warnings.warn(
-            "remat saves little memory in a backward pass with create_graph=True, and so do scan and "
-            "vmap(reduce=...), which use it. Put that pass in a region, as in ftcheck.remat(lambda: "
-            "torch.autograd.grad(f(x), x, create_graph=True))(), or use ftcheck.grad.",
+            "remat saves little memory in a backward pass with create_graph=True, and so do scan, "
+            "while_loop and vmap(reduce=...), which use it. Put that pass in a region, as in "
+            "ftcheck.remat(lambda: torch.autograd.grad(f(x), x, create_graph=True))(), or use ftcheck.grad.",
             stacklevel=1,
         )
 

@@ -119,3 +119,12 @@ def test_predicates_as_users_write_them():
         assert ft.cond(pred, lambda: 1, lambda: 0) == 1
     with pytest.raises(TypeError, match=r"pred must be a bool.*float64"):
         ft.cond(torch.tensor(0.5), int, int)
+
+
+@pytest.mark.parametrize("wrap", ["plain", "jit"])
+def test_an_infinite_slope_stays_with_its_example(wrap):
+    fn = lambda w, x: ft.cond(x >= 0, lambda: (w * x).sqrt(), lambda: w * x)
+    xs = torch.tensor([[0.0, -1.0], [-2.0, -3.0]])
+    each = WRAPS[wrap](ft.vmap(ft.vmap(ft.grad(fn), (None, 0)), (None, 0)))(torch.tensor(2.0), xs)
+    rows = WRAPS[wrap](ft.vmap(ft.jacrev(ft.vmap(fn, (None, 0))), (None, 0)))(torch.tensor(2.0), xs)
+    assert each.flatten()[1:].tolist() == [-1, -2, -3] and rows[1].tolist() == [-2, -3]

@@ -13,7 +13,7 @@ import ftcheck as ft
 
 @pytest.fixture(autouse=True)
 def _with_no_rows(monkeypatch, float64):
-    monkeypatch.setattr("ftcheck._control.rolled.program._row", lambda *_: pytest.fail("the loop has fallen to rows"))
+    monkeypatch.setattr("ftcheck._control.rolled.program._row", lambda *_: pytest.fail("it has fallen to rows"))
 
 
 pair = lambda x: torch.stack([x, x.cos()])

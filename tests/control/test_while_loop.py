@@ -232,3 +232,35 @@ def test_torchs_own_points_to_ours(name):
     for run in (ft.grad(fn), ft.jacfwd(fn), ft.jit(fn, strict=True), twice):
         with pytest.raises(ft.RematError, match=f"Use ftcheck.{name}"):
             run(torch.tensor(2.0))
+
+
+@pytest.mark.parametrize("wrap", ["plain", "jit"])
+@pytest.mark.parametrize("nest", [ft.grad, ft.hessian, lambda f: ft.grad(ft.grad(f))])
+def test_an_example_that_diverges_leaves_the_others_alone(wrap, nest):
+    body = lambda weight: lambda carry: (carry[0] + 1, carry[1] ** 2 * weight)
+    fn = lambda w, x, loop: loop(lambda carry: (carry[0] < 4) & (carry[1] > 1), body(w), (0, x))[1]
+    weight, xs = torch.tensor(1.0), torch.tensor([1e99, 0.5, 1.1])
+    got = WRAPS[wrap](ft.vmap(nest(partial(fn, loop=ft.while_loop)), (None, 0)))(weight, xs)
+    assert_equal(list(got[1:]), [nest(partial(fn, loop=in_python))(weight, x) for x in xs[1:]], 1e-12)
+
+
+@pytest.mark.parametrize("wrap", ["plain", "jit"])
+@pytest.mark.parametrize("backward", [lambda g: g / g.abs(), lambda g: g + 1])
+def test_a_custom_backward_counts_only_for_the_steps_that_are_taken(wrap, backward):
+    odd = ft.custom_vjp(lambda x: x)
+    odd.defvjp(lambda x: (x, None), lambda _, g: (backward(g),))
+    fn = lambda w, x, loop=ft.while_loop: loop(lambda y: y > 1, lambda y: odd(y * w), x) + 0 * w
+    weight, xs = torch.tensor(0.5), torch.tensor([0.5, 8.0, 3.0])
+    want = torch.stack([ft.grad(fn)(weight, x, in_python) for x in xs])
+    assert_equal(WRAPS[wrap](ft.vmap(ft.grad(fn), (None, 0)))(weight, xs), want, 1e-12)
+    assert_equal(WRAPS[wrap](ft.grad(lambda w: ft.vmap(fn, (None, 0))(w, xs).sum()))(weight), want.sum(), 1e-12)
+
+
+@pytest.mark.parametrize("wrap", ["plain", "jit"])
+def test_numbers_settle_over_several_steps_and_never_lose_precision(wrap):
+    torch.set_default_dtype(torch.float32)
+    x = torch.tensor(0.1, dtype=torch.float64)
+    last_two = lambda x: ft.while_loop(lambda c: c[0] < 3, lambda c: (c[0] + 1, 2 * x, c[1]), (0, 0.0, 0.0))
+    assert_equal(WRAPS[wrap](last_two)(x), (torch.tensor(3), 2 * x, 2 * x))
+    with pytest.raises(TypeError, match=r"carry\[0\] is an int and would become float32"):
+        WRAPS[wrap](lambda x: ft.while_loop(lambda c: c[0] < 1, lambda c: (c[0] + 0.01, c[1]), (0, x)))(x)

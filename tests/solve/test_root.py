@@ -250,3 +250,20 @@ def test_a_condition_that_draws_is_refused():
     solver = ft.custom_root(lambda z, a: layer(z, a) - z)(layer)
     with pytest.raises(ft.RematError, match=r"draws random numbers at .*test_root.*pass the mask"):
         ft.grad(lambda a: solver(torch.zeros(8), a).sum())(torch.randn(8))
+
+
+@pytest.mark.parametrize("jacobian", [ft.jacrev, ft.jacfwd])
+@pytest.mark.filterwarnings("ignore")
+def test_a_sparse_matrix_in_the_condition(jacobian, float64):
+    graph = (torch.eye(3) * 0.2).to_sparse()
+    root = ft.custom_root(lambda z, x: torch.sparse.mm(graph, z) + x - z)(lambda z, x: x / 0.8)
+    assert_equal(jacobian(root, 1)(None, torch.ones(3, 1)).view(3, 3), torch.eye(3) / 0.8, 1e-9)
+
+
+def test_a_half_precision_solution_of_a_float32_layer_under_autocast():
+    linear, x = torch.nn.Linear(4, 4).requires_grad_(False), torch.randn(4)
+    layer = lambda z, x: (linear(z) / 2 + x).tanh()
+    root = ft.custom_root(lambda z, x: layer(z, x) - z)(lambda z, x: iterated(z, lambda z: layer(z, x)))
+    with torch.autocast("cpu"):
+        got = ft.grad(lambda x: root(x, x).sum())(x.bfloat16())
+    assert_equal(got.float(), ft.grad(lambda x: root(x, x).sum())(x), 0.05)

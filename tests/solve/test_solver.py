@@ -110,3 +110,35 @@ def test_mistakes_are_named():
         ft.LinearSolver()(lambda x: {"w": x["w"].sum()}, {"w": torch.ones(2)})
     with pytest.raises(TypeError, match="b must be a floating-point tensor"):
         ft.LinearSolver()(torch.neg, torch.ones(2, dtype=torch.int64))
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_nan_in_the_matrix_is_not_hidden(method):
+    a = torch.tensor([[1.0, torch.nan], [0, 1]])
+    assert ft.LinearSolver(method, iterations=5)(a.__matmul__, torch.ones(2)).isnan().any()
+    with pytest.raises(ft.RematError, match="residual of nan"):
+        ft.LinearSolver(method)(a.__matmul__, torch.ones(2))
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_a_hessian_product_by_plain_autograd_has_a_derivative_only_with_its_graph(create_graph):
+    w, b = torch.tensor([1.0, 2.0], requires_grad=True), torch.ones(2, requires_grad=True)
+    (slope,) = torch.autograd.grad(w.pow(4).sum(), w, create_graph=True)
+    damped = lambda v: torch.autograd.grad(slope @ v, w, retain_graph=True, create_graph=create_graph)[0] + v
+    assert_equal(x := ft.LinearSolver("cg")(damped, b), want := torch.tensor([1 / 13, 1 / 49]), 1e-9)
+    if create_graph:
+        assert_equal(torch.autograd.grad(x.sum(), b)[0], want, 1e-9)
+    else:
+        with pytest.raises(ft.RematError, match="transpose of matvec"):
+            torch.autograd.grad(x.sum(), b)
+
+
+def test_bare_forward_mode_is_refused():
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(ft.RematError, match=r"ftcheck\.jvp"):
+        ft.LinearSolver()(torch.neg, torch.autograd.forward_ad.make_dual(torch.ones(2), torch.ones(2)))
+
+
+def test_the_default_tolerance_is_that_of_the_least_precise_leaf():
+    b = [torch.rand(9), torch.rand(9, dtype=torch.float32)]
+    matvec = lambda x: [3 * x[0] + x[1].flip(0), 3 * x[1] + x[0].float().roll(1)]
+    assert_equal(matvec(ft.LinearSolver()(matvec, b)), b, 1e-4)

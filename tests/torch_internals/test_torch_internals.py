@@ -20,6 +20,7 @@ from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.autograd.graph import disable_saved_tensors_hooks, saved_tensors_hooks
 from torch.distributed.tensor import DTensor, init_device_mesh
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
@@ -783,3 +784,28 @@ extern "C"  void  kernel(float* out, const int64_t at, float value) { out[at] = 
     with pytest.raises(RuntimeError, match="number of arguments"):
         loaded["cpp_0"](out)
     assert sys.modules.keys().isdisjoint(built)  # where Inductor would find them when it builds the same again
+
+
+def test_restarted_levels_are_the_same_levels_and_let_autograd_see_ops():
+    leaf, seen = torch.ones(2, requires_grad=True), []
+
+    def inner(x):
+        levels = functorch.active_levels()
+        with torch.enable_grad(), functorch.restarted_levels():
+            seen.append((functorch.active_levels() == levels, functorch.data_of(leaf.sin()).requires_grad))
+        seen.append(functorch.active_levels() == levels)
+        return x.sum()
+
+    with torch.no_grad():
+        torch.vmap(lambda x: torch.func.jvp(torch.func.grad(inner), (x,), (x,)))(torch.ones(3, 2))
+    assert seen == [(True, True), True]
+
+
+def test_a_fake_and_its_node_lead_to_each_other():
+    def twice(x):
+        node = tracing.node_of(x.sin())
+        assert node.target is aten.sin.default
+        return tracing.fake_of(node) * 2
+
+    traced = make_fx(twice, tracing_mode="fake")(torch.ones(2))
+    assert torch.equal(traced(torch.ones(2)), torch.ones(2).sin() * 2)

@@ -32,8 +32,9 @@ def laid_out(tensor: Tensor, stride: tuple[int, ...]) -> Tensor:
 
 def _is_another_graph(node: fx.Node) -> bool:
     """Whether it calls a part that has been outlined, or a callee."""
-    is_an_op = isinstance(node.target, ops.Op)
-    return node.target in (CALL, DRAW) if is_an_op else node.op == "call_function" and not nodes.is_getitem(node)
+    if isinstance(node.target, ops.Op):
+        return node.target in (CALL, DRAW)
+    return node.op == "call_function" and not nodes.is_getitem(node)
 
 
 def pin_layouts(graph: fx.Graph) -> fx.Graph:

@@ -3,6 +3,7 @@
 from ftcheck import _compat, optim  # noqa: F401
 from ftcheck._control.cond import cond
 from ftcheck._control.scan import scan
+from ftcheck._control.stream import stream
 from ftcheck._control.while_loop import while_loop
 from ftcheck._explain.explain import explain
 from ftcheck._explain.report import Report
@@ -71,6 +72,7 @@ __all__ = [
     "save_nothing",
     "save_ops",
     "scan",
+    "stream",
     "value_and_grad",
     "vjp",
     "vmap",

@@ -1,6 +1,9 @@
 """Each example, in small form."""
 
+import signal
+
 import clean_labels
+import data_selection
 import hessian_eigenvalues
 import implicit_hyperparameters
 import learning_rate_schedule
@@ -66,3 +69,15 @@ def test_implicit_hyperparameters():
 def test_neural_ode(tmp_path):
     accuracy, counts = neural_ode.main(points=64, steps=60, output=tmp_path / "plot.png")
     assert accuracy > 0.9 and counts.min() < counts.max() and (tmp_path / "plot.png").stat().st_size > 0
+
+
+def test_data_selection_goes_on_after_an_interrupt(tmp_path, monkeypatch):
+    run = lambda name: data_selection.main(tmp_path / name, steps=120, rounds=2, output=tmp_path / "plot.png")
+    want = run("whole")
+    assert want["chosen"] > want["at random"] and (tmp_path / "plot.png").stat().st_size > 0
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        interrupt = lambda _, step: step == 50 and signal.raise_signal(signal.SIGINT)
+        patch.setattr("ftcheck._control.progress.Progress.backward", interrupt)
+        run("cut short")
+    assert list((tmp_path / "cut short").rglob("backward.record"))
+    assert run("cut short") == want

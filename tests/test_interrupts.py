@@ -10,6 +10,7 @@ import threading
 
 import pytest
 import torch
+from measure import no_garbage_collector
 from support import IS_QUICK, assert_equal
 from torch import nn
 
@@ -97,7 +98,7 @@ def test_an_interrupt_as_the_weights_are_put_back_waits_for_the_last():
             signal.raise_signal(signal.SIGINT)
 
     try:
-        with pytest.raises(KeyboardInterrupt):
+        with pytest.raises(KeyboardInterrupt), no_garbage_collector():  # whose callbacks would swallow it
             ft.jit(lambda x: (model(x), sys.setprofile(halfway))[0])(X)
     finally:
         sys.setprofile(None)

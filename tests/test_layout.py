@@ -53,7 +53,14 @@ def test_private_torch_names_stay_in_one_package(module):
 
 def test_runtime_imports_are_torch_and_what_comes_with_it():
     third_party = {name.partition(".")[0] for module in FILES for name in imports_of(module)}
-    assert third_party - sys.stdlib_module_names <= {"ftcheck", "torch", "optree", "networkx", "matplotlib"}
+    assert third_party - sys.stdlib_module_names <= {
+        "ftcheck",
+        "torch",
+        "optree",
+        "filelock",
+        "networkx",
+        "matplotlib",
+    }
 
 
 def test_no_two_classes_share_a_name():

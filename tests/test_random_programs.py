@@ -160,6 +160,9 @@ def layer(name, policy, fn, remat):
         "stock_vmap": lambda x: torch.vmap(fn)(torch.stack([x, x / 2])).sum(0),
         "jit": lambda x: through_trees(jit(on_trees(fn)))(x),
         "scan": lambda x: ft.scan(jit(lambda c, t: ((fn(c) + t).sin(), None)), x, x[:2])[0],
+        "stream": lambda x: ft.scan(
+            jit(lambda c, t: ((fn(c) + t).sin(), None)), x, BATCHES if remat is no_remat else STREAM
+        )[0],
         "while_loop": lambda x: repeated(lambda c: fn(c).sin(), x, remat),
         "cond": lambda x: (in_python if remat is no_remat else ft.cond)(
             x.sum() > 0, fn, lambda y: fn(-y) * x, x
@@ -174,7 +177,8 @@ def layer(name, policy, fn, remat):
 NAMES = ["grad", "vjp", "jvp", "jacrev", "jacfwd", "hvp", "vmap", "chunks", "stock_vmap", "sgd"]
 SGD = ft.optim.chain(ft.optim.clip_by_global_norm(0.5), ft.optim.sgd(0.3, 0.9, weight_decay=0.1, nesterov=True))
 SOLVER = ft.LinearSolver(tolerance=1e-13)
-NAMES += ["while_loop", "cond", "solve"]
+STREAM = ft.stream(list(BATCHES := torch.tensor([0.5, -1.0], dtype=torch.float64)))
+NAMES += ["while_loop", "cond", "solve", "stream"]
 NAMES += ["scan", "sum", "budget", "linearize", "from_autograd", "custom_jvp", *["remat", "jit"] * 3]
 
 

@@ -13,7 +13,7 @@ os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.environ["XDG_CACHE_HOME"] = _cache.na
 
 import torch  # noqa: E402
 
-from benchmarks import attention, budgets, fresh, loops, scale, solvers, tables, tiny  # noqa: E402
+from benchmarks import attention, budgets, fresh, long_runs, loops, scale, solvers, tables, tiny  # noqa: E402
 
 PAGE = Path(__file__).parents[2] / "docs/performance.md"
 MARK = "<!-- Everything below is written by `make bench`. -->"
@@ -46,6 +46,8 @@ def main() -> None:
         attention.long_attention,
         loops.adam_steps,
         loops.burgers_steps,
+        long_runs.overhead,
+        long_runs.memory,
         tiny.maml,
         tiny.learned_rates,
         solvers.adaptive,

@@ -2,7 +2,7 @@
 
 import math
 
-from ftcheck._control.op import carries_held
+from ftcheck._control.rolled.memory import carries_held
 from ftcheck._control.span import Span
 from ftcheck._jit.step import outer_budget
 from ftcheck._plan.binomial import fewest_checkpoints
@@ -18,12 +18,17 @@ def usual_count(length: int) -> int:
     return max(1, math.ceil(1.5 * math.log2(length)))
 
 
+def most_useful(length: int) -> int:
+    """With sqrt(2 length) no step is repeated twice, and the rest is for residuals."""
+    return math.isqrt(2 * length) + 16
+
+
 def with_room_for(carry: Flat, span: Span) -> Span:
-    """More cost little. With sqrt(2 length) no step is repeated twice, and the rest is for residuals."""
+    """As many as fit in a little memory, or in a share of a budget."""
     size = sum(tensor.numel() * tensor.element_size() for tensor in carry.tensors) * (
         functorch.batch_size() or 1
     )
-    useful, order = math.isqrt(2 * span.length) + 16, functorch.derivative_count()
+    useful, order = most_useful(span.length), functorch.derivative_count()
     if order - (tangents := len(functorch.jvp_levels())) <= 1:  # a sweep, whose carry has the tangents too
         size, order = size << tangents, 1
     if (budget := outer_budget()) is None:

@@ -213,7 +213,7 @@ class _When(Nested[_WhenCall]):
         promised = iter(executable.op_results)
         metas = [meta and next(promised) for meta in traced.graph.results]
 
-        def run(given: Sequence[Tensor]) -> Outcome:
+        def run(given: Sequence[Tensor], _: float) -> Outcome:
             if not given[0]:
                 return Outcome([meta and meta.empty().zero_() for meta in metas])
             results = iter(executable.as_an_op(given[1:]))

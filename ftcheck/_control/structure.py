@@ -1,12 +1,14 @@
 """What a step must return, and how its ys are stacked."""
 
 import numbers
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
+from ftcheck._control.stream import FROM_A_LOADER, Stream
 from ftcheck._guard.failures import Mismatch
 from ftcheck._torch.compilers.tracing import NEEDS_DATA, fake_tensors
 from ftcheck._transforms.common import is_array, is_collection
@@ -132,13 +134,18 @@ def flat_xs(xs: Any) -> Flat:
     """Whatever is no tensor goes whole to every step, so it must not look like something to scan over."""
     flat = Flat(xs, "xs").opened(lambda _: True, "scan", only=is_record)
     for index, leaf in enumerate(flat.leaves):
+        if isinstance(leaf, DataLoader | IterableDataset | Iterator):
+            raise TypeError(
+                f"scan: {flat.path(index)} is a {summary(leaf)}, which is read once. {FROM_A_LOADER}"
+            )
         if is_array(leaf) or is_collection(leaf) or isinstance(leaf, numbers.Number):
             advice = "Use torch.arange." if isinstance(leaf, range) else "Stack its elements into tensors."
+            advice = "Use ftcheck.stream." if isinstance(leaf, Dataset) else advice
             advice = "Close over a constant." if isinstance(leaf, numbers.Number) else advice
             raise TypeError(
                 f"scan: {flat.path(index)} must be a tensor to scan over, got {summary(leaf)}. {advice}"
             )
-    for index in flat.holders(lambda _: True):
+    for index in flat.holders(lambda _: True, only=lambda leaf: type(leaf) is not Stream):
         flat.refuse(index, "scan", "If all steps share it, let the step close over it.")
     return flat
 
@@ -150,8 +157,10 @@ def length_of(xs: Flat, length: int | None) -> int:
             if leaf.dim() == 0:
                 raise ValueError(f"scan: {xs.path(index)} is a scalar, which has no dimension to scan over")
             lengths[f"the length of {xs.path(index)}"] = leaf.shape[0]
+        elif type(leaf) is Stream and leaf.length is not None:
+            lengths[f"the length of {xs.path(index)}"] = leaf.length
     if not lengths:
-        raise ValueError("scan: pass length, or xs with a tensor in it")
+        raise ValueError("scan: pass length, or xs with a tensor or a stream of some length in it")
     (first, count), *others = lengths.items()
     for other, different in others:
         if different != count:

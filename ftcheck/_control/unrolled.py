@@ -25,8 +25,8 @@ class _Unrolled:
         x = self._xs.rebuild(slices[span.index_of(step)] for slices in self._slices)
         self.carry, y = structure.checked_step(self._step, self.carry, x)
         self.ys.append(structure.copied(y))
+        span.report(step, self.ys[-1].tensors, self.ys[-1])
         if span.progress.is_shown:
-            span.report(step)
             span.progress.follow(span.start + step, [*Flat(self.carry, "carry").tensors, *self.ys[-1].tensors])
 
 

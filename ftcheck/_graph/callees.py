@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from ftcheck._graph.options import Share
 from ftcheck._graph.passes.nodes import newest
 from ftcheck._program.meta import Meta
 from ftcheck._tape.ops.opclass import declare_pure
@@ -35,11 +36,11 @@ class Callee(Protocol):
     def as_an_op(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         """Each result has memory of its own, laid out as promised. The inputs may be overwritten afterwards."""
 
-    def memory(self, growth: float) -> tuple[int, int]:
-        """The bytes that it needs while it runs, and those that its last result keeps alive.
+    def memory(self, share: Share) -> tuple[int, int]:
+        """The bytes that it needs while it runs, and those that its last result keeps alive."""
 
-        A loop takes a share of the budget, so they are given for a budget that is `growth` times as large.
-        """
+    def keep_to(self, part: float) -> None:
+        """From now on, take no more than `memory` has said for this part of its share."""
 
 
 by_digest: "weakref.WeakValueDictionary[str, Callee]" = weakref.WeakValueDictionary()

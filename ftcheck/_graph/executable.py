@@ -1,5 +1,6 @@
 """A graph with its options, as something to call. It lowers the graph once, and checks what Inductor makes."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import cached_property
 
@@ -12,7 +13,7 @@ from ftcheck._graph.compiler.check import Checked, Reference, fall_back, summary
 from ftcheck._graph.graph import Graph, digest_of, graph_of, runs_once
 from ftcheck._graph.lock import LOCK
 from ftcheck._graph.lowering import Lowered
-from ftcheck._graph.options import Options
+from ftcheck._graph.options import Options, Share
 from ftcheck._graph.passes import segments
 from ftcheck._graph.passes.fuse import fuse
 from ftcheck._graph.passes.layouts import laid_out, pin_layouts
@@ -36,6 +37,7 @@ class Executable:
         self.graph, self.options, self.digest = graph, options, digest
         self.draws, self.can_run_twice = graph.draws, graph.can_run_twice
         self._parts: list[Executable] = []  # those that its compiled code names by their digests
+        self._smaller: dict[float, Executable] = {}
 
     def __call__(self, inputs: Sequence[Tensor], outer: Options | None, keep_aliases: bool = False) -> Results:
         """Run it, or record it in the region or the capture around it. `outer` is how that one captures."""
@@ -58,6 +60,29 @@ class Executable:
         joins_a_plan = theirs is not None and (own is None or own.limit >= theirs.limit)
         return joins_a_plan or not self.graph.can_be_an_op
 
+    @property
+    def _is_eager(self) -> bool:
+        return self.options.backend == "eager" or self.graph.has_workspace
+
+    @cached_property
+    def _planned(self) -> lowering.Planned:
+        assert self.options.budget is not None
+        return lowering.within(self.graph, self.options.budget, is_compiled=not self._is_eager)
+
+    @cached_property
+    def peak(self) -> int:
+        """The most bytes that a run takes, its results included. Without a budget, that is op by op."""
+        return lowering.peak_of(self.graph) if self.options.budget is None else self._planned.peak
+
+    def aiming_at(self, part: float) -> "Executable":
+        """The same graph within this part of its budget, or else in as little as it can."""
+        if (budget := self.options.budget) is None:
+            return self
+        if part not in self._smaller:
+            options = self.options._replace(budget=budget.part(part)._replace(is_firm=False))
+            self._smaller[part] = executable_of(self.graph, options)
+        return self._smaller[part]
+
     @cached_property
     def op_by_op(self) -> Lowered:
         return lowering.as_python(self.graph, self.graph.module.graph)
@@ -65,13 +90,15 @@ class Executable:
     @cached_property
     def compiled(self) -> Lowered:
         """By its back end, and within its budget."""
-        graph, budget = self.graph, self.options.budget
-        is_eager = self.options.backend == "eager" or graph.has_workspace
+        graph, budget, is_eager = self.graph, self.options.budget, self._is_eager
         if all(node.op != "call_function" for node in graph.nodes) or (is_eager and budget is None):
             return self.op_by_op
         with clean_interrupts(), LOCK, no_collections(), tracing.outside_everything(), torch.no_grad():
-            # A compiler's own order of ops may need more, so it gets the whole only with room to spare.
-            fitted, room = lowering.within(graph, budget, margin=1 if is_eager else 2)
+            fitted, room = None, math.inf if budget is None else self._planned.room
+            if budget is not None and self._planned.fitted is not None:
+                fitted, _, part = self._planned.fitted
+                for callee in graph.callees:
+                    callee.keep_to(part)
             plain = self.op_by_op if fitted is None else lowering.as_python(graph, fitted)
             if is_eager or (fitted is not None and not graph.can_run_twice):
                 return plain
@@ -137,9 +164,11 @@ class Executable:
     def op_results(self) -> list[Meta]:
         return [meta._replace(stride=meta.dense_stride(), offset=0) for meta in self.graph.outputs]
 
-    def memory(self, growth: float) -> tuple[int, int]:
-        peak, budget = lowering.peak_of(self.graph), self.options.budget  # its own budget does not grow
-        return peak if budget is None else min(peak, budget.limit), 0
+    def memory(self, share: Share) -> tuple[int, int]:
+        return self.peak, 0
+
+    def keep_to(self, part: float) -> None:
+        """Its budget is its own."""
 
 
 def executable_of(graph: Graph, options: Options) -> Executable:

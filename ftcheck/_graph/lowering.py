@@ -1,9 +1,8 @@
 """The ways from a graph to a function of its inputs."""
 
-import math
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any, cast
+from functools import cache, partial
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, fx
@@ -12,11 +11,11 @@ from torch.autograd.graph import increment_version
 from ftcheck._graph.callees import CALL, DRAW, by_digest
 from ftcheck._graph.compiler import disk
 from ftcheck._graph.graph import Graph
-from ftcheck._graph.options import GraphBudget
+from ftcheck._graph.options import GraphBudget, Share
 from ftcheck._graph.passes import nodes
 from ftcheck._graph.passes.constants import lift_constants
 from ftcheck._graph.passes.draws import Outline, isolate_draws
-from ftcheck._graph.passes.fit import fit
+from ftcheck._graph.passes.fit import Fitted, fit
 from ftcheck._graph.passes.hazards import avoid_hazards
 from ftcheck._graph.passes.kernels import rewrite_for_the_cpu
 from ftcheck._graph.passes.layouts import pin_layouts
@@ -30,6 +29,7 @@ from ftcheck._torch.tensors import with_counter
 
 Lowered = Callable[..., Sequence[Tensor]]
 
+_MARGIN = 2  # how many times its peak op by op a compiled graph may take
 _SLACK = 1 / 32  # of a budget that has been planned in full, for the copies that a check makes
 
 
@@ -108,24 +108,32 @@ def _loaded(files: inductor.Files) -> Lowered | None:
 
 def peak_of(graph: Graph) -> int:
     """In bytes, when it runs op by op with nothing repeated."""
-    return evict.unplanned(_values(graph, 1).problem)[1]
+    return evict.unplanned(_values(graph, Share()).problem)[1]
 
 
-def within(graph: Graph, budget: GraphBudget | None, margin: int) -> tuple[fx.Graph | None, float]:
-    """The graph with repeats, if `margin` times its peak exceeds the budget, and the bytes left for a check."""
-    if budget is None:
-        return None, math.inf
+class Planned(NamedTuple):
+    """How a graph keeps to its budget."""
+
+    fitted: Fitted | None  # None if it fits as it is
+    peak: int
+    room: float  # the bytes that are left for a check
+
+
+def within(graph: Graph, budget: GraphBudget, is_compiled: bool) -> Planned:
+    """A compiler's own order of ops may need more memory, so it gets the whole only with room to spare."""
     with waiting("plan", graph.name):
-        values = _values(graph, 1)
-        spare = budget.limit - margin * evict.unplanned(values.problem)[1]
-        fitted = fit(values, graph.module.graph, budget, partial(_values, graph)) if spare < 0 else None
-    return fitted, max(spare, _SLACK * budget.limit)
+        values_for = cache(partial(_values, graph))
+        peak = evict.unplanned(values_for(Share()).problem)[1] * (_MARGIN if is_compiled else 1)
+        if peak <= budget.limit:
+            room = max(budget.limit - peak, _SLACK * budget.limit)
+            copies = min(room, sum(meta.nbytes for meta in graph.inputs)) if is_compiled else 0
+            return Planned(None, peak + int(copies), room)
+        fitted = fit(graph.module.graph, budget, values_for)
+    return Planned(fitted, fitted.limit, _SLACK * budget.limit)
 
 
-def _values(graph: Graph, growth: float) -> Values:
-    """Under a budget that is `growth` times as large, of which a loop takes a share."""
-
+def _values(graph: Graph, share: Share) -> Values:
     def of_a_callee(node: Any) -> tuple[int, int] | None:
-        return by_digest[node.args[0]].memory(growth) if node.target in (CALL, DRAW) else None
+        return by_digest[node.args[0]].memory(share) if node.target in (CALL, DRAW) else None
 
     return Values(graph.module.graph, of_a_callee)

@@ -10,9 +10,17 @@ class GraphBudget(NamedTuple):
 
     limit: int
     whole: int
+    is_firm: bool = True  # or else a graph that does not fit takes the least that it can
 
     def part(self, share: float) -> "GraphBudget":
-        return GraphBudget(int(self.limit * share), self.whole)
+        return self._replace(limit=int(self.limit * share))
+
+
+class Share(NamedTuple):
+    """How much of a graph's budget its loops take, for their steps and their checkpoints."""
+
+    part: float = 1  # of what they usually do. At 0 they take the least that they can
+    growth: float = 1  # of the budget, while a refusal looks for one that would do
 
 
 class Options(NamedTuple):

@@ -1,7 +1,7 @@
 """What a capture has learnt that its function reads. A walk turns that into a guard."""
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from ftcheck._guard.code.lines import Label
@@ -44,7 +44,11 @@ class Reads:
     reflected: set[type] = field(default_factory=set)  # any attribute of their instances may have been read
     logs: set[Label] = field(default_factory=set)  # lists that were only appended to
     getters: dict[Hashable, Getter] = field(default_factory=dict)
+    # Its graph calls Python that may close over the caller's objects, so no other caller may share it.
+    is_personal: bool = False
+    made: list[Any] = field(default_factory=list)  # objects that its derivatives must find again, in order
 
     def copy(self) -> "Reads":
         scopes = {key: (scope, set(names)) for key, (scope, names) in self.globals.items()}
-        return Reads(set(self.attributes), scopes, set(self.reflected), set(self.logs), dict(self.getters))
+        sets = {name: set(getattr(self, name)) for name in ("attributes", "reflected", "logs")}
+        return replace(self, globals=scopes, getters=dict(self.getters), made=list(self.made), **sets)  # type: ignore[arg-type]

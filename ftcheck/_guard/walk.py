@@ -391,5 +391,7 @@ def _is_special(name: str, value: Any) -> bool:
 
 def _is_only_attributes(cls: Any) -> bool:
     """Whether an instance has no state but its attributes, and no code that reads them unseen."""
+    if _is_ours(cls):
+        return bool(getattr(cls, "is_known_by_attributes", False))
     is_seen = is_followed(home_of(cls)) or issubclass(cls, nn.Module)
     return cls is types.SimpleNamespace or (cls.__new__ is object.__new__ and is_seen)

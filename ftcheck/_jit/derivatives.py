@@ -9,6 +9,7 @@ from functools import partial
 
 from torch import Tensor, fx
 
+from ftcheck._graph.effects import without_effects
 from ftcheck._graph.executable import executable_of
 from ftcheck._graph.graph import graph_of
 from ftcheck._graph.lock import LOCK
@@ -22,7 +23,7 @@ from ftcheck._jit.capture.trace import Trace
 from ftcheck._jit.capture.watch import CaptureWatch
 from ftcheck._program.draws import draws_differ
 from ftcheck._program.meta import Meta
-from ftcheck._program.nests import Nest, Transposed, derivative_name
+from ftcheck._program.nests import Nest, Transposed, derivative_name, has
 from ftcheck._program.program import Outcome
 from ftcheck._torch.compilers import tracing
 from ftcheck._transforms.derived import Function, derived, repeats_under_a_new_vmap
@@ -95,7 +96,8 @@ def _trace(call: JitCall, nest: Nest, metas: Sequence[Meta], wrap: Wrap) -> _Fou
         graph = graph_of(trace.module, part, derivative_name(nest, call.binding.name))
         return Traced(executable_of(graph, options), unbatched, constant, None if more.is_empty else more)
 
-    return trace.graph(trace.inputs), traced
+    graph = trace.graph(trace.inputs)
+    return without_effects(graph) if has(nest, Transposed) and not is_joint else graph, traced
 
 
 def run_as_python(call: JitCall, nest: Nest, inputs: Sequence[Tensor]) -> Outcome:

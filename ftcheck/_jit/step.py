@@ -24,6 +24,7 @@ from ftcheck._jit.binding import Binding, Traced
 from ftcheck._jit.cache import Cache, PassingCache
 from ftcheck._jit.call import JitCall
 from ftcheck._jit.capture.first import Captured
+from ftcheck._jit.capture.watch import current_watch as current_watch
 from ftcheck._jit.capture.watch import outer_options as outer_options
 from ftcheck._jit.derivatives import trace_halves, trace_whole
 from ftcheck._jit.jit import check_derivable, split_jit, to_save
@@ -127,6 +128,10 @@ class CapturedStep:
 
     def operands_among(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         return [tensors[at] for at in self._wiring.tensors]
+
+    def operand_of(self, index: int) -> int:
+        """Which operand an input of its graph is."""
+        return self._wiring.inputs[index]
 
     def split(self, operands: Sequence[T]) -> tuple[list[T], list[T], list[T]]:
         """Into the carry, the x, and the shared ones."""

@@ -1,5 +1,6 @@
 """Operator objects and their schemas."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -118,6 +119,21 @@ class Parameter(NamedTuple):
     def among(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Its argument in a call, or None if that is left out."""
         return args[self.position] if self.position < len(args) else kwargs.get(self.name)
+
+
+# By parts of their names. The first entry that matches counts.
+_COPIES = (
+    (("matrix_exp", "isin."), 14),
+    (("mvlgamma", "unique"), 5),
+    (("pinv", "embedding_bag", "kthvalue"), 4),
+    (("lstsq", "linalg_eig", "euclidean_dist"), 3),
+    (("svd", "linalg_inv", "linalg_lu", "_fft_", "with_logits", "mse_loss", "l1_loss", "soft_margin"), 2),
+    (("isinf", "ldexp", "cumsum", "sort", "masked_scatter_backward", "batch_norm_backward"), 1),
+)
+
+
+def is_trilinear(op: Op) -> bool:
+    return _name(op) == "_trilinear"
 
 
 def _name(op: Op) -> str:
@@ -282,6 +298,13 @@ def reads_any_layout(op: Op) -> bool:
     """Whether its kernel takes strided arguments as they are, with no contiguous copy."""
     copies = ("_to_copy", "copy_", "cat", "stack", "sum", "mean", "amax", "slice_backward", "select_backward")
     return reads_only_shape(op) or _name(op) in copies
+
+
+@functools.cache
+def copies_made(op: Op) -> int:
+    """For a kernel that is known to need them: how many tensors as large as its largest it makes for itself."""
+    name = f"{_name(op)}."
+    return next((count for words, count in _COPIES if any(word in name for word in words)), 0)
 
 
 def needs_no_workspace(op: Op) -> bool:

@@ -24,6 +24,11 @@ def workspace(
     tensors = [leaf for leaf in optree.tree_leaves(given) if isinstance(leaf, Tensor)]
     if op in (aten.convolution.default, aten.convolution_backward.default):
         return _convolution(ops.named_arguments(op, args, kwargs), results, is_cpu)
+    if ops.is_trilinear(op):
+        return _trilinear(ops.named_arguments(op, args, kwargs)) + 2 * _largest(*tensors, *results)
+    strided = sum(tensor.nbytes for tensor in tensors if not tensor.is_contiguous())
+    if copies := ops.copies_made(op):
+        return int(strided) + copies * _largest(*tensors, *results)
     if torch.Tag.pointwise in op.tags:
         dtypes = [tensor.dtype for tensor in tensors if tensor.dim()]
         if not (is_cpu and dtypes) or op.overloadpacket in (aten.where, aten.masked_fill, aten.masked_fill_):
@@ -34,7 +39,7 @@ def workspace(
         is_widened = (
             is_cpu and results[0].dtype.itemsize < 4
         )  # some CPUs add up in a float32 copy of the result
-        copies = sum(tensor.nbytes for tensor in tensors[-2:] if 1 not in tensor.stride()[-2:])
+        copies = sum(x.nbytes for x in tensors[-2:] if 1 not in x.stride()[-2:] or x.is_conj())
         return copies + (2 * results[0].nbytes if is_widened else 0)
     if op.overloadpacket in (aten.sum, aten.mean) and is_cpu:  # it casts first too, half precision to float32
         size = max(results[0].dtype.itemsize, 4)
@@ -45,13 +50,23 @@ def workspace(
         return RNN_RECORD * int(tensors[0].nbytes + results[0].nbytes)
     if ops.reads_any_layout(op):
         return 0
-    strided = sum(tensor.nbytes for tensor in tensors if not tensor.is_contiguous())
     # Most other kernels are written in terms of simpler ones, or work on a copy.
-    return (
-        strided
-        if ops.needs_no_workspace(op)
-        else strided + max((tensor.nbytes for tensor in tensors), default=0)
-    )
+    return strided if ops.needs_no_workspace(op) else strided + _largest(*tensors)
+
+
+def _largest(*tensors: Any) -> int:
+    return int(max((tensor.nbytes for tensor in tensors), default=0))
+
+
+def _trilinear(given: dict[str, Any]) -> int:
+    """It multiplies its operands out along all dimensions but one, over which it loops."""
+    shapes = [list(given[f"i{i}"].shape) for i in (1, 2, 3)]
+    for i, shape in enumerate(shapes, 1):
+        for dim in sorted(given[f"expand{i}"]):
+            shape.insert(dim, 1)
+    sizes = list(torch.broadcast_shapes(*shapes))
+    del sizes[given.get("unroll_dim", 1)]
+    return int(math.prod(sizes) * given["i1"].dtype.itemsize)
 
 
 def _convolution(given: dict[str, Any], results: Sequence[Any], is_cpu: bool) -> int:

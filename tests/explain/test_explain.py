@@ -91,3 +91,23 @@ def test_the_function_runs_once_with_any_keywords():
 def test_the_plot_reaches_the_peak(args):
     report = ft.explain(ft.grad(loss(ft.remat)), *args)
     assert max(report.plot().lines[0].get_ydata()) == report.peak_bytes / 2**20
+
+
+@pytest.mark.parametrize("place", ["around", "step", "autograd"])
+def test_a_long_scan_has_its_peak_in_a_record_that_does_not_grow(place):
+    step, x = lambda h, _: ((h.sin() * h).cos(), None), torch.randn(4096)
+
+    def gradient(length):
+        final = lambda x: ft.scan(ft.jit(step) if place != "around" else step, x, None, length, checkpoints=30)[
+            0
+        ].sum()
+        if place == "autograd":
+            return lambda x: torch.autograd.grad(final(x := x.detach().requires_grad_()), x)
+        return ft.jit(ft.grad(final)) if place == "around" else ft.grad(final)
+
+    runs = [gradient(length) for length in (300, 900)]
+    want, reports = [run(x) for run in runs], [ft.explain(run, x) for run in runs]
+    assert_equal([report.result for report in reports], want)
+    assert len(reports[0]._timeline) == len(reports[1]._timeline)
+    assert reports[0].peak_bytes == pytest.approx(peak_bytes(lambda: runs[0](x)), abs=2 * x.nbytes)
+    assert reports[0]._timeline[-1][1] == x.nbytes

@@ -298,3 +298,64 @@ def test_a_refusal_names_a_budget_that_holds_a_scan(name):
     with pytest.raises(ft.RematError) as caught:
         ft.jit(step, budget="10 KiB")(*args)
     assert_holds(step, args, parse_size(re.search(r"meet is (\S+ \w+)", str(caught.value))[1]), tolerance=1e-3)
+
+
+def adam(**options):
+    def final(rate, p):
+        def step(state, _):
+            p, m, v = state
+            m, v = 0.9 * m + 0.1 * p.sin(), 0.99 * v + 0.01 * p.sin().square()
+            return (p - rate * m / (v + 1e-3).sqrt(), m, v), m.sum()
+
+        return ft.scan(step, (p, 0 * p, 0 * p), length=20, **options)[0][0].square().sum()
+
+    return final
+
+
+SWEEPS = {
+    "value": lambda fn: fn,
+    "grad": ft.grad,
+    "hvp": lambda fn: lambda rate, p: ft.hvp(lambda rate: fn(rate, p), rate, rate),
+    "vmap": lambda fn: lambda rate, p: ft.vmap(ft.grad(fn), (0, None))(torch.stack([rate, 2 * rate]), p),
+}
+
+
+@rotated(nest=SWEEPS, store=["few", "many", "folder"])
+def test_half_again_above_the_peak_of_a_scan_is_accepted_and_kept(nest, store, tmp_path):
+    options = {"few": {"checkpoints": 3}, "many": {"checkpoints": 20}, "folder": {"offload": tmp_path}}[store]
+    step, args = ft.jit(SWEEPS[nest](adam(**options))), (torch.tensor(0.01), torch.randn(2**15))
+    step(*args)
+    assert_holds(step, args, 1.5 * peak_bytes(lambda: step(*args)))
+
+
+def smallest_budget(run):
+    with pytest.raises(ft.RematError) as caught:
+        run(100)
+    return parse_size(re.search(r"meet is (\S+ \w+)", str(caught.value))[1])
+
+
+KERNELS = {
+    "matrix_exp": torch.linalg.matrix_exp,
+    "pinv": torch.linalg.pinv,
+    "eigvals": lambda a: torch.linalg.eigvals(a).real,
+    "eigvalsh": torch.linalg.eigvalsh,
+    "svdvals": torch.linalg.svdvals,
+    "kthvalue": lambda a: a.kthvalue(3)[0],
+    "isin": lambda a: a * torch.isin(a, a),
+    "cdist": lambda a: torch.cdist(a, a + 1),
+    "bilinear": lambda a: F.bilinear(a, a, a.expand(2, -1, -1)),
+}
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_the_smallest_budget_holds_around_a_kernel_with_a_large_workspace(name):
+    step, a = ft.grad(lambda a: KERNELS[name](a).sin().sum()), torch.randn(96, 96) / 8
+    assert_holds(step, (a,), smallest_budget(lambda limit: ft.jit(step, budget=limit)(a)), tolerance=1e-3)
+
+
+@pytest.mark.parametrize("fn", [lambda x: x + 1, lambda x: x @ x, torch.linalg.matrix_exp])
+def test_a_region_with_nothing_to_recompute_keeps_its_budget_or_refuses_it(fn):
+    x = torch.randn(128, 128, requires_grad=True)
+    run = lambda limit: ft.remat(fn, policy=ft.memory_budget(limit))(x)
+    limit = smallest_budget(run)
+    assert peak_bytes(lambda: run(limit)) <= limit

@@ -217,6 +217,22 @@ def test_the_profiler_reports_each_allocation_in_order():
     assert sum(size for _, _, size in changes) == 0
 
 
+def test_the_profiler_can_be_paused_inside_a_backward_pass_and_leaves_no_callback():
+    def hook(_):
+        with profiler.current_recording().paused():
+            torch.empty(1000)
+        torch.empty(2000)
+
+    (x := torch.ones((), requires_grad=True)).register_hook(hook)
+    with profiler.allocations() as changes:
+        x.backward()
+        torch.empty(3000)
+    assert [size for _, _, size in changes if size > 100] == [8000, 12000]
+    with torch.profiler.profile(acc_events=True) as recorded:
+        x.sin()
+    assert [event.name for event in recorded.events()] == ["aten::sin"] and profiler.current_recording() is None
+
+
 @pytest.mark.parametrize("read", [torch.Tensor.item, torch.nonzero])
 def test_a_fake_tensor_says_when_its_data_is_needed(read):
     x = torch.ones(1)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ftcheck._control.op import is_recorded
 from ftcheck._graph.callees import DRAW
+from ftcheck._graph.effects import EFFECT
 from ftcheck._graph.passes import nodes
 from ftcheck._guard.failures import Uncapturable
 from ftcheck._guard.signature import atom_key, overlap
@@ -97,8 +98,14 @@ def draws(step: CapturedStep, tensors: Sequence[Tensor]) -> None:
         raise Uncapturable("it has dropout on a carry or an x that is not contiguous", "Call contiguous().")
     # A tape rewinds one generator for an op.
     drawing = (node for node in step.graph.nodes if nodes.draws(node) and node.target is not DRAW)
-    devices = step.graph.devices | {value.device for node in drawing for value in nodes.tensors_of(node)}
+    devices = {device for device in step.graph.devices if device.type != "cpu"}
+    devices |= {value.device for node in drawing for value in nodes.tensors_of(node)}
     if is_recorded() and (step.generators or len(devices) > 1):
         raise Uncapturable(
             "it may draw from a generator other than its device's default", "Pass the noise in as xs."
         )
+
+
+def effects(step: CapturedStep) -> None:
+    if any(node.target is EFFECT for node in step.graph.nodes):
+        raise Uncapturable("it has a scan with a callback, and will be repeated", "Return the ys in its place.")

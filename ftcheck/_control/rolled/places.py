@@ -63,6 +63,7 @@ class Places:
             if type(transform) is Transposed:
                 self.inputs += compress(self.results, transform.used)
                 self.results = masked
+        self.count, self.outputs = width, range(self._count, self._size)  # the latter without their tangents
         carries = [place for place in range(width) if self.is_operand(place) and self.is_carried(place)]
         # A carry leaves a step as an output and enters the next as an operand, and its cotangent goes back.
         self.next = {place: place + self._count for place in carries} | {
@@ -78,14 +79,20 @@ class Places:
     def is_carried(self, place: int) -> bool:
         return self.index_of(place) < self.step.carried
 
+    def is_shared(self, place: int) -> bool:
+        return self.is_operand(place) and self.index_of(place) >= self.step.carried + self.step.scanned
+
     def is_scanned(self, place: int) -> bool:
         """Whether it is an x or a y."""
-        is_shared = self.is_operand(place) and self.index_of(place) >= self.step.carried + self.step.scanned
-        return not (is_shared or self.is_carried(place))
+        return not (self.is_shared(place) or self.is_carried(place))
 
     def index_of(self, place: int) -> int:
         """Among the step's operands, or among its outputs."""
         return place % self._size - (0 if self.is_operand(place) else self._count)
+
+    def name_of(self, place: int) -> str:
+        """Such as "out2.0". That of a carry or a y does not depend on what else the step reads."""
+        return f"{'in' if self.is_operand(place) else 'out'}{self.index_of(place)}.{place // self._size}"
 
     def handed_on(self, places: Iterable[int]) -> set[int]:
         """Where the next step of a sweep gets those of these that are carried."""

@@ -8,16 +8,20 @@ from itertools import compress
 
 from ftcheck._control.rolled import flow
 from ftcheck._control.rolled.places import Places, StepNest
+from ftcheck._control.span import Span
 from ftcheck._graph.executable import Executable
 from ftcheck._graph.lowering import Lowered
 from ftcheck._graph.passes import nodes
 from ftcheck._graph.passes.kernels import is_tiny
 from ftcheck._jit.binding import Traced
 from ftcheck._jit.step import CapturedStep
+from ftcheck._plan.binomial import longest
 from ftcheck._program.draws import draws_differ
 from ftcheck._program.meta import Meta
 from ftcheck._program.nests import Batched, Transposed
 from ftcheck._torch import ops
+
+_LONG = 64  # steps
 
 
 class NoSweep(Exception):
@@ -44,13 +48,14 @@ class StepGraph:
 
 
 class Plan:
-    """`forward` has a graph for each step. `shared` describes the operands that all steps get as they are.
+    """`forward` has a graph for each step, within `part` of the step's budget. `given` describes the inputs.
 
-    With no `length`, it has each graph once, and `after` says which comes next.
+    For a loop whose length is not known yet, it has each graph once, and `after` says which comes next.
     """
 
-    def __init__(self, places: Places, length: int | None, shared: dict[int, Meta]) -> None:
-        self._places, self._shared = places, shared
+    def __init__(self, places: Places, span: Span, given: dict[int, Meta], part: float) -> None:
+        self._places, self._part, length = places, part, None if span.limit else span.length
+        self._shared = {place: meta for place, meta in given.items() if places.is_shared(place)}
         # All runs of a `while_loop` must agree on what has a batch or a gradient, whatever their length.
         self._horizon = math.inf if length is None or places.step.has_a_predicate else length
         self._first = frozenset(filter(places.is_operand, places.inputs))
@@ -146,7 +151,9 @@ class Plan:
             wanted.intersection(results) - mapped.get(at, set()) for at, wanted in self._places.mapped.items()
         ):
             step_nest, traced = self._traced(present, forces=True)
-        return StepGraph(traced.executable, step_nest.inputs, results, self._operands_after(results))
+        return StepGraph(
+            traced.executable.aiming_at(self._part), step_nest.inputs, results, self._operands_after(results)
+        )
 
     def _follow(
         self,
@@ -194,7 +201,7 @@ class Plan:
     def _backward_graph(self, step_nest: StepNest, traced: Traced, of_ys: frozenset[int]) -> StepGraph:
         results = list(compress(step_nest.results, traced.graph.results))
         hands_on = of_ys | self._places.handed_on(results)
-        return StepGraph(traced.executable, step_nest.inputs, results, hands_on)
+        return StepGraph(traced.executable.aiming_at(self._part), step_nest.inputs, results, hands_on)
 
     def _split(self, whole: StepGraph, step_nest: StepNest, forward: StepGraph) -> StepGraph:
         """The backward pass from residuals, or else `whole`."""
@@ -206,8 +213,10 @@ class Plan:
         )
         if early is None or early.backward is None or len(early.graph.results) == counts[1]:
             return whole
-        keeping = replace(forward, executable=early.executable, uses=whole.uses)
-        return replace(whole, executable=early.backward.executable, with_residuals=keeping)
+        keeping = replace(forward, executable=early.executable.aiming_at(self._part), uses=whole.uses)
+        return replace(
+            whole, executable=early.backward.executable.aiming_at(self._part), with_residuals=keeping
+        )
 
 
 def _mapped(step_nest: StepNest, traced: Traced) -> Iterator[tuple[int, set[int]]]:
@@ -221,7 +230,18 @@ def carry_bytes(step: CapturedStep) -> int:
     return max(1, sum(meta.nbytes for meta in step.outputs[: step.carried]))
 
 
-def residual_share(step: CapturedStep) -> float:
+def has_room_for_residuals(step: CapturedStep, span: Span) -> bool:
+    """Two more graphs must be captured, so a good part of a long loop must gain by them."""
+    if step.has_a_predicate or span.offload:  # which graphs a `while_loop` needs must not depend on data
+        return False
+    # These are the carries beyond those that it takes to repeat each step once.
+    spare = longest(span.checkpoints, 2) - span.length
+    return (
+        span.length > max(_LONG, 2 * span.checkpoints) and 0 < _residual_share(step) * span.length / 4 <= spare
+    )
+
+
+def _residual_share(step: CapturedStep) -> float:
     """About how many carries' worth of memory it takes to spare a step's backward pass its costly ops."""
     costly = (node for node in step.graph.nodes if (op := nodes.op_of(node)) and ops.is_matmul(op))
     if step.captured.options.backend == "inductor":  # to repeat those is as quick as to hand their results on

@@ -10,25 +10,30 @@ A `while_loop` counts its steps in its first run. Each later run is a scan of th
 
 import weakref
 from collections.abc import Hashable, Iterable, Sequence
-from functools import partial
+from functools import cache, partial
 from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
 
-from ftcheck._control.op import BYTE, DEEPEST_ROW, is_recorded, memory_of, run_as_one_op
+from ftcheck._control.op import BYTE, is_recorded, run_as_one_op
 from ftcheck._control.predicates import by_example, for_any_example
 from ftcheck._control.rolled import flow
+from ftcheck._control.rolled.memory import DEEPEST_ROW, memory_of
 from ftcheck._control.rolled.places import can_sweep
 from ftcheck._control.rolled.plan import NoSweep
-from ftcheck._control.rolled.sweeps import Checkpoint, Sweeps
+from ftcheck._control.rolled.resume import ResumableSweeps
+from ftcheck._control.rolled.summary import in_short
+from ftcheck._control.rolled.sweeps import Sweeps
 from ftcheck._control.span import Limit, Span
+from ftcheck._control.stores.memory import Store
+from ftcheck._guard.failures import warn
 from ftcheck._jit.step import CapturedStep
 from ftcheck._plan.binomial import fewest_checkpoints
 from ftcheck._program.call import call
 from ftcheck._program.draws import Draws
-from ftcheck._program.meta import Meta
+from ftcheck._program.meta import Meta, meta_of
 from ftcheck._program.nests import Forward, Nest, Nested, Transposed, derived_metas, has
 from ftcheck._program.program import Effect, Mask, Outcome, Program, Residuals, Results, VmapLevel
 from ftcheck._torch.autograd import hooks_removed, next_sequence_number
@@ -40,14 +45,14 @@ _WIDEST = 64  # the parts of a row that has no backward pass
 
 # A backward pass must free checkpoints one by one, and autograd would free its saved tensors only at the end.
 # So autograd saves a token, and they live as long as that does.
-_checkpoints = weakref.WeakKeyDictionary[UntypedStorage, tuple[Hashable, list[Checkpoint]]]()
+_checkpoints = weakref.WeakKeyDictionary[UntypedStorage, tuple[Hashable, Store]]()
 _LENGTH = BYTE._replace(dtype=torch.int64)
 
 
 def loop(step: CapturedStep, span: Span, inputs: Sequence[Tensor]) -> list[Tensor]:
     # Only a sweep can hand its checkpoints to the backward pass. Otherwise the nodes of a row hold them.
     if step.graph.draws_by_level and not (is_recorded() or span.limit):
-        return _row(step, span, inputs)
+        return _row(step, _in_memory(span), inputs)
     return _call(step, span, inputs, is_in_a_row=False)
 
 
@@ -68,13 +73,23 @@ def _row(step: CapturedStep, span: Span, inputs: Sequence[Tensor]) -> list[Tenso
         else:
             outputs = step([*carry, *(x.squeeze(0) for x in its_xs), *shared], part.is_last)
             ys.append([y.unsqueeze(0) for y in outputs[step.carried :]])
-            part.report(0)
+            part.report(0, outputs[step.carried :])
             part.progress.follow(part.start, outputs)
         carry = outputs[: step.carried]
     results = [*carry, *map(torch.cat, zip(*(ys[::-1] if span.reverse else ys), strict=True))]
     if any(tensor.dtype in HALF for tensor in shared):
         widen_sums(results, start, len(parts))
     return results
+
+
+def _in_memory(span: Span) -> Span:
+    """For a row, whose nodes hold its checkpoints."""
+    if span.offload is not None:
+        warn(
+            "scan: offload and resume do not apply to this derivative of the loop, which keeps its checkpoints "
+            "in memory. For a second derivative, use hvp or jvp over grad."
+        )
+    return span._replace(offload=None)
 
 
 def _until_it_stops(step: CapturedStep, limit: Limit, inputs: Sequence[Tensor]) -> tuple[list[Tensor], int]:
@@ -92,7 +107,7 @@ def _by_rows(step: CapturedStep, span: Span, nest: Nest, inputs: Sequence[Tensor
         nest = tuple(
             transform for transform in nest if type(transform) is not Forward or transform.stops_tangents
         )
-    span = span if has(nest, Forward, Transposed) else span._replace(checkpoints=_WIDEST)
+    span = _in_memory(span if has(nest, Forward, Transposed) else span._replace(checkpoints=_WIDEST))
     length = span.length
 
     def row(inputs: Sequence[Tensor]) -> Any:
@@ -125,7 +140,8 @@ class _LoopCall(NamedTuple):
 class _LoopRun(NamedTuple):
     """One derivative of a loop as a function of plain tensors, which is all that an op can take and return.
 
-    So the token of the checkpoints follows its inputs or its results, and then the length of a `while_loop`.
+    So the token of the checkpoints follows its inputs or its results, and then the length of a `while_loop`
+    or the ticket of a callback.
     """
 
     step: CapturedStep
@@ -134,53 +150,65 @@ class _LoopRun(NamedTuple):
     takes_token: bool
     gives_token: bool
     takes_length: bool
+    takes_ticket: bool
 
     @property
     def gives_length(self) -> bool:
         return self.span.limit is not None and not self.takes_length
 
-    def run(self, inputs: Sequence[Tensor]) -> Outcome:
-        inputs, span = list(inputs), self.span
+    def run(self, inputs: Sequence[Tensor], part: float) -> Outcome:
+        inputs, span = list(inputs), self.span.within(part)
+        if self.takes_ticket and span.callback is not None:
+            span = span._replace(is_replay=not span.callback.is_due(inputs.pop()))
         if self.takes_length:
             span = span._replace(length=int(inputs.pop()), limit=None)
         token = inputs.pop().untyped_storage() if self.takes_token else None
-        key, checkpoints = (None, []) if token is None else _checkpoints.pop(token, (None, []))
+        key, store = (None, Store()) if token is None else _checkpoints.pop(token, (None, Store()))
         try:
-            key, outcome, length = self._sweep(span, inputs, key, checkpoints)
+            key, store, outcome, length = self._sweep(span, inputs, part, key, store)
         except NoSweep:
-            checkpoints.clear()
-            outcome, length = _by_rows(self.step, span, self.nest, inputs)
+            store.close(has_failed=True)
+            (outcome, length), store = _by_rows(self.step, span, self.nest, inputs), Store()
         # The caller may write to a result, and a compiled graph to an input that it has no more use for.
         taken = {tensor.untyped_storage() for tensor in inputs if tensor.layout is torch.strided}
-        for checkpoint in checkpoints:
-            checkpoint.carry.update(
-                zip(checkpoint.carry, _unshared(checkpoint.carry.values(), taken), strict=True)
-            )
+        store.settle(partial(_unshared, taken=taken))
         results = _unshared(outcome.results, taken)
         if self.gives_token:
             results.append(new_token := BYTE.empty().zero_())
-            _checkpoints[new_token.untyped_storage()] = key, checkpoints
+            _checkpoints[new_token.untyped_storage()] = key, store
         if self.gives_length:
             results.append(_LENGTH.empty().fill_(length))
         return outcome._replace(results=results)
 
     def _sweep(
-        self, span: Span, inputs: Sequence[Tensor], key: Hashable, checkpoints: list[Checkpoint]
-    ) -> tuple[Hashable, Outcome, int]:
+        self, span: Span, inputs: Sequence[Tensor], part: float, key: Hashable, store: Store
+    ) -> tuple[Hashable, Store, Outcome, int]:
+        """`store` has the checkpoints of the sweep that `key` stands for."""
         if span.limit and not (self.nest or inputs[0]):  # solvers have many loops that take no step
-            return key, Outcome([*inputs[: self.step.carried]]), 0
+            return key, store, Outcome([*inputs[: self.step.carried]]), 0
         if not can_sweep(self.step, self.nest):
             raise NoSweep("it has two passes of reverse mode, or masks that depend on the transforms")
+        is_backward, resumes = has(self.nest, Transposed), bool(span.offload and span.offload.resumes)
+        span = span._replace(checkpoints=span.offload.checkpoints) if span.offload else span
         with without_transforms(), torch.no_grad():
-            sweeps = Sweeps(self.step, span, self.nest, inputs)
-            if sweeps.key != key:
-                checkpoints.clear()
-            if has(self.nest, Transposed):
-                return key, sweeps.backward(checkpoints), span.length
-            wanted = checkpoints if self.gives_token else None
-            if span.limit is not None:
-                return sweeps.key, *sweeps.until_it_stops(wanted)
-            return sweeps.key, sweeps.forward(wanted), span.length
+            sweeps = (ResumableSweeps if resumes else Sweeps)(self.step, span, self.nest, inputs, part)
+            has_a_store, length = is_backward or resumes or self.gives_token, span.length
+            if has_a_store and sweeps.key != key:
+                store.close(has_failed=True)
+                store = sweeps.new_store()
+            try:
+                if span.limit is not None:
+                    outcome, length = sweeps.until_it_stops(store if has_a_store else None)
+                elif is_backward:
+                    outcome = in_short(sweeps, store, partial(sweeps.backward, store))
+                else:
+                    outcome = in_short(sweeps, store, partial(sweeps.forward, store if has_a_store else None))
+            except BaseException:
+                store.close(has_failed=True)
+                raise
+        if not self.gives_token:
+            store.close(has_failed=False)
+        return sweeps.key, store, outcome, length
 
 
 def _unshared(tensors: Iterable[Tensor | None], taken: set[UntypedStorage]) -> Results:
@@ -225,13 +253,15 @@ class _Rolled(Nested[_LoopCall]):
         nest = self.essential_nest(step.depends_on_tracking)
         gives_token = can_sweep(step, nest) and has(nest, Forward) and not is_in_a_row
         span = span._replace(is_replay=True) if self.is_backward else span
-        function = _LoopRun(step, span, nest, bool(residuals.tensors), gives_token, bool(length))
+        ticket = [span.callback.new_ticket()] if span.callback and not span.is_replay and is_recorded() else []
+        function = _LoopRun(step, span, nest, bool(residuals.tensors), gives_token, bool(length), bool(ticket))
+        its_span, metas = span._replace(limit=None) if length else span, lambda: list(map(meta_of, inputs))
         describe = lambda: (
             [*self.result_metas(), *[BYTE] * gives_token, *[_LENGTH] * function.gives_length],
-            partial(memory_of, step, span, nest, gives_token),
+            cache(partial(memory_of, step, its_span, nest, metas(), (function.takes_token, gives_token))),
         )
         outcome = run_as_one_op(
-            step, draws, nest, function.run, [*inputs, *residuals.tensors, *length], describe
+            step, draws, nest, function.run, [*inputs, *residuals.tensors, *length, *ticket], describe
         )
         results: list[Any] = outcome.results
         if function.gives_length:

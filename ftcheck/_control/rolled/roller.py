@@ -12,9 +12,10 @@ from ftcheck._control.rolled import checks
 from ftcheck._control.rolled.program import loop
 from ftcheck._control.span import Span
 from ftcheck._control.unrolled import unrolled
+from ftcheck._guard.code.frames import traced_by
 from ftcheck._guard.failures import Uncapturable, attempt
 from ftcheck._guard.signature import is_plain
-from ftcheck._jit.step import CapturedStep, StepFunction
+from ftcheck._jit.step import CapturedStep, StepFunction, outer_options
 from ftcheck._program.meta import Meta, meta_of
 from ftcheck._program.program import Mask
 from ftcheck._program.writes import watch_inputs
@@ -22,6 +23,7 @@ from ftcheck._torch.dispatch import Bare, no_torch_function
 from ftcheck._torch.functorch import down_to
 from ftcheck._util.state import is_capturing
 from ftcheck._util.trees import Flat, key_orders
+from ftcheck.errors import RematError
 
 
 class Rollable(NamedTuple):
@@ -49,6 +51,16 @@ class Roller(NamedTuple):
             return run_rolled(captured, span)
         if may_peel and failure is not None and failure.quiet:
             return self._peel(init, xs, span)
+        if span.offload is not None:
+            failure = failure or Uncapturable(
+                "it has a sparse tensor, or has failed before", "Use plain tensors."
+            )
+            if outer_options() is not None:
+                raise failure
+            raise RematError(
+                f"scan: offload needs a step that can be captured, and at {failure.site} {failure.cause}. "
+                f"{failure.advice}"
+            ) from failure.error
         return self.function.fall_back(partial(unrolled, self.step, init, xs, span), failure)
 
     def _peel(self, init: Any, xs: Flat, span: Span) -> tuple[Any, Any]:
@@ -57,6 +69,7 @@ class Roller(NamedTuple):
         its_xs, later_xs = span.split_xs(xs.tensors, [first, rest])
         carry, y = structure.checked_step(self.step, init, xs.rebuild(x[0] for x in its_xs))
         copy, rest = structure.copied(y), rest._replace(checkpoints=span.checkpoints)
+        span.report(0, copy.tensors, copy)
         span.progress.skip_the_first()
         carry, ys = self.scan(carry, structure.flat_xs(xs.rebuild(later_xs)), rest, is_first=False)
         return carry, structure.join(copy, ys, span.reverse)
@@ -69,9 +82,9 @@ class Roller(NamedTuple):
             return None
         step, hidden = found
         captured, tensors = step.captured, [*given, *hidden]
-        if not all(map(is_plain, hidden)) or (
-            step.graph.draws and any(map(is_capturing, captured.graph.devices))
-        ):
+        with traced_by(None):
+            cannot_draw_again = step.graph.draws and any(map(is_capturing, captured.graph.devices))
+        if cannot_draw_again or not all(map(is_plain, hidden)):
             return None
         with down_to(0), Bare():
             metas = *step.outputs[: step.visible], *step.outputs[step.carried :]
@@ -90,6 +103,7 @@ class Roller(NamedTuple):
         checks.writes(step, tensors)
         checks.inner_gradients(step, tensors)
         checks.draws(step, tensors)
+        checks.effects(step)
         return (
             Rollable(step, tensors, Flat(after, "carry"), Flat(y, "y"))
             if step.operands and step.outputs
@@ -143,8 +157,9 @@ def run_rolled(captured: Rollable, span: Span) -> tuple[Any, Any]:
     step, tensors = captured.step, captured.tensors
     with no_torch_function():
         inputs = step.to_save(tensors)
-        results = loop(step, span, inputs)
-    watch_inputs(zip(inputs, step.is_saved, strict=True), results)
+        results = loop(step, span._replace(y=captured.y), inputs)
+    with traced_by(None):
+        watch_inputs(zip(inputs, step.is_saved, strict=True), results)
     written = slice(step.visible, step.carried)
     for tensor, value in zip(step.operands_among(tensors)[written], results[written], strict=True):
         tensor.copy_(value)

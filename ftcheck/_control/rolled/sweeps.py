@@ -3,16 +3,18 @@
 The backward sweep follows the schedule that `_plan/binomial.py` explains.
 """
 
-import math
 from collections.abc import Hashable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from ftcheck._control.rolled.memory import working_memory
 from ftcheck._control.rolled.places import Places
-from ftcheck._control.rolled.plan import NoSweep, Plan, StepGraph, residual_share
+from ftcheck._control.rolled.plan import NoSweep, Plan, StepGraph, has_room_for_residuals
 from ftcheck._control.span import Span
+from ftcheck._control.stores.folder import FolderStore, Naming
+from ftcheck._control.stores.memory import Checkpoint, HostStore, Store
 from ftcheck._graph.observer import GraphObserver, GraphRun
 from ftcheck._guard.signature import is_plain
 from ftcheck._jit.step import CapturedStep
@@ -22,20 +24,10 @@ from ftcheck._program.nests import Nest, Tangent
 from ftcheck._program.program import Outcome, Results
 from ftcheck._rules.forms.precision import wide
 from ftcheck._torch.dispatch import innermost_mode
-from ftcheck._util.state import RandomState
-
-_LONG = 64  # steps
 
 ByPlace = dict[int, Tensor]
 
-
-class Checkpoint(NamedTuple):
-    """All that it takes to go on from a step."""
-
-    t: int  # how many steps have been taken
-    carry: dict[int, Tensor | None]  # None where it is still the first carry, which a backward pass has anyway
-    random: RandomState | None
-    residuals: Sequence[Tensor] = ()  # of this step, where there is room for them
+_LONGEST_RECORDED = 256  # steps
 
 
 class _StepCaller:
@@ -73,21 +65,18 @@ class _StepCaller:
 class Sweeps:
     """Those of one derivative of a loop. Each raises `NoSweep` before it has done anything, if at all."""
 
-    def __init__(self, step: CapturedStep, span: Span, nest: Nest, inputs: Sequence[Tensor]) -> None:
+    def __init__(
+        self, step: CapturedStep, span: Span, nest: Nest, inputs: Sequence[Tensor], part: float
+    ) -> None:
         self._step, self._span, self._places = step, span, (places := Places(step, nest))
+        self._observer = innermost_mode(GraphObserver)
         given = [*inputs[: len(step.operands)], *map(packed, inputs[len(step.operands) :])]
         if not all(map(is_plain, given)):
             raise NoSweep("a tangent or a cotangent is no plain tensor")
         self._given = {place: tensor.detach() for place, tensor in zip(places.inputs, given, strict=True)}
-        operands = list(filter(places.is_operand, self._given))
-        self._shared = {
-            place: self._given[place]
-            for place in operands
-            if not (places.is_carried(place) or places.is_scanned(place))
-        }
-        shared = {place: meta_of(tensor) for place, tensor in self._shared.items()}
-        self._plan = Plan(places, None if span.limit else span.length, shared)
-        self._init, self._xs = self._taken_in(operands)
+        self._shared = {place: tensor for place, tensor in self._given.items() if places.is_shared(place)}
+        self._plan = Plan(places, span, {place: meta_of(x) for place, x in self._shared.items()}, part)
+        self._init, self._xs = self._taken_in(filter(places.is_operand, self._given))
         self._callers: dict[StepGraph, _StepCaller] = {}
         self._prepare(self._plan.forward, self._xs)
 
@@ -97,6 +86,18 @@ class Sweeps:
         return tuple(
             (place, tensor.shape) for place, tensor in self._given.items() if self._places.is_operand(place)
         )
+
+    @property
+    def is_long(self) -> bool:
+        """Too long for `explain` to record. It has recorded a `while_loop` by the time it knows its length."""
+        return self._span.length > _LONGEST_RECORDED and not self._step.has_a_predicate
+
+    @property
+    def device(self) -> torch.device:
+        return max(self._step.operands, key=lambda meta: meta.nbytes).device
+
+    def working_memory(self, has_checkpoints: bool) -> int:
+        return working_memory(self._places, self._plan, self._span, has_checkpoints)
 
     def _taken_in(self, inputs: Iterable[int]) -> tuple[ByPlace, ByPlace]:
         """Those of some inputs that are carried, and those that are scanned, with the steps first."""
@@ -149,24 +150,41 @@ class Sweeps:
         kept = {place: None if tensor is self._init.get(place) else tensor for place, tensor in carry.items()}
         return Checkpoint(t, kept, self._step.new_draws().now() if self._step.graph.draws else None)
 
-    def forward(self, checkpoints: list[Checkpoint] | None) -> Outcome:
-        """It lays down the first checkpoints of the backward pass, if it is given a list for them."""
-        places, span, graphs, carry = self._places, self._span, self._plan.forward, self._init
+    def new_store(self) -> Store:
+        if (offload := self._span.offload) is None:
+            return Store()
+        return (
+            HostStore()
+            if offload.folder is None
+            else FolderStore.within(offload.folder.expanduser(), self._naming())
+        )
+
+    def _naming(self) -> Naming:
+        places = self._places
+        devices = {place: places.meta_of(place, ()).device for place in range(places.count)}
+        return Naming({place: places.name_of(place) for place in devices}, devices, self._step.new_draws().now)
+
+    def forward(self, store: Store | None) -> Outcome:
+        """It lays down the first checkpoints of the backward pass, if it is given a store for them."""
+        places, span, graphs = self._places, self._span, self._plan.forward
         found, ys = {}, {}
         for place in {place for graph in set(graphs) for place in graph.results if places.is_scanned(place)}:
             found[place], ys[place] = self._stacked(place, is_backward=False)
             if not all(place in graph.results for graph in set(graphs)):
                 found[place].zero_()
-        for part in span.split(None if checkpoints is not None else [span.length]):
-            start = part.start - span.start
-            if checkpoints is not None:
-                checkpoints.append(self._checkpoint(start, carry))
-            for t in range(start, start + part.length):
+        starts = {part.start - span.start for part in span.split()} if store is not None else set()
+        shown = [ys[place] for place in sorted(ys) if place in places.outputs] if span.callback else ()
+        first, carry = self._start_forward(store, ys)
+        for t in range(span.length):
+            if t >= first:
+                if t in starts and store is not None and len(store) < span.checkpoints:
+                    self._lay_down(store, t, carry, ys)
                 carry, _ = self._take(graphs[t], carry, t, ys)
-                span.report(t)
-        return self._outcome(found, carry, checkpoints)
+            span.report(t, shown and [y[span.index_of(t)] for y in shown])
+        self._end_forward(store, carry, ys)
+        return self._outcome(found, carry, store)
 
-    def until_it_stops(self, checkpoints: list[Checkpoint] | None) -> tuple[Outcome, int]:
+    def until_it_stops(self, store: Store | None) -> tuple[Outcome, int]:
         """As `forward`, for a `while_loop`. It returns the number of steps too.
 
         The checkpoints are evenly spaced. Every other one goes whenever they would leave the backward pass too
@@ -177,44 +195,42 @@ class Sweeps:
         graph, carry, t, spacing = self._plan.forward[0], self._init, 0, 1
         while (goes_on := carry[0]).any():
             limit.check(t, goes_on)
-            if checkpoints is not None and t % spacing == 0:
-                checkpoints.append(self._checkpoint(t, carry))
-                if len(checkpoints) > max(room - spacing, room // 2, 1):
-                    checkpoints[:], spacing = checkpoints[::2], 2 * spacing
+            if store is not None and t % spacing == 0:
+                store.push(self._checkpoint(t, carry))
+                if len(store) > max(room - spacing, room // 2, 1):
+                    store.drop_every_other()
+                    spacing *= 2
             (carry, _), graph, t = self._take(graph, carry, t, {}), self._plan.after(graph), t + 1
-        return self._outcome({}, carry, checkpoints), t
+        return self._outcome({}, carry, store), t
 
-    def _outcome(self, found: ByPlace, carry: ByPlace, checkpoints: list[Checkpoint] | None) -> Outcome:
+    def _outcome(self, found: ByPlace, carry: ByPlace, store: Store | None) -> Outcome:
         """Of a forward pass that has found these ys."""
         places = self._places
-        kept = [
-            tensor
-            for checkpoint in checkpoints or ()
-            for tensor in checkpoint.carry.values()
-            if tensor is not None
-        ]
-        self._report(self._plan.forward, is_backward=False, kept=kept)
+        self._report(self._plan.forward, is_backward=False, kept=store.tensors() if store else ())
         found |= {places.next[place]: tensor for place, tensor in carry.items()}
         outputs = len(self._step.outputs) << list(map(type, places.nest[: places.turn])).count(Tangent)
         constant = [i for i, place in enumerate(places.results[:outputs]) if place not in places.tracked]
         return Outcome(self._given_out(found, False), places.unbatched_results(), constant)
 
-    def backward(self, checkpoints: list[Checkpoint]) -> Outcome:
+    def backward(self, store: Store) -> Outcome:
         """It uses up the checkpoints as it goes, and lays down more."""
         places, span = self._places, self._span
         flowing, of_ys = self._taken_in(place for place in self._given if not places.is_operand(place))
-        graphs = self._plan.backward(self._has_room_for_residuals())
+        graphs = self._plan.backward(has_room_for_residuals(self._step, span))
         self._prepare(
             [*graphs, *filter(None, (graph.with_residuals for graph in set(graphs)))], self._xs | of_ys
         )
         self._report(graphs, is_backward=True)
-        checkpoints[:], end = checkpoints or [self._checkpoint(0, self._init)], None
-        totals, of_xs = _Totals(), {}
+        if not store:
+            store.push(self._checkpoint(0, self._init))
+        totals, of_xs = Totals(), {}
         for place in {place for graph in set(graphs) for place in graph.results if places.is_scanned(place)}:
             totals.found[place], of_xs[place] = self._stacked(place, is_backward=True)
             totals.found[place].zero_()
-        for t in reversed(range(span.length)):
-            graph, (carry, residuals) = graphs[t], self._restore(t, checkpoints, graphs)
+        left, flowing, end = self._start_backward(store, graphs, flowing, totals)
+        for t in reversed(range(left)):
+            graph, (carry, residuals) = graphs[t], self._restore(t, store, graphs)
+            store.read_ahead()
             if graph.with_residuals is not None and not residuals:
                 residuals = self._take(graph.with_residuals, carry, t, {})[1]
             elif graph.executable is None and end is None and self._step.graph.draws:
@@ -230,39 +246,59 @@ class Sweeps:
                 gradients[i] = None
             del gradients
             end = end or self._checkpoint(span.length, {})
-            span.progress.backward(span.start + t)
+            self._after_backward(store, t, flowing, totals, end)
         if end is not None and end.random is not None:
             end.random.rewind()
         found = totals.rounded() | {self._places.next[place]: cotangent for place, cotangent in flowing.items()}
         return Outcome(self._given_out(found, is_backward=True))
 
-    def _has_room_for_residuals(self) -> bool:
-        """Two more graphs must be captured, so a good part of a long loop must gain by them."""
-        length, checkpoints = self._span.length, self._span.checkpoints
-        if self._step.has_a_predicate:  # which graphs it needs must not depend on data
-            return False
-        # These are the carries beyond those that it takes to repeat each step once.
-        spare = math.comb(checkpoints + 2, 2) - length
-        return length > max(_LONG, 2 * checkpoints) and 0 < residual_share(self._step) * length / 4 <= spare
+    # These five are where a run that can be resumed reads and writes its files.
 
-    def _restore(
-        self, t: int, checkpoints: list[Checkpoint], backward: Sequence[StepGraph]
-    ) -> tuple[ByPlace, Sequence[Tensor]]:
+    def _start_forward(self, store: Store | None, ys: ByPlace) -> tuple[int, ByPlace]:
+        """The first step to take, and its carry."""
+        return 0, self._init
+
+    def _lay_down(self, store: Store, t: int, carry: ByPlace, ys: ByPlace) -> None:
+        store.push(self._checkpoint(t, carry))
+
+    def _end_forward(self, store: Store | None, carry: ByPlace, ys: ByPlace) -> None: ...
+
+    def _start_backward(
+        self, store: Store, graphs: Sequence[StepGraph], flowing: ByPlace, totals: "Totals"
+    ) -> tuple[int, ByPlace, Checkpoint | None]:
+        """How many steps are left, the cotangents after them, and the generators after the last of all."""
+        return self._span.length, flowing, None
+
+    def _after_backward(
+        self, store: Store, t: int, flowing: ByPlace, totals: "Totals", end: Checkpoint
+    ) -> None:
+        self._span.progress.backward(self._span.start + t)
+
+    def _carry_at(self, checkpoint: Checkpoint) -> ByPlace:
+        """It rewinds the generators too."""
+        if checkpoint.random is not None:
+            checkpoint.random.rewind()
+        return {place: self._init[place] if x is None else x for place, x in checkpoint.carry.items()}
+
+    def _restore(self, t: int, store: Store, backward: Sequence[StepGraph]) -> tuple[ByPlace, Sequence[Tensor]]:
         """The carry and any residuals of the last step that is left, with the generators as they were then."""
-        start, kept, random, _ = checkpoints[-1]
-        carry = {place: self._init[place] if tensor is None else tensor for place, tensor in kept.items()}
-        if random is not None:
-            random.rewind()
-        while start < t:
-            free, keeping = self._span.checkpoints + 1 - len(checkpoints), backward[start].with_residuals
+        start, carry, residuals = (top := store.top()).t, self._carry_at(top), top.residuals
+        del top
+        if start == t:
+            store.drop()
+            return carry, residuals
+        while True:
+            free, keeping = max(self._span.checkpoints + 1 - len(store), 1), backward[start].with_residuals
             if keeping is not None and (t - start) * self._carries_kept_by(keeping) <= free:
-                (carry, residuals), length = self._take(keeping, carry, start, {}), 1
-                checkpoints[-1] = checkpoints[-1]._replace(residuals=residuals)
+                (carry, residuals), length, top = self._take(keeping, carry, start, {}), 1, store.top()
+                store.drop()
+                store.push(top._replace(residuals=residuals))
             else:
                 for at in range(start, start + (length := first_segment(t + 1 - start, free))):
                     carry, _ = self._take(self._plan.forward[at], carry, at, {})
-            checkpoints.append(self._checkpoint(start := start + length, carry))
-        return carry, checkpoints.pop().residuals
+            if (start := start + length) == t:
+                return carry, ()
+            store.push(self._checkpoint(start, carry))
 
     def _carries_kept_by(self, keeping: StepGraph) -> float:
         assert keeping.executable is not None
@@ -276,7 +312,7 @@ class Sweeps:
 
     def _report(self, graphs: Sequence[StepGraph], is_backward: bool, kept: Sequence[Tensor] = ()) -> None:
         """Each graph once, and the checkpoints with the first."""
-        if (observer := innermost_mode(GraphObserver)) is not None:
+        if (observer := self._observer) is not None:
             name = "while_loop" if self._step.has_a_predicate else "scan"
             for executable in filter(None, (graph.executable for graph in dict.fromkeys(graphs))):
                 observer.graph_ran(
@@ -285,18 +321,24 @@ class Sweeps:
                 kept = ()
 
 
-class _Totals:
+class Totals:
     """The gradients of the xs and the shared tensors. Those in half precision are added up in float32."""
 
     def __init__(self) -> None:
         self.found: ByPlace = {}
-        self._dtypes: dict[int, torch.dtype] = {}
+        self.dtypes: dict[int, torch.dtype] = {}
 
     def add(self, place: int, gradient: Tensor) -> None:
         if place in self.found:
             self.found[place].add_(gradient)
         else:
-            self.found[place], self._dtypes[place] = wide(gradient.clone()), gradient.dtype
+            self.found[place], self.dtypes[place] = wide(gradient.clone()), gradient.dtype
+
+    def resume(self, place: int, total: Tensor, dtype: torch.dtype) -> None:
+        if place in self.found:
+            self.found[place].copy_(total)
+        else:
+            self.found[place], self.dtypes[place] = total, dtype
 
     def rounded(self) -> ByPlace:
-        return {place: total.to(self._dtypes.get(place, total.dtype)) for place, total in self.found.items()}
+        return {place: total.to(self.dtypes.get(place, total.dtype)) for place, total in self.found.items()}

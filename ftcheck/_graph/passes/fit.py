@@ -4,12 +4,12 @@ import math
 import operator
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
 
-from ftcheck._graph.options import GraphBudget
+from ftcheck._graph.options import GraphBudget, Share
 from ftcheck._graph.passes import nodes
 from ftcheck._graph.passes.values import Values
 from ftcheck._plan import evict
@@ -21,36 +21,65 @@ from ftcheck._util.sizes import format_size, parse_size
 from ftcheck.errors import RematError
 
 _CLOSE = 1.04  # how near the search for the smallest budget comes, as a ratio
+_PARTS = (1, 1 / 2, 1 / 4, 0)  # of their share, that loops are tried with
 ROOM = "ftcheck_room"  # in `node.meta`: the bytes that are free just before it
 
 
-def fit(values: Values, graph: fx.Graph, budget: GraphBudget, grown: Callable[[float], Values]) -> fx.Graph:
-    """`grown` gives the values under a budget that is so many times as large."""
-    problem = values.problem
-    runs = evict.schedule(problem, budget.limit) or _schedule_of_the_least(problem, budget, grown)
-    return _Writer(values, graph, runs).write(budget.limit)
+class Fitted(NamedTuple):
+    """A graph that keeps to `limit`, if its loops keep to `part` of their share."""
+
+    graph: fx.Graph
+    limit: int
+    part: float
 
 
-def _schedule_of_the_least(
-    problem: evict.Problem, budget: GraphBudget, grown: Callable[[float], Values]
-) -> list[evict.Run]:
-    """Raises, unless a smaller budget happens to work. It tries only sizes that the message can spell."""
-    spell = lambda limit: format_size(math.ceil(limit * budget.whole / max(budget.limit, 1)), round_up=True)
-    spelled = lambda limit: parse_size(spell(limit)) * budget.limit // budget.whole
-    low, high = max(evict.floor(problem), 1), evict.unplanned(problem)[1]
-    while high > _CLOSE * low:
-        limit = spelled(middle := math.sqrt(low * high))
-        if (runs := evict.schedule(problem, limit)) is not None and limit <= budget.limit:
-            return runs
-        low, high = (middle, high) if runs is None else (low, middle)  # type: ignore[assignment]
-    # A loop takes its share of the larger budget too.
-    while (larger := grown(spelled(high) / max(budget.limit, 1)).problem) != problem:
-        if evict.schedule(larger, spelled(high)) is not None:
+def fit(graph: fx.Graph, budget: GraphBudget, values_for: Callable[[Share], Values]) -> Fitted:
+    """Loops give up memory only where the rest of the graph cannot, since they repeat far more for it."""
+    limit, tried = budget.limit, None
+    for part in _PARTS:
+        values = values_for(Share(part))
+        if values.problem != tried and (runs := evict.schedule(tried := values.problem, limit)) is not None:
             break
-        high = max(math.ceil(_CLOSE * high), evict.floor(larger))
-    raise RematError(
+    else:
+        limit, runs = _least(values.problem, budget)
+        if limit > budget.limit and budget.is_firm:
+            raise _too_small(limit, budget, values_for)
+    return Fitted(_Writer(values, graph, runs).write(limit), limit, part)
+
+
+def _spell(limit: float, budget: GraphBudget) -> str:
+    """The user's budget that gives a graph this limit."""
+    return format_size(math.ceil(limit * budget.whole / max(budget.limit, 1)), round_up=True)
+
+
+def _spelled(limit: float, budget: GraphBudget) -> int:
+    """A message may ask only for a limit that has been tried, and it rounds."""
+    if not budget.is_firm:
+        return math.ceil(limit)
+    return parse_size(_spell(limit, budget)) * max(budget.limit, 1) // max(budget.whole, 1)
+
+
+def _least(problem: evict.Problem, budget: GraphBudget) -> tuple[int, list[evict.Run]]:
+    """The smallest limit that has a schedule, or any below the budget that happens to have one."""
+    runs, limit = evict.unplanned(problem)
+    low, high = float(max(evict.floor(problem), 1)), float(limit)
+    while high > _CLOSE * low and limit > budget.limit:
+        middle = math.sqrt(low * high)
+        if (found := evict.schedule(problem, _spelled(middle, budget))) is None:
+            low = middle
+        else:
+            high, limit, runs = middle, _spelled(middle, budget), found
+    return limit, runs
+
+
+def _too_small(limit: int, budget: GraphBudget, values_for: Callable[[Share], Values]) -> RematError:
+    """The step of a row takes its share of the larger budget too."""
+    grown = lambda: values_for(Share(0, _spelled(limit, budget) / max(budget.limit, 1))).problem
+    while evict.schedule(problem := grown(), _spelled(limit, budget)) is None:
+        limit = max(math.ceil(_CLOSE * limit), evict.floor(problem))
+    return RematError(
         f"jit: fn cannot run in {format_size(budget.whole)}. The smallest budget that it can meet is "
-        f"{spell(high)}. Pass that, or use a smaller batch, or vmap's chunk_size."
+        f"{_spell(limit, budget)}. Pass that, or use a smaller batch, or vmap's chunk_size."
     )
 
 

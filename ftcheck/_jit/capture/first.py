@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx, nn
 
+from ftcheck._graph.effects import EFFECT
 from ftcheck._graph.executable import Executable, executable_of
 from ftcheck._graph.graph import Graph, graph_of
 from ftcheck._graph.options import Options
@@ -83,7 +84,7 @@ class Captured:
 
     def admits(self, guard: Guard) -> bool:
         is_the_callers = self.roots is None or all(map(operator.is_, self.roots, guard.roots))
-        return is_the_callers and guard.fingerprint == self.fingerprint
+        return is_the_callers and not self.reads.is_personal and guard.fingerprint == self.fingerprint
 
     def results_of(self, output: Any, inputs: Sequence[Tensor]) -> Results:
         """From what a later call of the function has returned."""
@@ -297,7 +298,9 @@ def _is_mutable(value: Any) -> bool:
 
 
 def _obstacle(captured: Captured, graph: fx.Graph) -> tuple[str, str] | None:
-    if opaque := next(filter(nodes.is_opaque, graph.nodes), None):
+    if opaque := next(
+        (node for node in graph.nodes if nodes.is_opaque(node) and node.target is not EFFECT), None
+    ):
         cause = f"a derivative would run {opaque.target} at {opaque.meta.get(nodes.SITE)} a second time"
         return cause, "If that is safe, say so with ftcheck.declare_pure."
     if any(captured.requires_grad[i] for i in captured.written):

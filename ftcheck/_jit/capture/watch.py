@@ -4,8 +4,8 @@ import sys
 import threading
 import types
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from contextlib import ExitStack, contextmanager
+from typing import Any, TypeVar
 
 from torch import Generator, Tensor
 from torch.autograd import Function
@@ -24,6 +24,8 @@ from ftcheck._torch.autograd import in_dual_level
 from ftcheck._transforms.custom.rules import WithRule
 from ftcheck._util.sites import Site
 from ftcheck.errors import RematError
+
+T = TypeVar("T")
 
 _DIFFER_IN_A_CAPTURE = frozenset(("initial_seed", "is_inference", "is_inference_mode_enabled"))
 _local = threading.local()
@@ -52,7 +54,7 @@ class CaptureWatch(Allowlist):
         is_first: bool = False,
     ) -> None:
         super().__init__(reads, lambda tensor, _: swap(tensor), on_generator, self._swap_in, is_first)
-        self.options, self._has_swapped_a_cell = options, False
+        self.options, self._has_swapped_a_cell, self._made = options, False, 0
         self.began_in_a_dual_level = in_dual_level()  # which gives none of its fakes a tangent
 
     @contextmanager
@@ -109,6 +111,7 @@ class CaptureWatch(Allowlist):
     def absorb(self, reads: Reads) -> None:
         """Take in the reads of a jitted function whose graph runs in place of its lines."""
         self.walk.reads.logs |= reads.logs
+        self.walk.reads.is_personal |= reads.is_personal
         self.walk.add_attributes(reads.attributes)
         for cls in reads.reflected:
             self.walk.add_reflected(cls)
@@ -116,6 +119,25 @@ class CaptureWatch(Allowlist):
             self.walk.add_globals(scope, names)
         for getter in reads.getters.values():
             self.walk.add_getter(getter)
+
+    def will_call(self, fn: Callable[..., Any]) -> None:
+        """The graph will call `fn` whenever it runs, so the lists that only `fn` uses are no state to guard."""
+        self.walk.reads.is_personal = True
+        if code := getattr(getattr(fn, "func", fn), "__code__", None):
+            self.walk.reads.logs |= {(True, name) for name in (*code.co_freevars, *code.co_names)}
+
+    def made_once(self, make: Callable[[], T]) -> T:
+        """What `make` gives at the first capture, where it sees the real tensors of the function's state."""
+        made, self._made = self.walk.reads.made, self._made + 1
+        if len(made) < self._made:
+            with ExitStack() as undo:
+                for visit in reversed(self.walk.visits):
+                    fakes = set(map(id, visit.replaced.values()))
+                    if swapped := fakes and {key: x for key, x in visit.box.read().items() if id(x) in fakes}:
+                        undo.callback(visit.box.update, swapped)
+                        visit.swap_back()
+                made.append(make())
+        return made[self._made - 1]  # type: ignore[no-any-return]
 
     def read_ahead(self) -> bool:
         """Reach what the custom rules name, since a derivative can take no new input. Says if there are any."""

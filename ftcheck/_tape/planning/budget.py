@@ -128,10 +128,9 @@ class BudgetPlanner:
         return is_saved and not self._overflowed
 
     def choose(self, region: Region, outputs: Sequence[Tensor]) -> list[Value]:
-        nodes = list(self._steps)
-        tape = NumberedTape(region, nodes)
-        if not any(item.demanded_at is not None for item in tape.items):
+        if not (nodes := list(self._steps)):
             return []
+        tape = NumberedTape(region, nodes)
         higher_order = region.forward is not None or len(region.claim_lists) > 1
         signatures = tuple(self._signatures)
         graph = tape.graph([_cost(node) for node in nodes], [_workspace(node) for node in nodes])
@@ -189,8 +188,9 @@ def _cost(node: Node) -> int:
 
 
 def _workspace(node: Node) -> int:
-    """Only a convolution's is worth the time that an estimate takes."""
-    if node.op not in (aten.convolution.default, aten.convolution_backward.default):
+    """Only a large one is worth the time that an estimate takes."""
+    is_large = ops.copies_made(node.op) > 2 or ops.is_trilinear(node.op)
+    if not is_large and node.op not in (aten.convolution.default, aten.convolution_backward.default):
         return 0
     described: Any = (operand.layout or operand.tensor for operand in node.operands)  # type: ignore[union-attr]
     with Bare():

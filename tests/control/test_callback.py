@@ -1,0 +1,51 @@
+"""`scan(callback=)` sees each step once for each call."""
+
+import io
+
+import pytest
+import torch
+import tqdm
+from control.training import NESTS, seeded, stacked, trained
+from support import BACKENDS, assert_equal, rotated
+
+import ftcheck as ft
+
+pytestmark = pytest.mark.usefixtures("float64")
+
+ALL_NESTS = NESTS | {"twice": lambda fn: ft.grad(lambda w: ft.grad(fn)(w).square().sum())}
+WRAPS = {
+    "unrolled": lambda nest, fn: nest(fn),
+    "jit outside": lambda nest, fn: ft.jit(nest(fn), strict=True),
+    "jit inside": lambda nest, fn: nest(ft.jit(fn, strict=True)),
+    "budget": lambda nest, fn: ft.jit(nest(fn), budget="1MiB"),
+}
+
+
+@rotated(nest=["value", "grad", "remat", "hvp", "twice"], wrap=WRAPS)
+def test_it_sees_the_ys_once_and_changes_nothing(nest, wrap):
+    seen, want = [], []
+    seeded(trained(stacked(5), callback=lambda *step: want.append(step)))
+    run = lambda **options: WRAPS[wrap](ALL_NESTS[nest], trained(stacked(5), **options))
+    logging = run(callback=lambda i, y: seen.append((i, y + 0 * torch.rand(()))))
+    assert_equal([seeded(logging), seeded(logging)], [seeded(run())] * 2, 1e-10)
+    assert [i for i, _ in seen] == [*range(5)] * 2
+    assert_equal([y for _, y in seen], [y for _, y in want] * 2, 1e-10)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_progress_bar_and_a_file_do_not_stop_a_capture(backend, tmp_path):
+    with tqdm.tqdm(total=10, file=io.StringIO()) as bar, (tmp_path / "log").open("w") as log:
+        callback = lambda i, _: (bar.update(), print(i, file=log))
+        gradient = ft.jit(
+            ft.grad(trained(stacked(5), callback=callback, reverse=True)), backend=backend, strict=True
+        )
+        seeded(gradient), seeded(gradient)
+    assert bar.n == 10 and (tmp_path / "log").read_text().split() == [*"43210"] * 2
+
+
+@pytest.mark.parametrize("wrap", [lambda fn: fn, ft.jit])
+def test_under_vmap_it_is_given_the_whole_batch_and_cannot_spoil_it(wrap):
+    seen, x = [], torch.randn(2, 3)
+    ys = lambda x: ft.scan(lambda h, _: (2 * h, h), x, length=2, callback=lambda _, y: seen.append(y.neg_()))[1]
+    assert_equal(wrap(ft.vmap(ys))(x), torch.stack([x, 2 * x], 1))
+    assert_equal(seen, [-x, -2 * x])

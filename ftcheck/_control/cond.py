@@ -213,13 +213,12 @@ class _When(Nested[_WhenCall]):
         promised = iter(executable.op_results)
         metas = [meta and next(promised) for meta in traced.graph.results]
 
-        def run(given: Sequence[Tensor], _: float) -> Outcome:
+        def run(given: Sequence[Tensor], part: float) -> Outcome:
             if not given[0]:
                 return Outcome([meta and meta.empty().zero_() for meta in metas])
-            results = iter(executable.as_an_op(given[1:]))
+            results = iter(executable.aiming_at(part).as_an_op(given[1:]))
             return Outcome([meta and next(results) for meta in metas])
 
-        outcome = run_as_one_op(
-            step, draws, nest, run, [is_taken, *inputs], lambda: ([*metas], executable.memory)
-        )
+        memory = lambda share: (executable.aiming_at(share.part * share.growth).peak, 0)
+        outcome = run_as_one_op(step, draws, nest, run, [is_taken, *inputs], lambda: ([*metas], memory))
         return Outcome(outcome.results, traced.unbatched, traced.constant)

@@ -20,6 +20,8 @@ from ftcheck._control.stream import Stream, with_batches
 from ftcheck._control.unrolled import unrolled
 from ftcheck._jit.step import StepFunction, current_watch, who_must_see_each_op
 from ftcheck._plan.binomial import fewest_checkpoints
+from ftcheck._rules.routing import ExactLayers
+from ftcheck._torch.overrides import find_mode
 from ftcheck._transforms.common import check_callable, check_count
 from ftcheck._util.interrupts import entry_point
 from ftcheck._util.trees import Flat
@@ -102,7 +104,8 @@ def scan(
         return unrolled(step, init, flat, span)
     carry = Flat(init, "carry")
     if folder is not None or (offload is not None and not all(tensor.is_cpu for tensor in carry.tensors)):
-        span = span._replace(offload=Offload(folder, checkpoints or most_useful(length), resume))
+        is_under_grad = bool((routing := find_mode(ExactLayers)) and routing.grad_levels)
+        span = span._replace(offload=Offload(folder, checkpoints or most_useful(length), resume, is_under_grad))
     return Roller(step, function).scan(init, flat, span if checkpoints else with_room_for(carry, span))
 
 

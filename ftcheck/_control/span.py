@@ -38,6 +38,7 @@ class Offload(NamedTuple):
     folder: Path | None  # None for the host's memory
     checkpoints: int
     resumes: bool
+    is_under_grad: bool  # so a backward pass will follow
 
 
 class Span(NamedTuple):

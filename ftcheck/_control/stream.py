@@ -10,6 +10,7 @@ import json
 import numbers
 import secrets
 import weakref
+import zlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -18,9 +19,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ftcheck._control.callbacks import apart
+from ftcheck._control.stores.files import buffer_of
 from ftcheck._guard.failures import Uncapturable
 from ftcheck._jit.step import current_watch
-from ftcheck._tape.memory.layout import crc
 from ftcheck._tape.ops.opclass import declare_pure
 from ftcheck._tape.scopes import current_region
 from ftcheck._torch import functorch, messages
@@ -62,7 +63,7 @@ class Stream:
 
     def __init__(self, source: Callable[[int], Any], length: int | None) -> None:
         self._source, self.length, self._checksums = source, length, dict[int, int]()
-        self._seeds = itertools.count(1)
+        self._seeds, self._fetched = itertools.count(1), set[int]()
         _streams[number := secrets.randbits(63)] = self
         with apart():
             self.handle, self._number = torch.tensor(number, device="cpu"), number
@@ -95,8 +96,12 @@ class Stream:
         with no_torch_function(), functorch.down_to(0):
             return self._first.rebuild(FETCH(*map(functorch.data_of, (self.handle, index)), self._layouts))
 
+    def doubt(self) -> None:
+        """Its data may have been changed, so `checksum` must fetch each batch anew."""
+        self._fetched.clear()
+
     def checksum(self, index: int) -> int:
-        if index not in self._checksums:
+        if index not in self._fetched:
             self.fetch(index)
         return self._checksums[index]
 
@@ -144,7 +149,8 @@ class Stream:
         tensors = [
             x.resolve_conj().resolve_neg().clone(memory_format=torch.contiguous_format) for x in flat.tensors
         ]
-        sums = b"".join(crc(tensor).to_bytes(4, "little") for tensor in tensors)
+        hosted = [tensor.cpu() for tensor in tensors]
+        sums = b"".join(zlib.crc32(buffer_of(tensor)).to_bytes(4, "little") for tensor in hosted)
         checksum = int.from_bytes(sums, "little")
         if (difference := checksum ^ self._checksums.setdefault(index, checksum)) != 0:
             raise RematError(
@@ -152,6 +158,7 @@ class Stream:
                 "not what it was when it was first fetched, so a gradient would be wrong. Seed any "
                 "augmentation by the step's number. For other data or another order, make a new stream."
             )
+        self._fetched.add(index)
         return tensors
 
 
@@ -171,8 +178,13 @@ def _depends_on_a_transform(index: int) -> RematError:
     )
 
 
-def stream_of(handle: Tensor) -> Stream:
-    return _streams[int(handle)]
+def stream_behind(tensor: Tensor) -> Stream | None:
+    """The stream whose handle it is, if it is one."""
+    return (
+        _streams.get(int(tensor))
+        if tensor.dtype is torch.int64 and tensor.is_cpu and not tensor.dim()
+        else None
+    )
 
 
 def _empty_batch(handle: Tensor, index: Tensor, layouts: str) -> list[Tensor]:
@@ -185,7 +197,7 @@ def _empty_batch(handle: Tensor, index: Tensor, layouts: str) -> list[Tensor]:
 _library = torch.library.Library("ftcheck", "FRAGMENT")
 _library.define("fetch(Tensor handle, Tensor index, str layouts) -> Tensor[]")
 _library.impl(
-    "fetch", lambda handle, index, _: stream_of(handle).fetch(int(index)), "CompositeExplicitAutograd"
+    "fetch", lambda handle, index, _: _streams[int(handle)].fetch(int(index)), "CompositeExplicitAutograd"
 )
 torch.library.register_fake("ftcheck::fetch", _empty_batch, lib=_library)
 declare_pure(FETCH := torch.ops.ftcheck.fetch.default)

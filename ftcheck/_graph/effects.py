@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, fx
 
 from ftcheck._graph.passes import nodes
+from ftcheck._graph.passes.simplify import simplify
 from ftcheck._torch.compilers.tracing import graph_being_traced
 from ftcheck._torch.dispatch import is_tracing, no_torch_function
 from ftcheck._torch.functorch import down_to
@@ -46,4 +47,4 @@ def without_effects(graph: fx.Graph) -> fx.Graph:
     graph = nodes.copied(graph)
     for node in (node for node in graph.nodes if node.target is EFFECT):
         node.target, node.args, node.kwargs = aten.zeros.default, ([],), {"dtype": torch.int64, "device": "cpu"}
-    return graph
+    return simplify(graph)

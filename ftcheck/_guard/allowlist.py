@@ -223,7 +223,7 @@ class Allowlist(Watch):
             if values and line.compares and self._has_namespaces:
                 self._expose(values[-1])
             if values and issubclass(type(values[0]), list | deque) and (True, chain[0]) in line.inspected:
-                self._inspected |= self.walk.labels.get(id(values[0]), set())
+                self.walk.reads.inspected |= self.walk.labels.get(id(values[0]), set())
             elif values and type(values[0]) is str:
                 self.walk.words.update(words_in(values[0]))
         for chain in line.reflected:

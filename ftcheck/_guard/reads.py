@@ -43,6 +43,7 @@ class Reads:
     globals: dict[int, tuple[dict[Any, Any], set[Any]]] = field(default_factory=dict)  # by the scope's id
     reflected: set[type] = field(default_factory=set)  # any attribute of their instances may have been read
     logs: set[Label] = field(default_factory=set)  # lists that were only appended to
+    inspected: set[Label] = field(default_factory=set)  # what some line does more with than to append to it
     getters: dict[Hashable, Getter] = field(default_factory=dict)
     # Its graph calls Python that may close over the caller's objects, so no other caller may share it.
     is_personal: bool = False
@@ -50,5 +51,5 @@ class Reads:
 
     def copy(self) -> "Reads":
         scopes = {key: (scope, set(names)) for key, (scope, names) in self.globals.items()}
-        sets = {name: set(getattr(self, name)) for name in ("attributes", "reflected", "logs")}
+        sets = {name: set(getattr(self, name)) for name in ("attributes", "reflected", "logs", "inspected")}
         return replace(self, globals=scopes, getters=dict(self.getters), made=list(self.made), **sets)  # type: ignore[arg-type]

@@ -7,7 +7,7 @@ from typing import Any
 from ftcheck._guard.boxes import Contents
 from ftcheck._guard.code.frames import module_of
 from ftcheck._guard.code.libraries import Known, is_followed, is_standard, is_users, known
-from ftcheck._guard.code.lines import Label, Line, lines_of
+from ftcheck._guard.code.lines import Line, lines_of
 from ftcheck._guard.walk import Visit, Walk
 from ftcheck._guard.writes import Write, changes_in
 from ftcheck._torch.backends import LAYER_TABLES
@@ -27,7 +27,6 @@ class Watch:
     def __init__(self, walk: Walk) -> None:
         self.walk = walk
         self._lines: set[tuple[int, int]] = set()
-        self._inspected: set[Label] = set()
         self._sites: dict[str, Site] = {}  # of each name: the last new line that stores to it, or the first
         self._is_skipping = False
 
@@ -81,7 +80,7 @@ class Watch:
         for name in line.imports:
             spellings = name, name.partition(".")[0], f"{scope.get('__package__')}.{name}"
             self.walk.add_globals(sys.modules, spellings)
-        self._inspected |= line.inspected
+        self.walk.reads.inspected |= line.inspected
         site = Site(frame.f_code.co_filename, frame.f_lineno)
         for name in (*line.attributes, *line.globals, *(name for _, name in line.inspected)):
             self._sites.setdefault(name, site)
@@ -104,4 +103,6 @@ class Watch:
         return f"`{name}`" + (f" at {self._sites[name]}" if name in self._sites else "")
 
     def _is_only_appended_to(self, visit: Visit) -> bool:
-        return self._inspected.isdisjoint({visit.label, *self.walk.labels.get(id(visit.box.owner), ())})
+        return self.walk.reads.inspected.isdisjoint(
+            {visit.label, *self.walk.labels.get(id(visit.box.owner), ())}
+        )

@@ -23,9 +23,11 @@ _KNOWN = {
     "ScaledDotProductFlashAttentionForCpu ScaledDotProductFlashAttention ScaledDotProductEfficientAttention",
     2: "Abs Div Erf Log MkldnnRnnLayer Pow Rsqrt Sqrt FusedResult",
     4: "Silu Mish",
+    16: "LinalgLstsq LinalgPinv",
+    64: "LinalgMatrixExp",  # it takes the exponential of a matrix twice as wide
 }
 _TEMPORARIES = {name: count for count, names in _KNOWN.items() for name in names.split()}
-_OTHERWISE = 7  # the most that was seen, for cumprod and sinc
+_OTHERWISE = 7  # the most that was seen for any other, for cumprod and sinc
 
 
 def sequence_number(node: Any) -> int:

@@ -24,6 +24,8 @@ def workspace(
     tensors = [leaf for leaf in optree.tree_leaves(given) if isinstance(leaf, Tensor)]
     if op in (aten.convolution.default, aten.convolution_backward.default):
         return _convolution(ops.named_arguments(op, args, kwargs), results, is_cpu)
+    if op.name() == "ftcheck::fetch":  # the batch as its source gives it
+        return int(sum(result.nbytes for result in results))
     if ops.is_trilinear(op):
         return _trilinear(ops.named_arguments(op, args, kwargs)) + 2 * _largest(*tensors, *results)
     strided = sum(tensor.nbytes for tensor in tensors if not tensor.is_contiguous())

@@ -49,3 +49,31 @@ def test_under_vmap_it_is_given_the_whole_batch_and_cannot_spoil_it(wrap):
     ys = lambda x: ft.scan(lambda h, _: (2 * h, h), x, length=2, callback=lambda _, y: seen.append(y.neg_()))[1]
     assert_equal(wrap(ft.vmap(ys))(x), torch.stack([x, 2 * x], 1))
     assert_equal(seen, [-x, -2 * x])
+
+
+def test_a_list_that_the_step_reads_stays_guarded_though_the_callback_names_it():
+    rates, log = [0.5], []
+    callback = lambda *_: log.append(rates[0])
+    final = lambda w: ft.scan(lambda h, _: (h * rates[0] + w, h), w, length=4, callback=callback)[0]
+    gradient = ft.jit(ft.grad(final), strict=True)
+    for rates[0] in (0.5, 0.9):
+        assert_equal(gradient(torch.ones(())), ft.grad(final)(torch.ones(())), 1e-12)
+
+
+def test_a_scan_that_only_logs_is_not_dead_code():
+    seen = []
+    logs = lambda w: ft.scan(lambda h, _: (h * w, h), w, length=3, callback=lambda i, _: seen.append(i))
+    ft.grad(ft.jit(lambda w: (logs(w), w.sin())[1], strict=True))(torch.ones(()))
+    assert seen == [0, 1, 2]
+
+
+@pytest.mark.parametrize("uses", ["an argument", "a tensor"])
+def test_a_callback_that_uses_what_a_capture_makes_runs_uncaptured(uses):
+    def final(w, log):
+        callback = (lambda _, y: log.append(y)) if uses == "an argument" else lambda _, y: seen.append(y * w)
+        return ft.scan(lambda h, _: (h * w, h), w, length=3, callback=callback)[0]
+
+    seen = []
+    with pytest.warns(UserWarning, match="a callback or a stream's source uses"):
+        ft.jit(final)(torch.ones(()), seen if uses == "an argument" else None)
+    assert seen == [1, 1, 1]

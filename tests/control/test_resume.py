@@ -164,6 +164,78 @@ def test_a_second_process_and_a_later_version_are_refused(tmp_path):
     assert records(tmp_path) == before
 
 
+def over(xs, folder, milestone=5):
+    """A step that mixes two streams, and changes its rate at a milestone."""
+
+    def final(gain):
+        step = lambda h, x: ((gain * h * x[0] + x[1] * torch.where(x[2] < milestone, 1, 0.5)).sin(), None)
+        return ft.scan(step, gain, (*xs, torch.arange(12)), offload=folder, resume=folder is not None)[0]
+
+    return final
+
+
+def stopped_in_its_backward_pass(folder):
+    """Two streams, and the data behind them, whose first batches are equal."""
+    data, fetches = torch.rand(2, 12).index_fill(1, torch.tensor(0), 1), []
+
+    def first(i):
+        fetches.append(i)
+        return stop() if i == 3 and fetches.count(i) == 3 else data[0, i]
+
+    streams = ft.stream(first, 12), ft.stream(data[1])
+    with pytest.raises(Stop):
+        ft.grad(over(streams, folder))(torch.ones(()))
+    return streams, data
+
+
+def test_swapped_streams_are_another_run(tmp_path):
+    streams, _ = stopped_in_its_backward_pass(tmp_path)
+    with pytest.raises(ft.RematError, match="another batch"):
+        ft.grad(over(streams[::-1], tmp_path))(torch.ones(()))
+
+
+@pytest.mark.parametrize(("step", "nest"), [(1, "value"), (1, "autograd"), (9, "grad")])
+def test_data_that_is_edited_behind_the_same_stream_is_refused(tmp_path, step, nest):
+    streams, data = stopped_in_its_backward_pass(tmp_path)
+    data[1, step] += 1
+    with pytest.raises(ft.RematError, match=f"step {step}"):
+        NESTS[nest](over(streams, tmp_path))(torch.ones(()))
+
+
+@pytest.mark.parametrize("milestone", [5, 4])
+def test_another_release_knows_a_step_by_its_numbers_too(tmp_path, monkeypatch, milestone):
+    streams, _ = stopped_in_its_backward_pass(tmp_path)
+    monkeypatch.setattr("ftcheck._control.rolled.resume._release", lambda: "a later one")
+    gradient = lambda folder: ft.grad(over(streams, folder, milestone))(torch.ones(()))
+    assert_equal(gradient(tmp_path), gradient(None), 1e-12)
+    assert bool(records(tmp_path)) == (milestone != 5)
+
+
+def test_a_stream_in_an_inner_scan_is_known_by_its_batches(tmp_path):
+    def gradient(source):
+        xs = ft.stream(source, 3)
+        epoch = lambda h, _: (ft.scan(lambda h, x: ((h * x).sin(), None), h, xs)[0], None)
+        return ft.grad(lambda h: ft.scan(epoch, h, length=6, offload=tmp_path, resume=True)[0])(torch.ones(()))
+
+    fetches = []
+    want = gradient(lambda i: fetches.append(i) or i + 1.0)
+    with pytest.raises(Stop):
+        gradient(lambda i: i + 1.0 if len(fetches) > 4 and [fetches.pop()] else stop())
+    gradient(lambda i: i + 2.0)
+    assert records(tmp_path)
+    assert_equal(gradient(lambda i: i + 1.0), want)
+    assert records(tmp_path) == []
+
+
+def test_two_equal_calls_share_their_files_and_leave_none(tmp_path):
+    data = torch.rand(2, 12)
+    twice = lambda folder: ft.grad(lambda gain: over(data, folder)(gain) * over(data, folder)(gain))(
+        torch.ones(())
+    )
+    assert_equal(twice(tmp_path), twice(None), 1e-12)
+    assert list(tmp_path.iterdir()) == []
+
+
 def sample_run(folder, source):
     """Its arithmetic is exact, so it gives the same bits on any machine. The stored files are of this run."""
 

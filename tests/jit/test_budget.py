@@ -359,3 +359,18 @@ def test_a_region_with_nothing_to_recompute_keeps_its_budget_or_refuses_it(fn):
     run = lambda limit: ft.remat(fn, policy=ft.memory_budget(limit))(x)
     limit = smallest_budget(run)
     assert peak_bytes(lambda: run(limit)) <= limit
+
+
+@pytest.mark.parametrize("name", ["matrix_exp", "pinv"])
+def test_a_region_counts_the_workspace_of_a_backward_pass(name):
+    x = torch.randn(96, 96, requires_grad=True)
+    run = lambda limit: torch.autograd.grad(ft.remat(KERNELS[name], policy=ft.memory_budget(limit))(x).sum(), x)
+    limit = smallest_budget(run)
+    assert peak_bytes(lambda: run(limit)) <= 1.1 * limit
+
+
+def test_the_smallest_budget_holds_a_stream_and_a_branch():
+    xs = ft.stream(lambda i: torch.full((2**16,), i + 1.0), 4)
+    step = lambda h, x: (ft.cond(h > 0, lambda: (h * x).sin().mean(), lambda: (h * x).cos().mean()), None)
+    gradient, h = ft.grad(lambda h: ft.scan(step, h, xs)[0]), torch.ones(())
+    assert_holds(gradient, (h,), smallest_budget(lambda limit: ft.jit(gradient, budget=limit)(h)))

@@ -193,7 +193,7 @@ class _LoopRun(NamedTuple):
         with without_transforms(), torch.no_grad():
             sweeps = (ResumableSweeps if resumes else Sweeps)(self.step, span, self.nest, inputs, part)
             has_a_store, length = is_backward or resumes or self.gives_token, span.length
-            if has_a_store and sweeps.key != key:
+            if has_a_store and (sweeps.key != key or store.is_closed):
                 store.close(has_failed=True)
                 store = sweeps.new_store()
             try:

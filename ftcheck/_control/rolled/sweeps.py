@@ -90,7 +90,8 @@ class Sweeps:
     @property
     def is_long(self) -> bool:
         """Too long for `explain` to record. It has recorded a `while_loop` by the time it knows its length."""
-        return self._span.length > _LONGEST_RECORDED and not self._step.has_a_predicate
+        has_a_loop = not all(callee.can_run_twice for callee in self._step.graph.callees)
+        return (has_a_loop or self._span.length > _LONGEST_RECORDED) and not self._step.has_a_predicate
 
     @property
     def device(self) -> torch.device:

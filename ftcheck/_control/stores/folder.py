@@ -105,6 +105,7 @@ class FolderStore(Store):
         self.files.wait()
 
     def close(self, has_failed: bool) -> None:
+        self.is_closed = True
         if self._finalizer.detach():
             _close(self.files, not (has_failed and self._is_kept))
 

@@ -25,6 +25,8 @@ class Checkpoint(NamedTuple):
 class Store:
     """A stack of checkpoints, with the earliest step at the bottom. This one leaves them where they are."""
 
+    is_closed = False
+
     def __init__(self) -> None:
         self._stack: list[Checkpoint] = []
 

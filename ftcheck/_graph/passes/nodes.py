@@ -140,7 +140,10 @@ def has_effect(node: fx.Node) -> bool:
     """Other than on memory that the graph has made."""
     op = node.target
     is_a_check = isinstance(op, ops.Op) and ops.has_effect(op) and not classify(op).written
-    return is_a_check or is_opaque(node) or draws(node)
+    # A loop that takes a ticket calls a callback.
+    sources = filter(None, map(op_of, node.all_input_nodes))
+    has_a_ticket = any(source.name() == "ftcheck::effect" for source in sources)
+    return is_a_check or has_a_ticket or is_opaque(node) or draws(node)
 
 
 def ancestors(roots: Iterable[fx.Node | None], stop: Iterable[fx.Node] = ()) -> set[fx.Node]:

@@ -1,10 +1,12 @@
 """Follow a function as it is captured: swap its tensors for fakes, and refuse what a graph would freeze."""
 
+import gc
 import sys
 import threading
 import types
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, TypeVar
 
 from torch import Generator, Tensor
@@ -21,6 +23,7 @@ from ftcheck._guard.failures import Uncapturable
 from ftcheck._guard.reads import Reads
 from ftcheck._guard.writes import Fill, Write, holds_a_fake, is_fill, undo
 from ftcheck._torch.autograd import in_dual_level
+from ftcheck._torch.compilers.tracing import is_real
 from ftcheck._transforms.custom.rules import WithRule
 from ftcheck._util.sites import Site
 from ftcheck.errors import RematError
@@ -55,6 +58,7 @@ class CaptureWatch(Allowlist):
     ) -> None:
         super().__init__(reads, lambda tensor, _: swap(tensor), on_generator, self._swap_in, is_first)
         self.options, self._has_swapped_a_cell, self._made = options, False, 0
+        self._callbacks: list[Callable[..., Any]] = []
         self.began_in_a_dual_level = in_dual_level()  # which gives none of its fakes a tangent
 
     @contextmanager
@@ -78,7 +82,12 @@ class CaptureWatch(Allowlist):
             if (failure := _objection(writes, self.options.allows_logs, has_a_kv_cache)) is not None:
                 raise failure
             self.walk.reads.logs |= {write.visit.label for write in writes}
-            self.walk.reads.logs -= self._inspected
+            self.walk.reads.logs -= self.walk.reads.inspected
+            self.walk.reads.logs -= {
+                visit.label for visit in self.walk.visits if not self._is_only_appended_to(visit)
+            }
+            if self._callbacks:
+                self._check_callbacks()
             keep_logs = True
             if fills is not None:
                 fills += map(Fill.taken_back, filled)
@@ -111,6 +120,7 @@ class CaptureWatch(Allowlist):
     def absorb(self, reads: Reads) -> None:
         """Take in the reads of a jitted function whose graph runs in place of its lines."""
         self.walk.reads.logs |= reads.logs
+        self.walk.reads.inspected |= reads.inspected
         self.walk.reads.is_personal |= reads.is_personal
         self.walk.add_attributes(reads.attributes)
         for cls in reads.reflected:
@@ -123,19 +133,38 @@ class CaptureWatch(Allowlist):
     def will_call(self, fn: Callable[..., Any]) -> None:
         """The graph will call `fn` whenever it runs, so the lists that only `fn` uses are no state to guard."""
         self.walk.reads.is_personal = True
+        self._callbacks.append(fn)
         if code := getattr(getattr(fn, "func", fn), "__code__", None):
             self.walk.reads.logs |= {(True, name) for name in (*code.co_freevars, *code.co_names)}
 
+    def _check_callbacks(self) -> None:
+        """What the capture has made for itself will not be there when the graph calls them."""
+        with self._real_state():
+            for value in (value for fn in self._callbacks for value in _held_by(fn)):
+                is_a_fake = isinstance(value, Tensor) and not is_real(value)
+                if is_a_fake or (type(value) in (list, dict, set) and not self.walk.has_seen(value)):
+                    kind = "tensor" if is_a_fake else type(value).__name__
+                    raise Uncapturable(
+                        f"a callback or a stream's source uses a {kind} that fn is given or makes",
+                        "Let it use only what fn closes over, or return that value among the ys.",
+                    )
+
+    @contextmanager
+    def _real_state(self) -> Iterator[None]:
+        """Inside, the function's state has its real tensors."""
+        with ExitStack() as undo:
+            for visit in reversed(self.walk.visits):
+                fakes = set(map(id, visit.replaced.values()))
+                if swapped := fakes and {key: x for key, x in visit.box.read().items() if id(x) in fakes}:
+                    undo.callback(visit.box.update, swapped)
+                    visit.swap_back()
+            yield
+
     def made_once(self, make: Callable[[], T]) -> T:
-        """What `make` gives at the first capture, where it sees the real tensors of the function's state."""
+        """What `make` gives at the first capture."""
         made, self._made = self.walk.reads.made, self._made + 1
         if len(made) < self._made:
-            with ExitStack() as undo:
-                for visit in reversed(self.walk.visits):
-                    fakes = set(map(id, visit.replaced.values()))
-                    if swapped := fakes and {key: x for key, x in visit.box.read().items() if id(x) in fakes}:
-                        undo.callback(visit.box.update, swapped)
-                        visit.swap_back()
+            with self._real_state():
                 made.append(make())
         return made[self._made - 1]  # type: ignore[no-any-return]
 
@@ -202,3 +231,9 @@ def _objection(writes: Sequence[Write], allows_logs: bool, has_a_kv_cache: bool)
         elif holds_a_fake([value for key, value in write.visit.box.read().items() if key in write.changes]):
             objections.append(Uncapturable(f"fn appends a tensor to {write.where}", "Return it instead."))
     return min(objections, key=lambda failure: failure.quiet, default=None)
+
+
+def _held_by(fn: Any) -> list[Any]:
+    if type(fn) is partial:
+        return [*_held_by(fn.func), *fn.args, *fn.keywords.values()]
+    return [getattr(fn, "__self__", None), *gc.get_referents(*getattr(fn, "__closure__", None) or ())]

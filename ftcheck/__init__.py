@@ -5,6 +5,8 @@ from ftcheck._control.cond import cond
 from ftcheck._control.scan import scan
 from ftcheck._control.stream import stream
 from ftcheck._control.while_loop import while_loop
+from ftcheck._distributed.collectives import all_gather, pmean, psum, psum_scatter
+from ftcheck._distributed.shard_map import shard_map
 from ftcheck._explain.explain import explain
 from ftcheck._explain.report import Report
 from ftcheck._jit.jit import jit
@@ -43,6 +45,7 @@ __all__ = [
     "Policy",
     "RematError",
     "Report",
+    "all_gather",
     "as_function",
     "checkpoint_name",
     "cond",
@@ -63,6 +66,9 @@ __all__ = [
     "memory_budget",
     "min_cut",
     "optim",
+    "pmean",
+    "psum",
+    "psum_scatter",
     "remat",
     "remat_modules",
     "remat_sequential",
@@ -72,6 +78,7 @@ __all__ = [
     "save_nothing",
     "save_ops",
     "scan",
+    "shard_map",
     "stream",
     "value_and_grad",
     "vjp",

@@ -58,6 +58,14 @@ def device(request):
             yield request.param
 
 
+@pytest.fixture(scope="session")
+def pools():
+    """Of processes, for the tests that run on several ranks."""
+    yield (started := {})
+    for pool in started.values():
+        pool.close()
+
+
 @pytest.fixture
 def float64():
     torch.set_default_dtype(torch.float64)

@@ -1,6 +1,11 @@
 """Each example, in small form."""
 
+import os
+import re
 import signal
+import subprocess
+import sys
+from pathlib import Path
 
 import clean_labels
 import data_selection
@@ -14,6 +19,7 @@ import poisson
 import private_training
 import pytest
 import torch
+from distributed.ranks import LOOPBACK
 
 import ftcheck as ft
 
@@ -81,3 +87,13 @@ def test_data_selection_goes_on_after_an_interrupt(tmp_path, monkeypatch):
         run("cut short")
     assert list((tmp_path / "cut short").rglob("backward.record"))
     assert run("cut short") == want
+
+
+def test_a_sharded_transformer_equals_one_process_in_less_memory():
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+    launch += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    command = [*launch, Path(maml.__file__).with_name("sharded_transformer.py"), "--layers=6", "--steps=2"]
+    done = subprocess.run(command, env=os.environ | LOOPBACK, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    shares = [float(share) for share in re.findall(r"([\d.]+) of one process", done.stdout)]
+    assert len(shares) == 2 and max(shares) <= 0.6 and float(done.stdout.split()[-1]) < 1e-9

@@ -18,7 +18,7 @@ FILES = {
 }
 # Each may import only from those before it.
 ORDER = """errors _torch _util policies _plan _tape _program _rules _guard _transforms _graph _jit _control
-_solve optim _nn _explain _compat __init__"""
+_distributed _solve optim _nn _explain _compat __init__"""
 
 
 def imports_of(module):

@@ -19,9 +19,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ftcheck._control.callbacks import apart
-from ftcheck._control.stores.files import buffer_of
 from ftcheck._guard.failures import Uncapturable
 from ftcheck._jit.step import current_watch
+from ftcheck._tape.memory.layout import buffer_of
 from ftcheck._tape.ops.opclass import declare_pure
 from ftcheck._tape.scopes import current_region
 from ftcheck._torch import functorch, messages

@@ -1,8 +1,9 @@
 """A graph with its options, as something to call. It lowers the graph once, and checks what Inductor makes."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor, fx
@@ -26,8 +27,11 @@ from ftcheck._torch.compilers import tracing
 from ftcheck._torch.compilers.inductor import NoCompiler
 from ftcheck._torch.dispatch import is_tracing, without_transforms
 from ftcheck._util.interrupts import clean_interrupts
+from ftcheck._util.ranks import agreed, channel_of
 from ftcheck._util.state import no_collections
 from ftcheck.errors import RematError
+
+_tokens = itertools.count()
 
 
 class Executable:
@@ -38,10 +42,13 @@ class Executable:
         self.draws, self.can_run_twice = graph.draws, graph.can_run_twice
         self._parts: list[Executable] = []  # those that its compiled code names by their digests
         self._smaller: dict[float, Executable] = {}
+        self._token, self._together = str(next(_tokens)), dict[str, Lowered]()  # by the tokens of all ranks
 
     def __call__(self, inputs: Sequence[Tensor], outer: Options | None, keep_aliases: bool = False) -> Results:
         """Run it, or record it in the region or the capture around it. `outer` is how that one captures."""
         region = scopes.current_region()
+        for group in self.graph.groups:
+            channel_of(group).expect()
         with without_transforms():
             if region is None and not is_tracing():
                 outputs = self.compiled(*inputs)
@@ -90,13 +97,30 @@ class Executable:
     @cached_property
     def compiled(self) -> Lowered:
         """By its back end, and within its budget."""
-        graph, budget, is_eager = self.graph, self.options.budget, self._is_eager
-        if all(node.op != "call_function" for node in graph.nodes) or (is_eager and budget is None):
+        if self.options.budget is None:
+            return self._lowered(lambda: None)
+        return self._run_together if self.graph.groups else self._lowered(lambda: self._planned)
+
+    def _run_together(self, *inputs: Tensor) -> Sequence[Tensor]:
+        """Any rank may have captured a new graph since the last call, so each call asks which they all have."""
+        graph, budget = self.graph, self.options.budget
+        assert budget is not None
+        key = agreed(graph.groups, "is about to run a graph under a budget", self._token, digest_of)
+        plan = partial(lowering.within, graph, budget, not self._is_eager, together=True)
+        if key not in self._together:
+            self._together[key] = self._lowered(plan)
+        return self._together[key](*inputs)
+
+    def _lowered(self, plan: Callable[[], lowering.Planned | None]) -> Lowered:
+        graph, is_eager = self.graph, self._is_eager
+        if all(node.op != "call_function" for node in graph.nodes) or (
+            is_eager and self.options.budget is None
+        ):
             return self.op_by_op
         with clean_interrupts(), LOCK, no_collections(), tracing.outside_everything(), torch.no_grad():
-            fitted, room = None, math.inf if budget is None else self._planned.room
-            if budget is not None and self._planned.fitted is not None:
-                fitted, _, part = self._planned.fitted
+            fitted, room = None, math.inf if (planned := plan()) is None else planned.room
+            if planned is not None and planned.fitted is not None:
+                fitted, _, part = planned.fitted
                 for callee in graph.callees:
                     callee.keep_to(part)
             plain = self.op_by_op if fitted is None else lowering.as_python(graph, fitted)

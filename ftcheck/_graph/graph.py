@@ -13,6 +13,7 @@ from ftcheck._graph.callees import CALL, DRAW, Callee, by_digest
 from ftcheck._graph.passes import nodes
 from ftcheck._graph.passes.layouts import inputs_read_by_offset
 from ftcheck._program.meta import Meta, meta_of
+from ftcheck._program.send import SEND
 from ftcheck._torch import ops
 from ftcheck._torch.compilers import tracing
 from ftcheck._torch.ops import aten
@@ -94,6 +95,12 @@ class Graph:
         return not any(map(runs_once, self.nodes))
 
     @cached_property
+    def groups(self) -> list[str]:
+        """The process groups whose ranks must all run it together, by name."""
+        own = {str(node.args[3]) for node in self.nodes if node.target is SEND}
+        return sorted(own.union(*(callee.graph.groups for callee in self.callees)))
+
+    @cached_property
     def draws(self) -> tuple[object, ...]:
         """What must be equal for two graphs to draw the same random numbers. Empty if it draws none."""
         return tuple([_describe_draw(node) for node in self.nodes if nodes.draws(node)])
@@ -133,10 +140,13 @@ class Graph:
 
 
 def runs_once(node: Any) -> bool:
-    """Whether a check must not repeat it: a custom op may have any effect, and a loop may take hours."""
+    """Whether a check must not repeat it: a custom op may have any effect, and a loop may take hours.
+
+    Nor a collective, since each rank checks for itself.
+    """
     if node.target in (CALL, DRAW):
         return not by_digest[node.args[0]].can_run_twice
-    return isinstance(node.target, ops.Op) and nodes.is_opaque(node)
+    return node.target is SEND or (isinstance(node.target, ops.Op) and nodes.is_opaque(node))
 
 
 def _describe_draw(node: Any) -> tuple[object, ...]:

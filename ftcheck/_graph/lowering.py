@@ -21,6 +21,7 @@ from ftcheck._graph.passes.kernels import rewrite_for_the_cpu
 from ftcheck._graph.passes.layouts import pin_layouts
 from ftcheck._graph.passes.products import rewrite_products
 from ftcheck._graph.passes.values import Values
+from ftcheck._graph.ranks import ValuesFor, in_common
 from ftcheck._graph.waits import waiting
 from ftcheck._plan import evict
 from ftcheck._program.meta import Meta, meta_of
@@ -119,10 +120,15 @@ class Planned(NamedTuple):
     room: float  # the bytes that are left for a check
 
 
-def within(graph: Graph, budget: GraphBudget, is_compiled: bool) -> Planned:
-    """A compiler's own order of ops may need more memory, so it gets the whole only with room to spare."""
+def within(graph: Graph, budget: GraphBudget, is_compiled: bool, together: bool = False) -> Planned:
+    """A compiler's own order of ops may need more memory, so it gets the whole only with room to spare.
+
+    With `together`, all the ranks that run the graph are planning it now.
+    """
     with waiting("plan", graph.name):
-        values_for = cache(partial(_values, graph))
+        values_for: ValuesFor = cache(partial(_values, graph))
+        if together:
+            budget, values_for = in_common(graph.groups, budget, values_for, is_compiled)
         peak = evict.unplanned(values_for(Share()).problem)[1] * (_MARGIN if is_compiled else 1)
         if peak <= budget.limit:
             room = max(budget.limit - peak, _SLACK * budget.limit)

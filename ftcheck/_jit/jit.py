@@ -21,6 +21,7 @@ from ftcheck._jit.capture.watch import current_watch, outer_options
 from ftcheck._jit.staged import Staged
 from ftcheck._program.call import call
 from ftcheck._program.edges import is_entangled
+from ftcheck._program.shards import check_shards
 from ftcheck._program.writes import watch_inputs
 from ftcheck._rules.statistics import FollowsStatistics
 from ftcheck._tape.scopes import name_of
@@ -43,7 +44,14 @@ P = ParamSpec("P")
 R = TypeVar("R")
 Backend = Literal["eager", "inductor"]
 
-_OUR_MODES = ("ftcheck._program", "ftcheck._rules", Linear.__module__, "ftcheck._jit", "torch.fx")
+_OUR_MODES = (
+    "ftcheck._program",
+    "ftcheck._rules",
+    Linear.__module__,
+    "ftcheck._jit",
+    "ftcheck._distributed",
+    "torch.fx",
+)
 _NAMES_OF_MODES = {
     "_CallMode": 'mode="mixed"',
     "Example": "from_autograd",
@@ -139,6 +147,8 @@ def _choose(binding: Binding, tensors: list[Tensor]) -> Callable[[], Any]:
             "inputs was computed from",
             "Use ftcheck.grad, or compute that input inside the jit.",
         )
+    for i, group in captured.shards:
+        check_shards([inputs[i]], group, are_certain=False)
     in_a_cuda_graph = bool(captured.graph.draws) and any(map(is_capturing, captured.graph.devices))
     is_direct = not (functorch.current_level() or captured.is_tracked) and captured.graph.fits(inputs)
     if is_direct and not (in_a_cuda_graph and captured.graph.has_a_drawing_loop):

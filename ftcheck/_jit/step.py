@@ -34,6 +34,7 @@ from ftcheck._program.call import call
 from ftcheck._program.meta import Meta, meta_of
 from ftcheck._program.nests import Nest, Transposed, has
 from ftcheck._program.program import Results
+from ftcheck._program.shards import check_shards
 from ftcheck._tape.scopes import name_of
 from ftcheck._torch import functorch
 from ftcheck._torch.dispatch import is_tracing
@@ -190,6 +191,8 @@ class CapturedStep:
         inputs = [
             tensor.clone() if tensor.is_inference() else tensor for tensor in self.operands_among(tensors)
         ]
+        for i, group in self.captured.shards:
+            check_shards([inputs[self._wiring.inputs[i]]], group, are_certain=False)
         for i, at in enumerate(self._wiring.inputs):
             is_hidden = self._wiring.tensors[at] >= self.visible + self.scanned
             if is_hidden and at not in self.handed_on.values():

@@ -17,7 +17,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.overrides import TorchFunctionMode
 
+from ftcheck._program.meta import meta_of
 from ftcheck._program.paths import with_paths
 from ftcheck._program.program import (
     NO_RESIDUALS,
@@ -41,6 +43,7 @@ from ftcheck._torch.compilers.dynamo import never_compile
 from ftcheck._torch.dispatch import no_torch_function
 from ftcheck._torch.functorch import Level, SingleLevelFunction, single_level_functions
 from ftcheck._torch.messages import MODIFIED_IN_PLACE
+from ftcheck._torch.overrides import innermost_function_mode
 from ftcheck._torch.tensors import version
 from ftcheck._util.trees import is_inexact
 from ftcheck.errors import RematError
@@ -53,7 +56,16 @@ class _Context(NamedTuple):
     residuals: Residuals = NO_RESIDUALS
 
 
+class SwapsInputs(TorchFunctionMode):
+    """A mode that must see the inputs of programs too."""
+
+    def swap(self, tensor: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
 def call(program: Program, inputs: Sequence[Tensor]) -> Results:
+    if (mode := innermost_function_mode(SwapsInputs)) is not None:
+        inputs = list(map(mode.swap, inputs))
     return _call(program, inputs, _Context([mode.level for mode in active_stops()])).results
 
 
@@ -152,6 +164,8 @@ class _ProgramNode(SingleLevelFunction):  # type: ignore[misc]
         is_separate = level is None and program.has_separate_results()
         ctx.waiting = set(range(len(results))) - constant if is_separate else set()
         ctx.purpose = first.residuals.purpose
+        wanted = enumerate(results) if program.needs_every_cotangent else ()
+        ctx.metas = {i: meta_of(x).packed() for i, x in wanted if x is not None and i not in constant}
         ctx.save_for_backward(*(inputs if program.saves_inputs else ()), *first.residuals.tensors)
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*(results[i] for i in constant if results[i] is not None))
@@ -167,6 +181,9 @@ class _ProgramNode(SingleLevelFunction):  # type: ignore[misc]
                 "a backward pass under forward_ad has reached a function that was called outside it, and would "
                 "lose the tangents there. Call the function inside the dual level, or use ftcheck.jvp."
             )
+        if ctx.metas:
+            zeros = lambda i: ctx.metas[i].empty().zero_() if i in ctx.metas else None
+            cotangents = tuple(zeros(i) if given is None else given for i, given in enumerate(cotangents))
         used = tuple([cotangent is not None for cotangent in cotangents])
         count = len(reverse.mask) if program.saves_inputs else 0
         if not graph_is_retained():

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import compress
 
 import torch
@@ -67,7 +67,7 @@ class Diagonal(Program):
             term if term is None or i in shared else (term[0], term[1].batched(level))
             for i, term in enumerate(self.terms)
         ]
-        return Diagonal(terms, [*self.unbatched, shared])
+        return replace(self, terms=terms, unbatched=[*self.unbatched, shared])
 
     def tangent(self, mask: Mask) -> Program:
         tangent_of = {at: len(mask) + i for i, at in enumerate(compress(range(len(mask)), mask))}
@@ -75,7 +75,7 @@ class Diagonal(Program):
             (tangent_of[term[0]], term[1].tangent()) if term and mask[term[0]] else None for term in self.terms
         ]
         unbatched = [shared | {i + len(self.terms) for i in shared} for shared in self.unbatched]
-        return Diagonal([*self.terms, *pushed], unbatched)
+        return replace(self, terms=[*self.terms, *pushed], unbatched=unbatched)
 
     def forward(self, level: GradLevel) -> Program:
         return self
@@ -86,7 +86,8 @@ class Diagonal(Program):
             for i, term in enumerate(compress(self.terms, used))
             if term is not None
         }
-        return Diagonal([pulled.get(at) for at in compress(range(len(level.mask)), level.mask)])
+        terms = [pulled.get(at) for at in compress(range(len(level.mask)), level.mask)]
+        return replace(self, terms=terms, unbatched=())
 
     def constant_results(self, mask: Mask) -> Sequence[int]:
         return [i for i, term in enumerate(self.terms) if term is None or not mask[term[0]]]

@@ -111,6 +111,11 @@ class Program(ABC):
         return True
 
     @property
+    def needs_every_cotangent(self) -> bool:
+        """If so, `transposed` is given zeros for a result that needs a gradient and has got none."""
+        return False
+
+    @property
     def keeps_residuals(self) -> bool:
         """Whether the next grad level is its first, which saves residuals. Any other saves the inputs alone."""
         return False

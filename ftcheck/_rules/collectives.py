@@ -39,11 +39,12 @@ def check(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         if is_fsdp_scope(args[0]) and functorch.derivative_count():
             raise RematError(
                 f"at {user_site()}, FSDP runs inside a transform, where it would put its own weights in place "
-                "of those that are differentiated. Use .backward() with FSDP, or a model that is not sharded."
+                "of those that are differentiated. Use .backward() with FSDP, or use ftcheck.shard_map and "
+                "all_gather."
             )
     elif any(map(_is_transformed, optree.tree_leaves(arguments))):
         raise RematError(
             f"{func.__name__} at {user_site()} is given a tensor that a transform differentiates or maps, and "
-            "torch's collectives would lose its derivative or its batch. Call it on the transform's results. "
-            "For a log, pass it a detach().clone() outside any vmap."
+            "torch's collectives would lose its derivative or its batch. Use ftcheck.psum, all_gather or "
+            "psum_scatter inside ftcheck.shard_map. For a log, pass it a detach().clone() outside any vmap."
         )

@@ -76,6 +76,7 @@ ATTENTION_SWITCHES = (
 READS_THE_OUTSIDE = r"torch\.(serialization|hub|package|from_file|(_C\.)?Script(Module|Object))"
 CONSTANTS = (
     r"torch(\.\w+)*\.(is_(available|built|\w+_supported|acceptable|\w+_capturing)|version|device_count|current_accelerator)"
+    r"|torch\._C\._distributed_c10d\.ProcessGroup"
     r"|torch\.cuda\.(get_device_\w+|amp|nvtx|synchronize|memory\.empty_cache)|torch\.accelerator\.synchronize"
 )
 GETTERS = (

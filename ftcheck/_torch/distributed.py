@@ -1,6 +1,9 @@
-"""The ops behind torch.distributed's functional collectives, and how FSDP shows that it is running."""
+"""Process groups by name, the ops behind torch's collectives, and how FSDP shows that it is running."""
 
+from datetime import timedelta
 from typing import Any
+
+import torch
 
 from ftcheck._torch import optional, private
 from ftcheck._torch.ops import Op, overloads
@@ -9,6 +12,21 @@ _NAMESPACES = "c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor
 _op_names = private("torch._C:_dispatch_get_all_op_names")
 
 open_scope: Any = private("torch:ops.profiler._record_function_enter_new")  # of `record_function`
+
+
+def group_named(name: str) -> Any:
+    return private("torch.distributed.distributed_c10d:_resolve_process_group")(name)
+
+
+def timeout_of(group: Any) -> timedelta:
+    timeout: timedelta = group._get_backend(group._device_types[0]).options._timeout
+    return timeout
+
+
+def device_of(group: Any) -> torch.device:
+    """One that it can send from, and the CPU if that is one."""
+    kinds = [device.type for device in group._device_types]
+    return torch.device("cpu" if "cpu" in kinds else kinds[0])
 
 
 def collective_ops() -> list[Any]:

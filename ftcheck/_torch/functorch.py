@@ -243,6 +243,16 @@ def has_tangent(tensor: Tensor) -> bool:
     return any(level_of(layer) in levels and tangent_of(layer) is not None for layer in layers(tensor))
 
 
+def tracked_layers(tensor: Tensor) -> Iterator[Tensor]:
+    """Those of its layers, and of its tangents' layers, that a live level or plain autograd is following."""
+    levels = jvp_levels()
+    for layer in layers(tensor):
+        if layer.requires_grad and not (is_tracking(layer) and is_dead(layer)):
+            yield layer
+        if level_of(layer) in levels and (tangent := tangent_of(layer)) is not None:
+            yield from tracked_layers(tangent)
+
+
 def primal_of(tensor: Tensor) -> Tensor:
     """Drop the tangent of the innermost jvp level alone, from under any vmaps inside that level."""
     level = jvp_levels()[-1]

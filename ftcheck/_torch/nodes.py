@@ -40,6 +40,10 @@ def cotangent_bytes(node: Any, position: int) -> int:
     return 0 if expected.is_nested_tensor else int(math.prod(expected.shape) * expected.dtype.itemsize)
 
 
+def cotangent_elements(node: Any, position: int) -> int:
+    return int(math.prod(node._input_metadata[position].shape))
+
+
 def cotangent_dtype(node: Any, position: int) -> torch.dtype:
     dtype: torch.dtype = node._input_metadata[position].dtype
     return dtype

@@ -56,6 +56,10 @@ def find_mode(cls: type[M]) -> M | None:
     return next((mode for i in range(_count()) if isinstance(mode := _mode_at(i), cls)), None)
 
 
+def innermost_function_mode(cls: type[M]) -> M | None:
+    return next((mode for i in reversed(range(_count())) if isinstance(mode := _mode_at(i), cls)), None)
+
+
 def is_watching(mode: TorchFunctionMode) -> bool:
     """Whether it would be shown a torch call that Python made now."""
     return _get_state() == _ENABLED and any(_mode_at(i) is mode for i in range(_count()))

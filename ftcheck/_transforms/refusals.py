@@ -124,7 +124,7 @@ def explaining_dtensors() -> Iterator[None]:
             raise
         raise RematError(
             "torch has no forward mode for a DTensor, which jvp, hvp and hessian need. Use reverse mode twice, "
-            "or pass its full_tensor()."
+            "or pass its to_local() to ftcheck.shard_map."
         ) from error
 
 

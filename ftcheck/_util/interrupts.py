@@ -3,6 +3,7 @@
 import _signal  # type: ignore[import-not-found]  # `signal` takes seven times as long to convert its enums
 import _thread
 import functools
+import inspect
 import threading
 import traceback
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from typing import Any, TypeVar, cast
 
 from ftcheck._torch.compilers.dynamo import graph_break
 from ftcheck._torch.dispatch import aborts_on_errors
+from ftcheck._util import ranks
 from ftcheck._util.sites import is_library
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -67,11 +69,23 @@ def _must_finish(frame: FrameType) -> bool:
 
 
 def entry_point(fn: F) -> F:
-    """For a function that users call. Dynamo stays out of it, and an interrupt leaves nothing behind."""
+    """For a function that users call. Dynamo stays out of it, and an interrupt leaves nothing behind.
+
+    Any ranks that it has worked with learn how it has ended.
+    """
 
     @functools.wraps(fn)
     def entered(*args: Any, **kwargs: Any) -> Any:
-        with clean_interrupts():
-            return fn(*args, **kwargs)
+        try:
+            with clean_interrupts():
+                result = fn(*args, **kwargs)
+        except BaseException as error:
+            if ranks.calls:
+                ranks.end_call(inspect.currentframe(), error)
+            raise
+        if ranks.calls:
+            ranks.end_call(inspect.currentframe(), None)
+        return result
 
+    ranks.entry_points.add(cast(Any, entered).__code__)
     return graph_break(cast(F, entered))

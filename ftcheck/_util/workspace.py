@@ -26,6 +26,9 @@ def workspace(
         return _convolution(ops.named_arguments(op, args, kwargs), results, is_cpu)
     if op.name() == "ftcheck::fetch":  # the batch as its source gives it
         return int(sum(result.nbytes for result in results))
+    if op.name() == "ftcheck::send":  # its buffers. One tensor that is laid out as it travels needs fewer
+        is_direct = len(tensors) == 1 and (args[1] != "all_gather" or args[2] == [-tensors[0].dim()])
+        return int(sum(x.nbytes for x in (*tensors, *(() if is_direct else results))))
     if ops.is_trilinear(op):
         return _trilinear(ops.named_arguments(op, args, kwargs)) + 2 * _largest(*tensors, *results)
     strided = sum(tensor.nbytes for tensor in tensors if not tensor.is_contiguous())

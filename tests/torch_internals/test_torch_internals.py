@@ -9,6 +9,7 @@ import subprocess
 import sys
 import warnings
 import weakref
+from datetime import timedelta
 
 import pytest
 import torch
@@ -825,3 +826,18 @@ def test_a_fake_and_its_node_lead_to_each_other():
 
     traced = make_fx(twice, tracing_mode="fake")(torch.ones(2))
     assert torch.equal(traced(torch.ones(2)), torch.ones(2).sin() * 2)
+
+
+def test_a_process_group_has_a_name_a_timeout_and_a_device():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1, timeout=timedelta(seconds=33))
+    try:
+        group = dist.group.WORLD
+        assert distributed.group_named(group.group_name) is group
+        assert (distributed.timeout_of(group).seconds, distributed.device_of(group).type) == (33, "cpu")
+    finally:
+        dist.destroy_process_group()
+
+
+def test_a_node_knows_how_many_elements_each_cotangent_has():
+    first, second = torch.ones(5, 2, requires_grad=True).split([2, 3])
+    assert [nodes.cotangent_elements(first.grad_fn, x.output_nr) for x in (first, second)] == [4, 6]

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from itertools import pairwise
 
+import torch
 from torch import Tensor
 
 from ftcheck._control.op import is_recorded
@@ -109,3 +110,10 @@ def draws(step: CapturedStep, tensors: Sequence[Tensor]) -> None:
 def effects(step: CapturedStep) -> None:
     if any(node.target is EFFECT for node in step.graph.nodes):
         raise Uncapturable("it has a scan with a callback, and will be repeated", "Return the ys in its place.")
+
+
+def shards(step: CapturedStep, tensors: Sequence[Tensor]) -> None:
+    """`check_shards` must see how one step computes the shards of the next."""
+    is_carried = any(step.operand_of(i) < step.carried for i, _ in step.captured.shards)
+    if is_carried and torch.is_grad_enabled() and any(map(functorch.is_tracked, tensors)):
+        raise Uncapturable("it passes its carry to shard_map as a shard", "Put the shard_map around the loop.")

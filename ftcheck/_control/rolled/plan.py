@@ -232,7 +232,8 @@ def carry_bytes(step: CapturedStep) -> int:
 
 def has_room_for_residuals(step: CapturedStep, span: Span) -> bool:
     """Two more graphs must be captured, so a good part of a long loop must gain by them."""
-    if step.has_a_predicate or span.offload:  # which graphs a `while_loop` needs must not depend on data
+    # Which graphs a loop runs must not depend on the data of a `while_loop`, or on the sizes of one rank.
+    if step.has_a_predicate or span.offload or step.graph.groups:
         return False
     # These are the carries beyond those that it takes to repeat each step once.
     spare = longest(span.checkpoints, 2) - span.length

@@ -40,6 +40,7 @@ from ftcheck._torch.autograd import hooks_removed, next_sequence_number
 from ftcheck._torch.dispatch import without_transforms
 from ftcheck._transforms.derived import derived
 from ftcheck._transforms.rounding import HALF, widen_sums
+from ftcheck._util.ranks import agreed
 
 _WIDEST = 64  # the parts of a row that has no backward pass
 
@@ -52,7 +53,7 @@ _LENGTH = BYTE._replace(dtype=torch.int64)
 def loop(step: CapturedStep, span: Span, inputs: Sequence[Tensor]) -> list[Tensor]:
     # Only a sweep can hand its checkpoints to the backward pass. Otherwise the nodes of a row hold them.
     if step.graph.draws_by_level and not (is_recorded() or span.limit):
-        return _row(step, _in_memory(span), inputs)
+        return _row(step, _in_memory(_in_common(step, span)), inputs)
     return _call(step, span, inputs, is_in_a_row=False)
 
 
@@ -80,6 +81,19 @@ def _row(step: CapturedStep, span: Span, inputs: Sequence[Tensor]) -> list[Tenso
     if any(tensor.dtype in HALF for tensor in shared):
         widen_sums(results, start, len(parts))
     return results
+
+
+def _in_common(step: CapturedStep, span: Span) -> Span:
+    """Ranks that share a step's collectives must repeat the same steps, so all take the fewest checkpoints."""
+    if not step.graph.groups:
+        return span
+    offload, length = span.offload, "an unknown number of" if span.limit else span.length
+    what = f"starts a loop of {length} steps{' that can be resumed' * bool(offload and offload.resumes)}"
+    count = agreed(step.graph.groups, what, offload.checkpoints if offload else span.checkpoints, min)
+    return span._replace(
+        checkpoints=min(count, span.checkpoints) if offload else count,
+        offload=offload and offload._replace(checkpoints=count),
+    )
 
 
 def _in_memory(span: Span) -> Span:
@@ -157,7 +171,7 @@ class _LoopRun(NamedTuple):
         return self.span.limit is not None and not self.takes_length
 
     def run(self, inputs: Sequence[Tensor], part: float) -> Outcome:
-        inputs, span = list(inputs), self.span.within(part)
+        inputs, span = list(inputs), _in_common(self.step, self.span.within(part))
         if self.takes_ticket and span.callback is not None:
             span = span._replace(is_replay=not span.callback.is_due(inputs.pop()))
         if self.takes_length:

@@ -7,28 +7,33 @@ Files are believed only if all that decides their contents is the same:
    known by the numbers in them and by what it computes from the first carry.
 3. Each batch is known by its checksum. Those that `grad` is about to fetch again are compared at its end.
 4. A backward pass is known by the bytes of its cotangents, and by its graphs.
+5. Ranks that share the step's collectives are one run. Each has a folder, and they go on from what all have.
 """
 
 import functools
 import hashlib
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from ftcheck._control.rolled.plan import StepGraph
 from ftcheck._control.rolled.sweeps import ByPlace, Sweeps, Totals
-from ftcheck._control.stores.files import buffer_of
 from ftcheck._control.stores.memory import Checkpoint, Store
 from ftcheck._control.stores.run import SAVES, RunStore, StepDigest
 from ftcheck._control.stream import FETCH, Stream, stream_behind
 from ftcheck._graph.graph import Graph
 from ftcheck._graph.passes import nodes
-from ftcheck._tape.memory.layout import bytes_of
+from ftcheck._tape.memory.layout import buffer_of, bytes_of
+from ftcheck._util.ranks import agreed
 from ftcheck.errors import RematError
+
+T = TypeVar("T")
 
 _PIECE = 2**15  # bytes that are hashed at a time
 
@@ -118,8 +123,24 @@ class ResumableSweeps(Sweeps):
         random = _digest_of(step.new_draws().now().packed()) if step.graph.draws else None
         inputs = _digest(span.length, span.reverse, sorted(operands), self._batch_digest(0), random)  # rule 1
         digest = _step_digest(self._plan.forward, operands, self._probe())  # rule 2
+        if step.graph.groups:
+            inputs, digest = (
+                _digest(self._of_all(inputs), dist.get_rank()),
+                StepDigest(*map(self._of_all, digest)),
+            )
         parent, first = span.offload.folder.expanduser().absolute(), self._checkpoint(0, self._init)
         return RunStore(parent, inputs[:24], digest, self._naming(), first)
+
+    def _agreed(self, value: T, combine: Callable[[list[T]], T]) -> T:
+        """Rule 5."""
+        return agreed(self._step.graph.groups, "is resuming a scan", value, combine)
+
+    def _of_all(self, digest: str) -> str:
+        return self._agreed(digest, _digest)
+
+    def _keep_common_steps(self) -> None:
+        in_all = lambda found: sorted(set.intersection(*map(set, found)))
+        self._store.steps = self._agreed(self._store.steps, in_all)
 
     def _probe(self) -> list[str]:
         """What the first, a middle and the last step compute in a row."""
@@ -151,8 +172,12 @@ class ResumableSweeps(Sweeps):
         return {place: stacked[steps] for place, stacked in ys.items()}
 
     def _start_forward(self, store: Store | None, ys: ByPlace) -> tuple[int, ByPlace]:
-        (store := self._open(store)).load_forward(functools.partial(self._part_of, ys))
-        first, carry = (top := store.top()).t, self._carry_at(top)
+        (store := self._open(store)).load_ys(functools.partial(self._part_of, ys))
+        self._keep_common_steps()
+        while len(set(tops := self._agreed([(top := store.top()).t], lambda found: [*chain(*found)]))) > 1:
+            store.drop_from(min(tops) + 1)  # some rank's file is damaged
+        first, carry = top.t, self._carry_at(top)
+        store.go_on_from(first)
         assert self._span.offload is not None
         is_checked_later = first == self._span.length and self._span.offload.is_under_grad
         self._check_batches(range((is_checked_later and store.steps_left()) or 0, first))
@@ -172,14 +197,17 @@ class ResumableSweeps(Sweeps):
     ) -> tuple[int, ByPlace, Checkpoint | None]:
         store, left, end = self._open(store), self._span.length, None
         inputs = _digest(self._digests(self._given), sorted(self._places.results))
-        self._backward = inputs, _step_digest(graphs, ())
-        if (record := store.load_backward(*self._backward)) is not None:
+        self._backward = self._of_all(inputs), StepDigest(*map(self._of_all, _step_digest(graphs, ())))
+        record = store.load_backward(*self._backward)
+        the_same = lambda found: found[0] if len(set(found)) == 1 else None
+        if self._agreed(record and record.facts["left"], the_same) is not None and record is not None:
             left, flowing = record.facts["left"], store.naming.placed(record, "cotangent ")
             end = Checkpoint(self._span.length, {}, store.naming.state_in(record))
             for place, total in store.naming.placed(record, "total ").items():
                 totals.resume(place, total, self._places.meta_of(place, ()).dtype)
         store.set_aside(self._span.length)
         store.drop_from(left)
+        self._keep_common_steps()
         return left, flowing, end
 
     def _after_backward(self, store: Store, t: int, flowing: ByPlace, totals: Totals, end: Checkpoint) -> None:

@@ -104,6 +104,7 @@ class Roller(NamedTuple):
         checks.inner_gradients(step, tensors)
         checks.draws(step, tensors)
         checks.effects(step)
+        checks.shards(step, tensors)
         return (
             Rollable(step, tensors, Flat(after, "carry"), Flat(y, "y"))
             if step.operands and step.outputs

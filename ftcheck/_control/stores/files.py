@@ -3,7 +3,6 @@
 Only the caller's thread makes and frees tensors. The other sees their bytes, and holds none of them.
 """
 
-import ctypes
 import json
 import os
 import re
@@ -18,6 +17,7 @@ import torch
 from torch import Tensor
 
 from ftcheck._control.stores.memory import on_the_host
+from ftcheck._tape.memory.layout import buffer_of
 from ftcheck.errors import RematError
 
 VERSION = 1
@@ -124,11 +124,6 @@ def cannot_write(folder: Path, error: OSError) -> RematError:
         f"scan: cannot write a checkpoint to {folder}: {error.strerror or error}. Make room or choose another "
         "folder, or pass fewer checkpoints."
     )
-
-
-def buffer_of(tensor: Tensor) -> Any:
-    """The memory of a contiguous tensor on the CPU, which the caller must keep alive."""
-    return (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr()) if tensor.nbytes else bytearray()
 
 
 def _checksum(parts: Sequence[Any]) -> bytes:

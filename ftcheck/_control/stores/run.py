@@ -81,7 +81,7 @@ class RunStore(FolderStore):
 
     # Its forward pass. `part` gives the ys of the steps from one to another, by place.
 
-    def load_forward(self, part: Callable[[int, int], Mapping[int, Tensor]]) -> None:
+    def load_ys(self, part: Callable[[int, int], Mapping[int, Tensor]]) -> None:
         """Fill in the ys that it has, and drop the checkpoints that lie beyond them."""
         for end in self.files.names("ys"):
             record = self.read(f"ys-{end}")
@@ -91,7 +91,9 @@ class RunStore(FolderStore):
                     stacked[place].copy_(ys)
                 self._saved = end
         self.drop_from(self._saved + 1)
-        self._saved = self.top().t
+
+    def go_on_from(self, t: int) -> None:
+        self._saved = t
 
     def unsaved(self, t: int) -> range:
         """Which of the first `t` steps have no file for their ys."""

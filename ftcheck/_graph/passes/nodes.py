@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor, UntypedStorage, fx
 
+from ftcheck._program.send import SEND
 from ftcheck._tape.ops import rng
 from ftcheck._tape.ops.opclass import classify
 from ftcheck._torch import ops
@@ -143,6 +144,7 @@ def has_effect(node: fx.Node) -> bool:
     # A loop that takes a ticket calls a callback.
     sources = filter(None, map(op_of, node.all_input_nodes))
     has_a_ticket = any(source.name() == "ftcheck::effect" for source in sources)
+    is_a_check |= op is SEND and node.args[1] == "compare"
     return is_a_check or has_a_ticket or is_opaque(node) or draws(node)
 
 

@@ -67,7 +67,7 @@ class CheckOps(tracing.OnRealTensors):
             return ops.no_results(op)
         if is_collective(op):
             cause = f"{user_site()} calls one of torch.distributed's collectives, which a graph cannot hold"
-            self._fail(Uncapturable(cause, "Call it outside the jit."))
+            self._fail(Uncapturable(cause, "Use ftcheck.psum and its kin, or call it outside the jit."))
         if any(get() != value for get, value in self._flags):
             cause = (
                 f"before {user_site()}, fn sets the default dtype or a backend flag, which a graph would not"

@@ -26,6 +26,7 @@ from ftcheck._jit.capture.watch import CaptureWatch, current_watch
 from ftcheck._program.edges import Edges, extent
 from ftcheck._program.meta import Meta, meta_of
 from ftcheck._program.program import Outcome, Results
+from ftcheck._program.shards import shards_in
 from ftcheck._tape.scopes import name_of
 from ftcheck._torch.compilers import tracing
 from ftcheck._util.trees import Flat, is_inexact
@@ -58,6 +59,7 @@ class Captured:
     written: list[int]
     unreached: list[int]  # by plain autograd
     differentiated: list[int]  # by a `torch.autograd.grad` inside
+    shards: list[tuple[int, str]]  # the inputs that lead to a sharded argument of `shard_map`, with its group
     aliased: list[int]  # these four list results
     picked: list[int]  # copies of a part of an input, which without jit would be views
     constant: list[int]
@@ -261,6 +263,7 @@ class FirstCapture:
             differentiated=[
                 i for i, faked in enumerate(inputs) if id(faked.fake) in map(id, trace.calls.differentiated)
             ],
+            shards=_shards(trace.module.graph, index),
             aliased=nodes.aliased(nodes.outputs_of(graph), nodes.inputs_of(graph)),
             picked=[i for i, result in enumerate(self._results) if trace.picks.base_of(result) in outside],
             constant=[i for i, result in enumerate(results) if result.grad_fn is None],
@@ -288,6 +291,14 @@ class FirstCapture:
         outputs, inexact = nodes.outputs_of(graph), [i for i, x in enumerate(self._results) if is_inexact(x)]
         ancestors = {j: nodes.ancestors(outputs[j].all_input_nodes) for j in inexact if len(inexact) > 1}
         return [(i, j) for j in ancestors for i in inexact if outputs[i] in ancestors[j]]
+
+
+def _shards(graph: fx.Graph, index: dict[fx.Node, int]) -> list[tuple[int, str]]:
+    found = shards_in(graph)
+    behind = {
+        group: nodes.ancestors(node for node, its in found if its == group) for group in {x for _, x in found}
+    }
+    return [(i, group) for group in sorted(behind) for node, i in index.items() if node in behind[group]]
 
 
 def _is_mutable(value: Any) -> bool:

@@ -4,7 +4,7 @@ import ctypes
 import math
 import zlib
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -113,6 +113,11 @@ def bytes_of(tensor: Tensor) -> Tensor:
     return packed.as_strided((packed.numel(),), (1,)).view(torch.uint8)
 
 
+def buffer_of(tensor: Tensor) -> Any:
+    """The memory of a contiguous tensor on the CPU, which the caller must keep alive."""
+    return (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr()) if tensor.nbytes else bytearray()
+
+
 def same_bits(left: Tensor, right: Tensor) -> bool:
     """False if that cannot be known."""
     if left.is_meta or type(left) is FakeTensor:
@@ -125,4 +130,4 @@ def crc(tensor: Tensor) -> int:
     if tensor.numel() == 0 or tensor.untyped_storage().device.type == "meta":
         return 0
     data = bytes_of(tensor).to("cpu", copy=True)  # a pointer into the original would spring its tripwire
-    return zlib.crc32((ctypes.c_char * data.numel()).from_address(data.data_ptr()))
+    return zlib.crc32(buffer_of(data))

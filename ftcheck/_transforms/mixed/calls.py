@@ -75,6 +75,8 @@ def name_of_call(func: Function) -> str:
 class SwapsTensors(TorchFunctionMode):
     """A mode that puts stand-ins in place of tensors from outside."""
 
+    keeps_mixed_mode = False  # whether it swaps the inputs of a mixed gradient's node, which is then enough
+
 
 class _CallMode(SwapsTensors):
     """Active inside the gradient's level, where whatever an op makes has that level or a later one."""

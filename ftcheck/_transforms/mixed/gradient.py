@@ -17,7 +17,7 @@ from ftcheck._guard.repeats import Repeat
 from ftcheck._program.writes import watch_inputs
 from ftcheck._torch import functorch, messages
 from ftcheck._torch.autograd import graph_is_retained, in_dual_level
-from ftcheck._torch.overrides import default_device, find_mode
+from ftcheck._torch.overrides import default_device, function_modes
 from ftcheck._transforms.common import Differentiated, flat_result, split_aux
 from ftcheck._transforms.levels import Application, ReversePass, TangentPass, gradient_pass, reverse_gradient
 from ftcheck._transforms.mixed import checks
@@ -228,7 +228,8 @@ def mixed_gradient(call: Application) -> tuple[Tensor, Any, list[Tensor]]:
     """As `reverse_gradient`, but outer levels record one node in place of the forward and backward passes."""
     # Under jvp, or inside another mixed gradient, plain reverse mode already is forward over reverse.
     # Under any other mode that swaps tensors, the second call would not find its stand-ins.
-    if not torch.is_grad_enabled() or in_dual_level() or find_mode(SwapsTensors):
+    swaps = (mode for mode in function_modes() if isinstance(mode, SwapsTensors) and not mode.keeps_mixed_mode)
+    if not torch.is_grad_enabled() or in_dual_level() or any(swaps):
         return reverse_gradient(call)
     if any(is_capturing(tensor.device) for tensor in call.inputs.tensors):
         return reverse_gradient(call)  # the second call could not rewind the generators

@@ -1,17 +1,15 @@
-"""Two gloo processes on loopback. They start once, and run every program."""
+"""torch's own collectives and wrappers, on two gloo processes. They start once, and run every program."""
 
 import itertools
 import os
-import subprocess
-import sys
 import time
-from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 import torch.distributed.nn.functional as differentiable
+from distributed.ranks import LOOPBACK
 from measure import peak_bytes
 from support import assert_equal, no_remat
 from torch import nn
@@ -20,8 +18,6 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import ftcheck as ft
-
-LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
 
 class Block(nn.Module):
@@ -139,7 +135,7 @@ def collectives_under_a_transform_are_refused():
     ]
     nests = [ft.grad, ft.vmap, ft.jacfwd, lambda fn: ft.grad(ft.remat(fn)), lambda fn: ft.jit(ft.jacfwd(fn))]
     for collective, nest in itertools.product(collectives, nests):
-        with pytest.raises(ft.RematError, match="Call it on the transform's results"):
+        with pytest.raises(ft.RematError, match=r"Use ftcheck\.psum"):
             nest(lambda x: (collective(y := x.sin()), y.sum())[1])(x)
 
 
@@ -190,20 +186,3 @@ def worker(rank, folder):
 @pytest.mark.slow
 def test_two_processes(tmp_path):
     torch.multiprocessing.spawn(worker, args=(tmp_path,), nprocs=2)
-
-
-@pytest.mark.slow
-def test_the_example_equals_one_process():
-    example = Path(__file__).parent.parent / "examples/distributed_maml.py"
-    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
-    command = [
-        *launch,
-        "--rdzv-endpoint=127.0.0.1:0",
-        "--local-addr=127.0.0.1",
-        example,
-        "--meta-steps=3",
-        "--tasks=5",
-    ]
-    done = subprocess.run(command, env=os.environ | LOOPBACK, capture_output=True, text=True, timeout=300)
-    assert done.returncode == 0, done.stderr
-    assert float(done.stdout.split()[-1]) < 1e-10

@@ -1,0 +1,1 @@
+"""Collectives and `shard_map`, whose derivatives of any order are those of one process."""

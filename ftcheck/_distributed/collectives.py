@@ -1,0 +1,99 @@
+"""`psum`, `pmean`, `all_gather` and `psum_scatter`."""
+
+import numbers
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from ftcheck._distributed.axes import group_of
+from ftcheck._distributed.dtensors import is_dtensor
+from ftcheck._program.collective import collective
+from ftcheck._torch.compilers.dynamo import graph_break
+from ftcheck._torch.distributed import device_of
+from ftcheck._transforms.common import is_array
+from ftcheck._util.objects import is_record
+from ftcheck._util.trees import Flat
+
+Tree = TypeVar("Tree")
+
+
+def flattened(tree: Any, name: str, caller: str) -> Flat:
+    flat = Flat(tree, name).opened(lambda _: True, caller, only=is_record)
+    for index in flat.holders(lambda _: True):
+        flat.refuse(index, caller, "Or pass its tensors.")
+    return flat
+
+
+def sent(kind: str, flat: Flat, chosen: Sequence[int], group: Any, caller: str, dim: int = 0) -> list[Any]:
+    """The leaves, with the `chosen` ones after a collective. A number is sent as a tensor."""
+    leaves, indices = list(flat.leaves), []
+    for i in chosen:
+        if isinstance(leaves[i], numbers.Number):
+            leaves[i] = torch.tensor(
+                leaves[i], device=flat.tensors[0].device if flat.tensors else device_of(group)
+            )
+        if is_array(leaf := leaves[i]) or is_dtensor(leaf) or (isinstance(leaf, Tensor) and leaf.is_sparse):
+            raise TypeError(
+                f"{caller}: {flat.path(i)} must be a plain dense tensor, got a {type(leaf).__name__}"
+            )
+        if isinstance(leaf, Tensor):
+            leaves[i] = leaf.long() if leaf.dtype is torch.bool and kind != "all_gather" else leaf
+            indices.append(i)
+    for i in indices if kind in ("all_gather", "psum_scatter") else ():
+        if not -len(shape := leaves[i].shape) <= dim < len(shape):
+            raise ValueError(f"{caller}: {flat.path(i)} has shape {list(shape)}, and so no dimension {dim}")
+        if kind == "psum_scatter" and shape[dim] % group.size():
+            raise ValueError(
+                f"{caller}: {flat.path(i)} has shape {list(shape)}, which {group.size()} ranks "
+                f"cannot share along dimension {dim}"
+            )
+    for i, result in zip(
+        indices, collective(kind, [leaves[i] for i in indices], group.group_name, dim), strict=True
+    ):
+        leaves[i] = result
+    return leaves
+
+
+def _apply(kind: str, caller: str, tree: Any, axis: Any, dim: int = 0) -> Any:
+    if (group := group_of(axis, caller)) is None:
+        return tree
+    flat = flattened(tree, "tree", caller)
+    leaves = sent(kind, flat, range(len(flat.leaves)), group, caller, dim)
+    if caller == "pmean":
+        leaves = [leaf / group.size() if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+    return flat.spec.unflatten(leaves)
+
+
+@graph_break
+def psum(tree: Tree, axis: Any = None) -> Tree:
+    """The sum of a pytree over the ranks of `axis`, on each of them.
+
+    Args:
+        tree: Its tensors have the same shapes on all ranks.
+        axis: A process group, or a `DeviceMesh` of one dimension. The default is all ranks. With no process
+            group at all, this and the other collectives return `tree` itself.
+
+    >>> psum({"loss": torch.tensor(2.0)})
+    {'loss': tensor(2.)}
+    """
+    return _apply("psum", "psum", tree, axis)  # type: ignore[no-any-return]
+
+
+@graph_break
+def pmean(tree: Tree, axis: Any = None) -> Tree:
+    """As `psum`, divided by the number of ranks."""
+    return _apply("psum", "pmean", tree, axis)  # type: ignore[no-any-return]
+
+
+@graph_break
+def all_gather(tree: Tree, axis: Any = None, dim: int = 0) -> Tree:
+    """Each tensor, concatenated along `dim` with those of the other ranks. `axis` is as for `psum`."""
+    return _apply("all_gather", "all_gather", tree, axis, dim)  # type: ignore[no-any-return]
+
+
+@graph_break
+def psum_scatter(tree: Tree, axis: Any = None, dim: int = 0) -> Tree:
+    """This rank's piece along `dim` of the `psum` of each tensor. It is the adjoint of `all_gather`."""
+    return _apply("psum_scatter", "psum_scatter", tree, axis, dim)  # type: ignore[no-any-return]

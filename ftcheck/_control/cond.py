@@ -5,7 +5,7 @@ select picks between their results. A derivative of such a program is one too, o
 """
 
 import numbers
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -196,6 +196,11 @@ class _When(Nested[_WhenCall]):
     """A branch under the transforms that have been peeled so far."""
 
     __slots__ = ()
+
+    @property
+    def summed_groups(self) -> Container[str]:
+        graph = self.source.step.graph
+        return graph.groups if self.is_backward else graph.summed_groups
 
     @property
     def effects(self) -> Effect:

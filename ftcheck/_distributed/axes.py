@@ -19,7 +19,7 @@ def group_of(axis: Any, caller: str) -> Any:
     if (watch := current_watch()) is not None:
         watch.add_getter(Getter("the default process group", _world))
     if axis is None:
-        return _world() and dist.group.WORLD
+        return None if _world() is None else dist.group.WORLD
     if isinstance(axis, DeviceMesh):
         if axis.ndim != 1:
             raise ValueError(f'{caller}: axis has {axis.ndim} dimensions. Pick one, as in mesh["data"].')

@@ -8,12 +8,16 @@ import torch
 from torch import Tensor
 
 from ftcheck._distributed.axes import group_of
-from ftcheck._distributed.dtensors import is_dtensor
+from ftcheck._distributed.boundary import is_inside
 from ftcheck._program.collective import collective
+from ftcheck._program.send import ALONG_A_DIM
+from ftcheck._program.shards import collectives_behind
 from ftcheck._torch.compilers.dynamo import graph_break
-from ftcheck._torch.distributed import device_of
+from ftcheck._torch.distributed import device_of, is_dtensor
 from ftcheck._transforms.common import is_array
 from ftcheck._util.objects import is_record
+from ftcheck._util.ranks import channel_of
+from ftcheck._util.sites import user_site
 from ftcheck._util.trees import Flat
 
 Tree = TypeVar("Tree")
@@ -41,7 +45,7 @@ def sent(kind: str, flat: Flat, chosen: Sequence[int], group: Any, caller: str, 
         if isinstance(leaf, Tensor):
             leaves[i] = leaf.long() if leaf.dtype is torch.bool and kind != "all_gather" else leaf
             indices.append(i)
-    for i in indices if kind in ("all_gather", "psum_scatter") else ():
+    for i in indices if kind in ALONG_A_DIM else ():
         if not -len(shape := leaves[i].shape) <= dim < len(shape):
             raise ValueError(f"{caller}: {flat.path(i)} has shape {list(shape)}, and so no dimension {dim}")
         if kind == "psum_scatter" and shape[dim] % group.size():
@@ -49,17 +53,30 @@ def sent(kind: str, flat: Flat, chosen: Sequence[int], group: Any, caller: str, 
                 f"{caller}: {flat.path(i)} has shape {list(shape)}, which {group.size()} ranks "
                 f"cannot share along dimension {dim}"
             )
-    for i, result in zip(
-        indices, collective(kind, [leaves[i] for i in indices], group.group_name, dim), strict=True
-    ):
+    tensors, name = [leaves[i] for i in indices], group.group_name
+    refusal = "" if kind == "leave" else _why_not_differentiable(tensors, name, caller)
+    for i, result in zip(indices, collective(kind, tensors, name, dim, refusal=refusal), strict=True):
         leaves[i] = result
     return leaves
+
+
+def _why_not_differentiable(tensors: Sequence[Tensor], group: str, caller: str) -> str:
+    """Outside `shard_map`, each rank would differentiate its own copy of the result, and those would add up."""
+    if is_inside(group) or not (channel := channel_of(group)).has_mapped:
+        return ""
+    if collectives_behind(tensors, group).isdisjoint(("shard", "leave")) or channel.size == 1:
+        return ""
+    return (
+        f"{caller} at {user_site()} is outside shard_map, on one of its results, so a gradient through it "
+        "would count each rank's copy. Move it inside, or pass it a detach()."
+    )
 
 
 def _apply(kind: str, caller: str, tree: Any, axis: Any, dim: int = 0) -> Any:
     if (group := group_of(axis, caller)) is None:
         return tree
     flat = flattened(tree, "tree", caller)
+    channel_of(group.group_name).has_sent_outside |= not is_inside(group.group_name)
     leaves = sent(kind, flat, range(len(flat.leaves)), group, caller, dim)
     if caller == "pmean":
         leaves = [leaf / group.size() if isinstance(leaf, Tensor) else leaf for leaf in leaves]

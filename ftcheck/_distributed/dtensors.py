@@ -17,12 +17,8 @@ from ftcheck._util.ranks import channel_of
 
 
 def _api() -> Any:
-    """It is slow to import, and there is no DTensor until someone has."""
-    return sys.modules.get("torch.distributed.tensor")
-
-
-def is_dtensor(leaf: object) -> bool:
-    return isinstance(leaf, Tensor) and bool(_api()) and isinstance(functorch.data_of(leaf), _api().DTensor)
+    """It has been imported by whoever made a DTensor."""
+    return sys.modules["torch.distributed.tensor"]
 
 
 class _Spread(NamedTuple):

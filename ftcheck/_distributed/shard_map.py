@@ -4,15 +4,16 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ftcheck._distributed import dtensors
 from ftcheck._distributed.axes import group_of
-from ftcheck._distributed.boundary import Boundary
+from ftcheck._distributed.boundary import Boundary, is_inside
 from ftcheck._distributed.collectives import flattened, sent
-from ftcheck._program.collective import collective
+from ftcheck._program.collective import collective, mixes_rows, over_a_basis
 from ftcheck._program.shards import check_shards
 from ftcheck._torch import functorch
+from ftcheck._torch.distributed import is_dtensor
 from ftcheck._transforms.common import check_callable, wraps
 from ftcheck._transforms.copies import copyable
 from ftcheck._transforms.mixed.calls import shown
@@ -57,8 +58,11 @@ def shard_map(fn: Callable[..., Any], in_specs: Any, out_spec: Any, axis: Any = 
         specs = _specs_of(Flat(args, "args"), in_specs, "in_specs")
         if (group := group_of(axis, "shard_map")) is None:
             return fn(*args, **kwargs)
-        channel_of(group.group_name).expect()
-        boundary = _new_boundary(group.group_name)
+        (channel := channel_of(group.group_name)).expect()
+        channel.has_mapped = True
+        if is_inside(group.group_name):
+            raise ValueError("shard_map: it is inside another over the same axis. Call its function directly.")
+        boundary = Boundary(group.group_name, fn)
         (args, kwargs), mesh = _entered(flat, specs, group, boundary)
         # A device's backward thread would number its autograd nodes in another way.
         with boundary, torch.autograd.set_multithreading_enabled(False):
@@ -77,15 +81,6 @@ def _specs_of(flat: Flat, specs: Any, name: str) -> list[str]:
         raise ValueError(f"shard_map: {error}") from None
 
 
-def _new_boundary(group: str) -> Boundary:
-    outer = (boundary := Boundary(group)).outer
-    while outer is not None:
-        if outer.group == group:
-            raise ValueError("shard_map: it is inside another over the same axis. Call its function directly.")
-        outer = outer.outer
-    return boundary
-
-
 def _entered(flat: Flat, specs: list[str], group: Any, boundary: Boundary) -> tuple[Any, Any]:
     """The arguments as local values, and the mesh of any DTensors among them."""
     specs, mesh = [*specs, *["replicated"] * (len(flat.leaves) - len(specs))], None
@@ -94,18 +89,22 @@ def _entered(flat: Flat, specs: list[str], group: Any, boundary: Boundary) -> tu
             flat.refuse(index, "shard_map", "For a module, pass its parameters, as `as_function` gives them.")
     while records := flat.holders(lambda _: True, only=is_record):
         specs = [specs[i] for i in flat.open(records)]
-    leaves, chosen = (
-        list(shown(flat).leaves),
-        {spec: [i for i in flat.indices if specs[i] == spec] for spec in _IN},
-    )
-    check_shards((leaves[i] for i in chosen["sharded"] if not dtensors.is_dtensor(leaves[i])), boundary.group)
+    leaves = list(shown(flat).leaves)
+    chosen = {spec: [i for i in flat.indices if specs[i] == spec] for spec in _IN}
+    if (transform := over_a_basis.get()) and any(functorch.has_tangent(leaves[i]) for i in chosen["sharded"]):
+        raise mixes_rows(transform, "a sharded argument")
+    check_shards((leaves[i] for i in chosen["sharded"] if not is_dtensor(leaves[i])), boundary.group)
     put_back = {}
-    for i in (i for i in flat.indices if dtensors.is_dtensor(leaves[i])):
+    for i in (i for i in flat.indices if is_dtensor(leaves[i])):
         path = flat.path(i).replace("arguments[0]", "args").replace("arguments[1]", "kwargs")
         leaves[i], mesh, put_back[i] = dtensors.to_local(leaves[i], group, specs[i], path)
     for kind, indices in zip(("enter", "shard"), chosen.values(), strict=True):
         for i, tensor in zip(indices, boundary.enter(kind, [leaves[i] for i in indices]), strict=True):
             leaves[i] = put_back[i](tensor) if i in put_back else tensor
+    # A module's parameters enter together, so that each rank may use any of them.
+    parameters = {id(x): x for module in leaves if isinstance(module, nn.Module) for x in module.parameters()}
+    if torch.is_grad_enabled():
+        boundary.let_in([x for x in parameters.values() if functorch.is_tracked(x) and not is_dtensor(x)])
     return flat.spec.unflatten(leaves), mesh
 
 
@@ -116,10 +115,10 @@ def _left(output: Flat, out_spec: Any, group: Any, mesh: Any) -> Any:
         if isinstance(leaf, Tensor) and spec == "mean":
             leaves[i] = leaf / group.size()
         elif isinstance(leaf, Tensor) and spec == "sharded":
-            if dtensors.is_dtensor(leaf):
+            if is_dtensor(leaf):
                 raise TypeError(f"shard_map: {output.path(i)} is a DTensor. Return its to_local().")
             if mesh is not None:
                 leaves[i] = dtensors.from_local(leaf, group, mesh, output.path(i))
             elif functorch.is_tracked(leaf):  # a copy, which its caller may write to
-                leaves[i] = collective("shard", [leaf], group.group_name)[0].clone()
+                leaves[i] = collective("shard", [leaf], group.group_name, gives_rows=True)[0].clone()
     return output.spec.unflatten(leaves)

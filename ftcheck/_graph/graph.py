@@ -101,6 +101,12 @@ class Graph:
         return sorted(own.union(*(callee.graph.groups for callee in self.callees)))
 
     @cached_property
+    def summed_groups(self) -> set[str]:
+        """As `Program.summed_groups`."""
+        own = {str(node.args[3]) for node in self.nodes if node.target is SEND and node.args[1] == "leave"}
+        return own.union(*(callee.graph.summed_groups for callee in self.callees))
+
+    @cached_property
     def draws(self) -> tuple[object, ...]:
         """What must be equal for two graphs to draw the same random numbers. Empty if it draws none."""
         return tuple([_describe_draw(node) for node in self.nodes if nodes.draws(node)])

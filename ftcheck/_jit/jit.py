@@ -147,8 +147,8 @@ def _choose(binding: Binding, tensors: list[Tensor]) -> Callable[[], Any]:
             "inputs was computed from",
             "Use ftcheck.grad, or compute that input inside the jit.",
         )
-    for i, group in captured.shards:
-        check_shards([inputs[i]], group, are_certain=False)
+    for i, group, is_certain in captured.shards:
+        check_shards([inputs[i]], group, is_certain)
     in_a_cuda_graph = bool(captured.graph.draws) and any(map(is_capturing, captured.graph.devices))
     is_direct = not (functorch.current_level() or captured.is_tracked) and captured.graph.fits(inputs)
     if is_direct and not (in_a_cuda_graph and captured.graph.has_a_drawing_loop):

@@ -4,7 +4,7 @@ A forward pass of first order is traced together with its backward pass, and kee
 other backward pass starts from the inputs alone, so that it can be differentiated in turn.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 from contextlib import nullcontext
 from functools import partial
 from itertools import compress, takewhile
@@ -66,6 +66,11 @@ class Staged(Nested[JitCall]):
         captured = self.source.captured
         is_known = all(compress(captured.requires_grad, mask)) and not has(self.nest, Tangent, Transposed)
         return captured.constant if is_known else ()
+
+    @property
+    def summed_groups(self) -> Container[str]:
+        graph = self.source.captured.graph
+        return graph.groups if self.is_backward else graph.summed_groups
 
     def aliased_results(self) -> Sequence[int]:
         captured = self.source.captured

@@ -191,8 +191,8 @@ class CapturedStep:
         inputs = [
             tensor.clone() if tensor.is_inference() else tensor for tensor in self.operands_among(tensors)
         ]
-        for i, group in self.captured.shards:
-            check_shards([inputs[self._wiring.inputs[i]]], group, are_certain=False)
+        for i, group, is_certain in self.captured.shards:
+            check_shards([inputs[self._wiring.inputs[i]]], group, is_certain)
         for i, at in enumerate(self._wiring.inputs):
             is_hidden = self._wiring.tensors[at] >= self.visible + self.scanned
             if is_hidden and at not in self.handed_on.values():

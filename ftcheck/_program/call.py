@@ -63,9 +63,13 @@ class SwapsInputs(TorchFunctionMode):
         raise NotImplementedError
 
 
+def swapped(inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    """As an autograd node of ftcheck's must take them."""
+    return inputs if (mode := innermost_function_mode(SwapsInputs)) is None else list(map(mode.swap, inputs))
+
+
 def call(program: Program, inputs: Sequence[Tensor]) -> Results:
-    if (mode := innermost_function_mode(SwapsInputs)) is not None:
-        inputs = list(map(mode.swap, inputs))
+    inputs = swapped(inputs)
     return _call(program, inputs, _Context([mode.level for mode in active_stops()])).results
 
 

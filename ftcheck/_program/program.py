@@ -116,6 +116,11 @@ class Program(ABC):
         return False
 
     @property
+    def summed_groups(self) -> Container[str]:
+        """The process groups over which a result may be a replicated sum."""
+        return ()
+
+    @property
     def keeps_residuals(self) -> bool:
         """Whether the next grad level is its first, which saves residuals. Any other saves the inputs alone."""
         return False

@@ -1,5 +1,6 @@
 """The op behind every collective. It takes a list of tensors, and sends one buffer for each dtype."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,12 +10,14 @@ from torch import Tensor
 
 from ftcheck._tape.memory.layout import buffer_of
 from ftcheck._tape.ops.opclass import declare_pure
+from ftcheck._torch import functorch
 from ftcheck._torch.dispatch import Bare
 from ftcheck._torch.distributed import group_named
 from ftcheck._util.ranks import channel_of
 from ftcheck.errors import RematError
 
-_NAMES = {"leave": "the sum of shard_map", "compare": "the end of shard_map"}
+ALONG_A_DIM = "all_gather", "psum_scatter"
+_NAMES = {"leave": "the sum of shard_map", "compare": "a check of shard_map"}
 
 
 def _results_like(
@@ -25,7 +28,7 @@ def _results_like(
     size, results = group_named(group).size(), []
     for tensor, dim in zip(tensors, dims, strict=True):
         shape = list(tensor.shape)
-        if kind in ("all_gather", "psum_scatter"):
+        if kind in ALONG_A_DIM:
             shape[dim] = shape[dim] * size if kind == "all_gather" else shape[dim] // size
         results.append(tensor.new_empty(shape))
     return results
@@ -35,11 +38,11 @@ def _send(tensors: Sequence[Tensor], kind: str, dims: Sequence[int], group: str,
     """It has finished when it returns, or is queued on the current stream, so no pass can lose a wait."""
     number, _, where = tag.partition("\n")
     layouts = ", ".join(f"{str(x.dtype).removeprefix('torch.')}{list(x.shape)}" for x in tensors)
-    along = f" along {sorted(set(dims))}" * (kind in ("all_gather", "psum_scatter"))
+    along = f" along {sorted(set(dims))}" * (kind in ALONG_A_DIM)
     what = f"is at {_NAMES.get(kind, kind)}, {number}, with [{layouts}]{along}"
     with Bare():
         if kind == "compare":
-            _compare(channel_of(group).meet(what, [x.tolist() for x in tensors], where), where)
+            _compare(channel_of(group).meet(what, [x.tolist() for x in tensors], where), dims, where)
             return []
         results, parcels = _results_like(tensors, kind, dims, group, tag), dict[object, list[int]]()
         for i, tensor in enumerate(tensors):
@@ -65,7 +68,7 @@ class _Parcel:
         self._is_direct = len(items) == 1 and (rows_out == 1 or self._dims[0] == -tensors[0].dim())
         into = self._results[0] if self._is_direct else tensors[0].new_empty(rows_out * width)
         self._into = self._from = into.view(rows_out, width)
-        if kind in ("all_gather", "psum_scatter"):
+        if kind in ALONG_A_DIM:
             self._from = tensors[0].new_empty(rows_in, width)
         for part, pieces in self._pairs(self._from, tensors):
             part.copy_(pieces)
@@ -106,16 +109,41 @@ def _lent(buffer: Tensor) -> Tensor:
     return torch.frombuffer(buffer_of(flat), dtype=flat.dtype) if flat.is_cpu else flat
 
 
-def _compare(sketches: Sequence[Sequence[Sequence[float]]], where: str) -> None:
-    """Each rank has a sum, a norm and a tolerance for each of its replicated tensors."""
-    for rank, its in enumerate(sketches):
-        for i, ((total, norm, tolerance), first) in enumerate(zip(its, sketches[0], strict=True)):
-            if abs(total - first[0]) + abs(norm - first[1]) > tolerance * (abs(total) + norm):
-                raise RematError(
-                    f"shard_map{where}: a replicated tensor differs between ranks 0 and {rank}. It is number "
-                    f"{i} among the replicated arguments, followed by the differentiated tensors that fn "
-                    'closes over. Give all ranks the same seed, or pass that tensor as "sharded".'
-                )
+def sketch_of(tensor: Tensor) -> Tensor:
+    """For the kind "compare": its sum, its norm, and how far rounding may move those on another rank."""
+    with functorch.down_to(0), torch.no_grad():
+        data = functorch.data_of(tensor).detach().to_dense()
+        data = data if data.is_floating_point() or data.is_complex() else data.double()
+        dtype = torch.float32 if data.element_size() == 2 else data.dtype
+        total, norm = data.sum(dtype=dtype).real, torch.linalg.vector_norm(data, dtype=dtype)
+        return torch.stack([total, norm, torch.full_like(norm, min(torch.finfo(data.dtype).eps ** 0.5, 0.01))])
+
+
+def _differ(first: Sequence[float], second: Sequence[float]) -> bool:
+    (total, norm, tolerance), distance = first, abs(first[0] - second[0]) + abs(first[1] - second[1])
+    return distance > tolerance * (abs(total) + norm) or math.isfinite(norm) != math.isfinite(second[1])
+
+
+def _compare(sketches: Sequence[Sequence[Sequence[float]]], are_shards: Sequence[int], where: str) -> None:
+    """Replicated tensors must be equal on all ranks. One that is taken for a shard must not."""
+    for i, (is_a_shard, *its) in enumerate(zip(are_shards, *sketches, strict=False)):
+        other = next((rank for rank, sketch in enumerate(its) if _differ(its[0], sketch)), None)
+        if is_a_shard and other is None and len(its) > 1:
+            raise computed_outside(where)
+        if not is_a_shard and other is not None:
+            raise RematError(
+                f"shard_map{where}: a replicated tensor differs between ranks 0 and {other}. It is number "
+                f"{i} among the replicated arguments, followed by the differentiated tensors that fn "
+                'closes over. Give all ranks the same seed, or pass that tensor as "sharded".'
+            )
+
+
+def computed_outside(where: str) -> RematError:
+    return RematError(
+        f"shard_map{where}: a sharded argument is computed from a differentiated tensor that is the same on "
+        "all ranks, whose gradient would lack the other ranks' parts. Pass that tensor to shard_map, and "
+        "compute the shard inside."
+    )
 
 
 _library = torch.library.Library("ftcheck", "FRAGMENT")

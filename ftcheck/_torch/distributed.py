@@ -1,17 +1,25 @@
 """Process groups by name, the ops behind torch's collectives, and how FSDP shows that it is running."""
 
+import sys
 from datetime import timedelta
 from typing import Any
 
 import torch
 
 from ftcheck._torch import optional, private
+from ftcheck._torch.functorch import data_of
 from ftcheck._torch.ops import Op, overloads
 
 _NAMESPACES = "c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor"
 _op_names = private("torch._C:_dispatch_get_all_op_names")
 
 open_scope: Any = private("torch:ops.profiler._record_function_enter_new")  # of `record_function`
+
+
+def is_dtensor(leaf: object) -> bool:
+    """Under any transforms. Its module is slow to import, and there is no DTensor until someone has."""
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(leaf, torch.Tensor) and isinstance(data_of(leaf), module.DTensor)
 
 
 def group_named(name: str) -> Any:

@@ -27,6 +27,8 @@ _KNOWN = {
     64: "LinalgMatrixExp",  # it takes the exponential of a matrix twice as wide
 }
 _TEMPORARIES = {name: count for count, names in _KNOWN.items() for name in names.split()}
+_REARRANGING = {"Alias", "Clone", "Permute", "ReshapeAlias", "Squeeze", "T", "ToCopy", "Transpose", "View"}
+_REARRANGING |= {"UnsafeView", "Unsqueeze"}
 _OTHERWISE = 7  # the most that was seen for any other, for cumprod and sinc
 
 
@@ -40,8 +42,14 @@ def cotangent_bytes(node: Any, position: int) -> int:
     return 0 if expected.is_nested_tensor else int(math.prod(expected.shape) * expected.dtype.itemsize)
 
 
-def cotangent_elements(node: Any, position: int) -> int:
-    return int(math.prod(node._input_metadata[position].shape))
+def only_rearranges(node: Any) -> bool:
+    """Whether its result has each element of its one input once, perhaps in another dtype."""
+    return node.name().partition("Backward")[0] in _REARRANGING
+
+
+def is_reentrant(node: Any) -> bool:
+    """Whether it is that of torch's reentrant checkpoint."""
+    return bool(node.name() == "CheckpointFunctionBackward")
 
 
 def cotangent_dtype(node: Any, position: int) -> torch.dtype:
@@ -133,7 +141,7 @@ def is_checkpointed(node: Any) -> bool:
     """Whether torch's own checkpoint, of either kind, will call a function again for it."""
     hooks = (variable.unpack_hook for variable in _variables_of(node) if variable is not None)
     has_its_hook = any(getattr(hook, "__module__", None) == "torch.utils.checkpoint" for hook in hooks)
-    return has_its_hook or node.name() == "CheckpointFunctionBackward"
+    return has_its_hook or is_reentrant(node)
 
 
 def saved_by(node: Any) -> list[Tensor]:

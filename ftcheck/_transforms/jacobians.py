@@ -7,6 +7,7 @@ from typing import Any, ParamSpec
 import torch
 from torch import Tensor
 
+from ftcheck._program.collective import unit_vectors
 from ftcheck._torch import functorch
 from ftcheck._transforms.batching.vmap import Randomness, check_randomness, vmap
 from ftcheck._transforms.common import (
@@ -61,7 +62,8 @@ def _arrange(output: Flat, inputs: Differentiated, blocks: Sequence[Sequence[Ten
 def _pull_rows(reverse: ReversePass, start: int, stop: int, is_last: bool, batched: bool) -> list[Tensor]:
     basis = _basis(reverse.outputs, start, stop)
     pull = lambda cotangents: reverse.pull(cotangents, retain_graph=not is_last)
-    return vmap(pull)(basis) if batched else [row[None] for row in pull([vectors[0] for vectors in basis])]
+    with unit_vectors("jacrev"):
+        return vmap(pull)(basis) if batched else [row[None] for row in pull([vectors[0] for vectors in basis])]
 
 
 @copyable
@@ -172,7 +174,8 @@ def jacfwd(
             )
 
         pushes = vmap(push, out_dims=(0, None, None), randomness=randomness, chunk_size=chunk_size)
-        columns, aux, output = pushes(torch.arange(sum(sizes), device=inputs.tensors[0].device)[:, None])
+        with unit_vectors("jacfwd"):
+            columns, aux, output = pushes(torch.arange(sum(sizes), device=inputs.tensors[0].device)[:, None])
         blocks = [
             [
                 part.reshape(part.shape[:-1] + tensor.shape)

@@ -14,8 +14,8 @@ import json
 import struct
 import traceback
 import weakref
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from types import CodeType, FrameType
 from typing import Any, NamedTuple, TypeVar
@@ -55,13 +55,16 @@ class Channel:
 
     def __init__(self, group: Any) -> None:
         self.rank, self.size, self.count = group.rank(), group.size(), 0
+        # Whether `shard_map` has been used, and a collective outside it. Only both together need a check.
+        self.has_mapped = self.has_sent_outside = False
         store = dist.PrefixStore("ftcheck", group.get_group_store())  # type: ignore[attr-defined]
         self._connect: Any = partial(dist.ProcessGroupGloo, store, self.rank, self.size, timeout_of(group))
         self._connection: Any = None  # made at the first meeting, since a capture must not wait for anyone
 
     def expect(self, has_met: bool = False) -> None:
         """The other ranks may wait for this one, so they must be told if the running call fails."""
-        if not any(channels.get(self, -1) >= has_met for channels in calls.values()):
+        is_known = any(self in channels and (channels[self] or not has_met) for channels in calls.values())
+        if not is_known:
             stack = traceback.walk_stack(inspect.currentframe())
             if frames := [frame for frame, _ in stack if frame.f_code in entry_points]:
                 calls.setdefault(frames[-1], {})[self] = has_met
@@ -92,18 +95,23 @@ class Channel:
         """Each rank fills its own part of a buffer, and they add those up."""
         size = len(data)
         (buffer := bytearray(size * self.size))[self.rank * size : (self.rank + 1) * size] = data
-        with Bare(), no_modes():
+        with self._noticing_a_loss(), Bare(), no_modes():
             self._connection = self._connection or self._connect()
             work = self._connection.allreduce([torch.frombuffer(buffer, dtype=torch.uint8)])
 
         def finish() -> list[bytes]:
-            try:
+            with self._noticing_a_loss():
                 work.wait()
-            except RuntimeError as error:
-                raise self._parted(f"another rank has ended, or has not come in time: {error}") from error
             return [bytes(buffer[start : start + size]) for start in range(0, len(buffer), size)]
 
         return finish
+
+    @contextmanager
+    def _noticing_a_loss(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            raise self._parted(f"another rank has ended, or has not come in time: {error}") from error
 
     def _parted(self, message: str) -> RematError:
         """All ranks know of it, so there is nothing more to tell them."""

@@ -16,6 +16,7 @@ from support import assert_equal, needs_compiler, rotated
 from test_random_programs import NAMES, layer
 from torch import nn
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.utils.checkpoint import checkpoint
 
 import ftcheck as ft
 
@@ -218,6 +219,107 @@ def test_two_axes(form):
     cut, want = partial(mine, group=model.get_group()), ft.grad(after_adam(), (0, 1))(weights, rate, x)
     gradient = ft.jit(gradient, budget="1MiB") if form == "budget" else gradient
     assert_equal(gradient(cut(weights), rate, mine(x)), (cut(want[0]), want[1]), 1e-9)
+
+
+@pytest.mark.parametrize("how", ["plain", "jit inside", "jit outside"])
+@on_ranks(2)
+def test_a_shard_may_be_scaled_outside_but_not_by_a_sum_or_from_a_table(how):
+    x, inside, outside = (
+        torch.randn(6, 2),
+        *(ft.jit if how == name else same for name in ("jit inside", "jit outside")),
+    )
+    total = inside(ft.shard_map(lambda x: x.sin().sum(), "sharded", "sum"))
+    got = outside(ft.grad(lambda x: total(x[:, :1] / 255 + 1)))(mine(x))
+    assert_equal(got, mine(ft.grad(lambda x: (x[:, :1] / 255 + 1).sin().sum())(x)), 1e-12)
+    for f, given in (
+        (lambda x: total(x - total(x)), mine(x)),
+        (lambda t: total(t.masked_fill(mine(x) > 0, 0)), x[:3]),
+    ):
+        with pytest.raises(ft.RematError, match="compute the shard inside"):
+            outside(ft.grad(f))(given)
+
+
+@on_ranks(2)
+def test_a_collective_outside_may_log_but_is_not_differentiated():
+    layer, x = ft.shard_map(torch.sin, "sharded", "sharded"), torch.randn(4)
+    assert_equal(
+        ft.grad(lambda x: (ft.psum(y := layer(x).sum()), y)[::-1], has_aux=True)(mine(x))[1],
+        x.sin().sum(),
+        1e-12,
+    )
+    for f in (
+        lambda x: ft.psum(layer(x).sum()),
+        lambda x: ft.shard_map(torch.sum, "replicated", "mean")(ft.all_gather(x)),
+    ):
+        with pytest.raises(ft.RematError, match="each rank's copy"):
+            ft.grad(f)(mine(x))
+
+
+@on_ranks(2)
+def test_a_jacobian_over_the_ranks_own_unit_vectors_is_refused():
+    x, split = mine(torch.randn(4)), partial(ft.shard_map, lambda x: ft.psum(x).sin(), "sharded")
+    for jacobian in (ft.jacfwd(split("sum")), ft.hessian(split("sum")), ft.jacrev(split("sharded"))):
+        with pytest.raises(ft.RematError, match="unit vectors"):
+            jacobian(x)
+
+
+def gradients_of(model, value):
+    return torch.autograd.grad(value, list(model.parameters()))
+
+
+USES = {
+    "jit": lambda model, x: model(x).sin().sum(),
+    "from_autograd": lambda model, x: (
+        ft.grad(ft.from_autograd(lambda x: model(x).sin().sum()))(x).square().sum()
+    ),
+    "mixed": lambda model, x: ft.grad(lambda x: model(x).sin().sum(), mode="mixed")(x).square().sum(),
+    "compile": lambda model, x: torch.compile(lambda x: model(x).sin().cos().sum(), backend="eager")(x),
+}
+
+
+@pytest.mark.parametrize("use", USES)
+@on_ranks(2)
+def test_a_module_that_is_closed_over_in_other_transforms(use):
+    model, x = nn.Linear(3, 3), torch.randn(6, 3)
+    split = ft.shard_map(partial(USES[use], model), "sharded", "sum")
+    split = ft.jit(split, strict=True) if use == "jit" else split
+    assert_equal(gradients_of(model, split(mine(x))), gradients_of(model, USES[use](model, x)), 1e-10)
+
+
+@on_ranks(2)
+def test_plain_autograd_inside_is_local_too_and_a_sparse_gradient_is_summed():
+    model, ids = nn.Embedding(4, 2, sparse=True), torch.arange(4)
+    value = lambda ids: model(ids).sin().sum()
+    want = model.weight.detach().cos()
+    inside = ft.shard_map(lambda ids: gradients_of(model, value(ids))[0].to_dense(), "sharded", "sum")
+    assert_equal(
+        [inside(mine(ids)), *gradients_of(model, ft.shard_map(value, "sharded", "sum")(mine(ids)))],
+        [want] * 2,
+        1e-12,
+    )
+
+
+@on_ranks(2)
+def test_ranks_may_use_different_experts_only_of_a_module_that_is_passed():
+    experts, x = nn.ModuleList([expert := nn.Linear(3, 1), copy.deepcopy(expert)]), torch.randn(2, 3)
+    own = lambda experts, x: experts[dist.get_rank()](x).sin().sum()
+    want = gradients_of(experts, sum(expert(row).sin().sum() for expert, row in zip(experts, x)))
+    assert_equal(
+        gradients_of(experts, ft.shard_map(own, ("replicated", "sharded"), "sum")(experts, mine(x))),
+        want,
+        1e-12,
+    )
+    with pytest.raises(ft.RematError, match=r"using parameters \[0, 1\]"):
+        ft.shard_map(lambda x: own(experts, x), "sharded", "sum")(mine(x))
+
+
+@on_ranks(2)
+def test_a_reentrant_checkpoint_and_a_result_that_is_constant_on_one_rank_are_refused():
+    model, x = nn.Linear(3, 3), torch.randn(1, 3, requires_grad=True)
+    with pytest.raises(ft.RematError, match="reentrant"):
+        ft.shard_map(lambda x: checkpoint(model, x, use_reentrant=True).sum(), "sharded", "sum")(x)
+    with pytest.raises(ft.RematError, match="the ranks differ"):
+        ft.shard_map(lambda x: x.sum() if dist.get_rank() else torch.zeros(()), "sharded", "sum")(x)
 
 
 def share_of_the_peak():

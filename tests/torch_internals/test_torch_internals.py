@@ -838,6 +838,10 @@ def test_a_process_group_has_a_name_a_timeout_and_a_device():
         dist.destroy_process_group()
 
 
-def test_a_node_knows_how_many_elements_each_cotangent_has():
-    first, second = torch.ones(5, 2, requires_grad=True).split([2, 3])
-    assert [nodes.cotangent_elements(first.grad_fn, x.output_nr) for x in (first, second)] == [4, 6]
+def test_the_names_of_nodes_that_only_rearrange_and_of_the_reentrant_checkpoint():
+    x = torch.ones(2, 3, requires_grad=True)
+    assert all(
+        nodes.only_rearranges(y.grad_fn) for y in (x.T, x.t(), x.double(), x.view(6), x[None], x.T.flatten())
+    )
+    assert not any(nodes.only_rearranges(y.grad_fn) for y in (x[:1], x.roll(1), x.expand(2, 2, 3)))
+    assert nodes.is_reentrant(torch.utils.checkpoint.checkpoint(torch.sin, x, use_reentrant=True).grad_fn)

@@ -114,6 +114,6 @@ def effects(step: CapturedStep) -> None:
 
 def shards(step: CapturedStep, tensors: Sequence[Tensor]) -> None:
     """`check_shards` must see how one step computes the shards of the next."""
-    is_carried = any(step.operand_of(i) < step.carried for i, _ in step.captured.shards)
+    is_carried = any(step.operand_of(i) < step.carried for i, *_ in step.captured.shards)
     if is_carried and torch.is_grad_enabled() and any(map(functorch.is_tracked, tensors)):
         raise Uncapturable("it passes its carry to shard_map as a shard", "Put the shard_map around the loop.")

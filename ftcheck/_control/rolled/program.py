@@ -9,7 +9,7 @@ A `while_loop` counts its steps in its first run. Each later run is a scan of th
 """
 
 import weakref
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Container, Hashable, Iterable, Sequence
 from functools import cache, partial
 from itertools import compress
 from typing import Any, NamedTuple
@@ -248,6 +248,11 @@ class _Rolled(Nested[_LoopCall]):
         carry, x, shared = step.split(step.operands)
         xs, ys = ([meta.stacked(length) for meta in metas] for metas in (x, step.outputs[step.carried :]))
         return derived_metas(self.nest, [*carry, *xs, *shared], [*carry, *ys], partial(flow.reached, step))
+
+    @property
+    def summed_groups(self) -> Container[str]:
+        graph = self.source.step.graph
+        return graph.groups if self.is_backward else graph.summed_groups
 
     @property
     def effects(self) -> Effect:

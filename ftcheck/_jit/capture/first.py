@@ -59,7 +59,7 @@ class Captured:
     written: list[int]
     unreached: list[int]  # by plain autograd
     differentiated: list[int]  # by a `torch.autograd.grad` inside
-    shards: list[tuple[int, str]]  # the inputs that lead to a sharded argument of `shard_map`, with its group
+    shards: list[tuple[int, str, bool]]  # the inputs that lead to a shard, as `check_shards` takes them
     aliased: list[int]  # these four list results
     picked: list[int]  # copies of a part of an input, which without jit would be views
     constant: list[int]
@@ -293,12 +293,13 @@ class FirstCapture:
         return [(i, j) for j in ancestors for i in inexact if outputs[i] in ancestors[j]]
 
 
-def _shards(graph: fx.Graph, index: dict[fx.Node, int]) -> list[tuple[int, str]]:
-    found = shards_in(graph)
-    behind = {
-        group: nodes.ancestors(node for node, its in found if its == group) for group in {x for _, x in found}
-    }
-    return [(i, group) for group in sorted(behind) for node, i in index.items() if node in behind[group]]
+def _shards(graph: fx.Graph, index: dict[fx.Node, int]) -> list[tuple[int, str, bool]]:
+    found, shards = shards_in(graph), []
+    for group in sorted({group for _, group, _ in found}):
+        behind = nodes.ancestors(node for node, its, _ in found if its == group)
+        certain = {nodes.storage_of(node) for node, its, is_certain in found if its == group and is_certain}
+        shards += [(i, group, nodes.storage_of(node) in certain) for node, i in index.items() if node in behind]
+    return shards
 
 
 def _is_mutable(value: Any) -> bool:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ftcheck._guard.repeats import Repeat
+from ftcheck._program.call import swapped
 from ftcheck._program.writes import watch_inputs
 from ftcheck._torch import functorch, messages
 from ftcheck._torch.autograd import graph_is_retained, in_dual_level
@@ -261,7 +262,7 @@ def mixed_gradient(call: Application) -> tuple[Tensor, Any, list[Tensor]]:
     )
     saved_fn.dtypes |= first_call.dtypes
     saved_fn.fn, fingerprint = frozen(saved_fn.fn, inputs.forget), checks.fingerprint(value, gradients)
-    attached = _MixedGradient.apply(Opaque((saved_fn, tracked)), fingerprint, *inputs.saved, *results)
+    attached = _MixedGradient.apply(Opaque((saved_fn, tracked)), fingerprint, *swapped(inputs.saved), *results)
     watch_inputs(
         [(x, False) for x, is_copy in zip(inputs.saved, inputs.copied, strict=True) if not is_copy], attached
     )

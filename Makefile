@@ -27,7 +27,7 @@ test-opinfo: $(VENV)/.has-test
 	$(PYTEST) tests/tape/test_opinfo.py tests/jit/test_databases.py --all-opinfos
 
 test-derivatives: $(VENV)/.has-test
-	$(PYTEST) tests/rules/test_every_op.py --all-opinfos
+	$(PYTEST) tests/rules/test_every_op.py tests/transforms/test_taylor_every_op.py --all-opinfos
 
 test-fuzz: $(VENV)/.has-test
 	$(PYTEST) tests/test_random_programs.py --hypothesis-profile long

@@ -28,7 +28,7 @@ def main(points: int = 4096, chunk_size: int = 512, steps: int = 150) -> tuple[f
         return 16 * x * (1 - x) * y * (1 - y) * model(2 * point - 1)[0]  # zero on the boundary
 
     def residual(point: Tensor) -> Tensor:
-        return ft.hessian(solution)(point).diagonal().sum() + 2 * math.pi**2 * exact(point)
+        return ft.laplacian(solution)(point) + 2 * math.pi**2 * exact(point)
 
     def loss(remat: Callable = ft.remat) -> Tensor:
         return ft.vmap(remat(residual), chunk_size=chunk_size)(torch.rand(points, 2)).square().mean()

@@ -24,6 +24,7 @@ from ftcheck._transforms.jacobians import hessian, jacfwd, jacrev
 from ftcheck._transforms.jvp import hvp, jvp
 from ftcheck._transforms.linearize import linearize
 from ftcheck._transforms.remat import checkpoint_name, declare_pure, remat
+from ftcheck._transforms.taylor.transforms import jet, laplacian
 from ftcheck._util.opcall import OpCall
 from ftcheck.errors import RematError
 from ftcheck.policies import (
@@ -60,8 +61,10 @@ __all__ = [
     "hvp",
     "jacfwd",
     "jacrev",
+    "jet",
     "jit",
     "jvp",
+    "laplacian",
     "linearize",
     "memory_budget",
     "min_cut",

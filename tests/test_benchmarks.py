@@ -3,7 +3,7 @@
 import sys
 
 import pytest
-from benchmarks import attention, budgets, fresh, long_runs, loops, scale, solvers, tables, tiny
+from benchmarks import attention, budgets, fresh, long_runs, loops, scale, solvers, tables, taylor, tiny
 from benchmarks.transformer import Size
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
@@ -28,6 +28,7 @@ def test_the_other_sections(tmp_path):
     assert "| 1.000 |" in tiny.maml(["eager"]) and "| 1.000 |" in tiny.learned_rates(4, ["eager"])
     assert all("| 1.000 |" in job(3, 4, ["eager"]) for job in (solvers.adaptive, solvers.equilibrium))
     assert "| a stream and a folder |" in long_runs.overhead(4, 8, 4) and "| 6 |" in long_runs.memory((6,), 8)
+    assert all("| 1.000 |" in job(3, 4, ["eager"]) for job in (taylor.eighth_derivative, taylor.laplacian))
     assert "| 16 |" in attention.long_attention([16])
     assert "| 3 |" in loops.schedule(20, 3)
     assert "50 regions" in scale.scale((50,), (50,), 400)

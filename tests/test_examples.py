@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import beam
 import clean_labels
 import data_selection
 import hessian_eigenvalues
@@ -97,3 +98,9 @@ def test_a_sharded_transformer_equals_one_process_in_less_memory():
     assert done.returncode == 0, done.stderr
     shares = [float(share) for share in re.findall(r"([\d.]+) of one process", done.stdout)]
     assert len(shares) == 2 and max(shares) <= 0.6 and float(done.stdout.split()[-1]) < 1e-9
+
+
+def test_beam(tmp_path):
+    assert (
+        beam.main(steps=300, output=tmp_path / "plot.png") < 0.01 and (tmp_path / "plot.png").stat().st_size > 0
+    )

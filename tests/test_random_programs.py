@@ -139,6 +139,12 @@ def repeated(fn, x, remat):
     return ft.while_loop(lambda carry: carry[0] > 0, body, (1 + (x.sum() > 0), x))[1]
 
 
+def second_derivative(fn, x, direction, remat):
+    if remat is no_remat:
+        return ft.jvp(lambda x: ft.jvp(fn, (x,), (direction,))[1], (x,), (direction,))[1]
+    return ft.jet(fn, (x,), ([direction, 0],))[1][1]
+
+
 def layer(name, policy, fn, remat):
     jit = no_remat if remat is no_remat else ft.jit
     scalar = lambda x: fn(x).sin().sum()
@@ -149,6 +155,10 @@ def layer(name, policy, fn, remat):
         "jacrev": lambda x: ft.jacrev(fn, chunk_size=2)(x).sum(0),
         "jacfwd": lambda x: ft.jacfwd(fn)(x).sum(0),
         "hvp": lambda x: ft.hvp(scalar, x, x.cos()),
+        "jet": lambda x: second_derivative(fn, x, x.cos(), remat),
+        "laplacian": lambda x: (
+            ft.jacfwd(ft.jacfwd(fn))(x).diagonal(0, 1, 2).sum(1) if remat is no_remat else ft.laplacian(fn)(x)
+        ),
         "vmap": lambda x: through_trees(ft.vmap(on_trees(fn)))(torch.stack([x, x / 2])).sum(0),
         "chunks": lambda x: ft.vmap(fn, chunk_size=1)(torch.stack([x, x / 2])).sum(0),
         "sum": lambda x: ft.vmap(fn, chunk_size=1, reduce="sum")(torch.stack([x, x / 2])),
@@ -178,7 +188,7 @@ NAMES = ["grad", "vjp", "jvp", "jacrev", "jacfwd", "hvp", "vmap", "chunks", "sto
 SGD = ft.optim.chain(ft.optim.clip_by_global_norm(0.5), ft.optim.sgd(0.3, 0.9, weight_decay=0.1, nesterov=True))
 SOLVER = ft.LinearSolver(tolerance=1e-13)
 STREAM = ft.stream(list(BATCHES := torch.tensor([0.5, -1.0], dtype=torch.float64)))
-NAMES += ["while_loop", "cond", "solve", "stream"]
+NAMES += ["while_loop", "cond", "solve", "stream", "jet", "laplacian"]
 NAMES += ["scan", "sum", "budget", "linearize", "from_autograd", "custom_jvp", *["remat", "jit"] * 3]
 
 

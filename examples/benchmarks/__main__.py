@@ -13,7 +13,7 @@ os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.environ["XDG_CACHE_HOME"] = _cache.na
 
 import torch  # noqa: E402
 
-from benchmarks import attention, budgets, fresh, long_runs, loops, scale, solvers, tables, tiny  # noqa: E402
+from benchmarks import attention, budgets, fresh, long_runs, loops, scale, solvers, tables, taylor, tiny  # noqa: E402
 
 PAGE = Path(__file__).parents[2] / "docs/performance.md"
 MARK = "<!-- Everything below is written by `make bench`. -->"
@@ -52,6 +52,8 @@ def main() -> None:
         tiny.learned_rates,
         solvers.adaptive,
         solvers.equilibrium,
+        taylor.eighth_derivative,
+        taylor.laplacian,
         loops.schedule,
         *([fresh.growth] if sys.platform == "linux" else []),
         lambda: budgets.at_every_order((PAGE.parent if write else Path.cwd()) / "budgets.png"),

@@ -7,12 +7,23 @@ from types import SimpleNamespace
 from typing import Any
 
 import equinox.internal
+import folx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
+from jax.experimental.jet import jet
 
-from benchmarks.steps import adam, adapted_loss, burgers, equilibrium_loss, flow_loss, regression_loss, sgd
+from benchmarks.steps import (
+    adam,
+    adapted_loss,
+    burgers,
+    equilibrium_loss,
+    field,
+    flow_loss,
+    regression_loss,
+    sgd,
+)
 from benchmarks.transformer import HEADS, Params
 
 jax.config.update("jax_platforms", "cpu")
@@ -97,7 +108,21 @@ _LIB = SimpleNamespace(
     iterate=jax.lax.while_loop,
     root=_root,
 )
+
+
+def _eighth(params: Any, x: Any) -> Any:
+    terms = [jnp.ones_like(x), *[jnp.zeros_like(x)] * 7]
+    return jnp.mean(jet(partial(field, jnp.tanh, params), (x,), (terms,))[1][-1] ** 2)
+
+
+def _laplacian(params: Any, x: Any) -> Any:
+    one = lambda x: folx.forward_laplacian(lambda x: field(jnp.tanh, params, x)[0])(x).laplacian
+    return jnp.mean(jax.vmap(one)(x) ** 2)
+
+
 _LOOPS = {
+    "eighth": _eighth,
+    "laplacian": _laplacian,
     "adam": _after_adam,
     "burgers": _after_burgers,
     "maml": _after_maml,

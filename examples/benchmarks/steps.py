@@ -75,3 +75,11 @@ def equilibrium_loss(lib: Any, weight: Any, inputs: Any) -> Any:
         return lib.root(lambda z: layer(z) - z, iterate, 0 * x)
 
     return (lib.vmap(solve)(inputs) ** 2).mean()
+
+
+def field(tanh: Callable, params: Any, x: Any) -> Any:
+    """A network with no bias in its last layer, on which no derivative along x would depend."""
+    *hidden, last = params
+    for weight, bias in hidden:
+        x = tanh(x @ weight + bias)
+    return x @ last

@@ -5,12 +5,14 @@ from typing import Any, TypeVar
 
 from ftcheck._guard.failures import Uncapturable, attempt
 from ftcheck._jit.step import StepFunction, outer_options, who_must_see_each_op
+from ftcheck._transforms.taylor.yielding import leave_taylor_mode
 
 T = TypeVar("T")
 
 
 def function_for(fn: Callable[..., Any], name: str) -> StepFunction | None:
     """For a predicate that Python cannot branch on. None if the ops of `fn` must be seen even so."""
+    leave_taylor_mode()
     function = StepFunction.of(fn, allows_logs=True)
     if outer_options() is None:
         return function or StepFunction.outside_jit(fn)

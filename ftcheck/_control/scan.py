@@ -18,16 +18,21 @@ from ftcheck._control.rolled.roller import Roller
 from ftcheck._control.span import Offload, Span
 from ftcheck._control.stream import Stream, with_batches
 from ftcheck._control.unrolled import unrolled
+from ftcheck._jit.jit import split_jit
 from ftcheck._jit.step import StepFunction, current_watch, who_must_see_each_op
 from ftcheck._plan.binomial import fewest_checkpoints
 from ftcheck._rules.routing import ExactLayers
+from ftcheck._torch.dispatch import is_tracing
 from ftcheck._torch.overrides import find_mode
 from ftcheck._transforms.common import check_callable, check_count
+from ftcheck._transforms.taylor.yielding import leave_taylor_mode
 from ftcheck._util.interrupts import entry_point
 from ftcheck._util.trees import Flat
 from ftcheck.errors import RematError
 
 Carry = TypeVar("Carry")
+
+_LONGEST_IN_TAYLOR_MODE = 32  # steps, which it unrolls. A longer loop is rolled, under nested jvps
 
 
 @entry_point
@@ -79,6 +84,8 @@ def scan(
         check_callable(callback, "scan", "callback")
     folder, flat = _folder_of(offload, resume), structure.flat_xs(xs)
     length, checkpoints = int(structure.length_of(flat, length)), checkpoints and int(checkpoints)
+    if length > _LONGEST_IN_TAYLOR_MODE and (is_tracing() or split_jit(step)[1]):
+        leave_taylor_mode()
     function = StepFunction.of(step) or (None if offload is None else _to_offload(step))
     if streams := {i: leaf for i, leaf in enumerate(flat.leaves) if type(leaf) is Stream}:
         indices = torch.arange(length, device="cpu")

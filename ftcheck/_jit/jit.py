@@ -34,6 +34,7 @@ from ftcheck._transforms.copies import copyable, mark_caller, split_caller
 from ftcheck._transforms.custom.linearity import Linear, running_rules
 from ftcheck._transforms.custom.rules import is_linearizing
 from ftcheck._transforms.remat import InRegion, split_region
+from ftcheck._transforms.taylor.yielding import in_taylor_mode, leave_taylor_mode
 from ftcheck._util.interrupts import entry_point
 from ftcheck._util.modules import caller_of, with_caller
 from ftcheck._util.sizes import parse_size
@@ -99,6 +100,10 @@ class Jit:
 
     def _prepare(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Callable[[], Any] | None:
         """The rest of the call. None if it has been said lately why the function must run as it is."""
+        if in_taylor_mode():  # it has a rule for each op, which is quicker than nested jvps of a graph
+            if self._limit is not None:
+                leave_taylor_mode()
+            return None
         if (observer := who_must_see_each_op()) is not None:
             raise Uncapturable(
                 f"{observer} must see each of its ops", "Call fn outside that, or drop this jit."

@@ -310,6 +310,14 @@ def _bind(form: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> inspec
     return None
 
 
+def elementary_form(func: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Callable[[], Any] | None:
+    """The call in elementary ops, if it is that of a layer which has such a form for these arguments."""
+    layer = CHOICES[func](*args, **kwargs) if func in CHOICES else LAYERS.get(func)
+    if layer is None or layer.elementary is None or (bound := _bind(layer.elementary, args, kwargs)) is None:
+        return None
+    return partial(layer.elementary, *bound.args, **bound.kwargs)
+
+
 def _with_exact_derivatives(
     fused: Function, layer: Layer, bound: inspect.BoundArguments, repeatable: dict[str, Any]
 ) -> Any:

@@ -119,6 +119,18 @@ def below_user_modes(mode: Mode) -> Iterator[None]:
         _push_back([other for other in _pop_user_modes() if other is not mode])
 
 
+@contextmanager
+def without_mode(mode: Mode) -> Iterator[None]:
+    """Take one mode off the stack for a moment, if it is there."""
+    modes = _pop_user_modes()
+    _push_back([other for other in modes if other is not mode])
+    try:
+        yield
+    finally:
+        _pop_user_modes()
+        _push_back(modes)
+
+
 class WithoutModes:
     """Hide ops from every dispatch mode but torch's tracing modes."""
 

@@ -47,7 +47,7 @@ def _unit(like: Tensor, index: Tensor) -> Tensor:
     )
 
 
-def _first_example(tensor: Tensor) -> Tensor:
+def first_example(tensor: Tensor) -> Tensor:
     """Of the innermost vmap. A rolled loop gives its batch even to results that do not depend on it."""
     if functorch.level_of(tensor) != functorch.current_level():
         return tensor
@@ -169,7 +169,7 @@ def jacfwd(
                     raise TypeError(f"jacfwd: {forward.output.path(index)} must be real, got {output.dtype}")
             return (
                 forward.tangents,
-                (aux := Flat(forward.aux, "aux")).rebuild(map(_first_example, aux.tensors)),
+                (aux := Flat(forward.aux, "aux")).rebuild(map(first_example, aux.tensors)),
                 forward.output,
             )
 

@@ -53,6 +53,7 @@ def attention(
     *,
     scale: float | None = None,
     enable_gqa: bool = False,
+    in_chunks: bool = True,
 ) -> Any:
     """torch's own math backend will not do: its forward derivative is NaN for a row that is all masked."""
     if query.is_nested:
@@ -64,7 +65,7 @@ def attention(
         )
     scale = max(query.shape[-1], 1) ** -0.5 if scale is None else scale
     options: Any = {"dropout_p": dropout_p, "scale": scale, "enable_gqa": enable_gqa}
-    if (count := queries_per_chunk(query, key, dropout_p)) is None:
+    if not in_chunks or (count := queries_per_chunk(query, key, dropout_p)) is None:
         return _attend(query, key, value, attn_mask, 0 if is_causal else None, None, **options)
     if attn_mask is not None and attn_mask.dim() > 1:
         torch.broadcast_shapes(attn_mask.shape[-2:], (query.shape[-2], key.shape[-2]))  # in the user's sizes

@@ -24,6 +24,7 @@ from ftcheck._transforms.custom.shapes import Shapes
 from ftcheck._transforms.grad import pullbacks_may_outlive_their_levels
 from ftcheck._transforms.mixed.calls import shown
 from ftcheck._transforms.refusals import explaining_escapes
+from ftcheck._transforms.taylor.yielding import leave_taylor_mode
 from ftcheck._util.interrupts import entry_point
 from ftcheck._util.objects import Opaque, is_record
 from ftcheck._util.trees import Flat, is_inexact
@@ -64,6 +65,7 @@ class WithRule(Generic[R]):
         if self._rule is None:
             raise TypeError(f"{self._name} has no rule yet: call its {self._define} method first")
         levels.refuse_mixed_mode(self._name)
+        leave_taylor_mode()
         flat = shown(Flat(_positional(self._fn, args, kwargs, self._name), "args"))
         for index in flat.holders(lambda tensor: bool(levels.levels_of(tensor)), only=is_record):
             flat.refuse(index, self._name, "Otherwise its rule would not be used.")

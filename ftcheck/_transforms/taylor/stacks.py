@@ -1,0 +1,131 @@
+"""The two kinds of stack. Each knows the terms that an op's first derivative leaves out.
+
+A stack has a row for each coefficient along its first dimension, and None stands for one of zeros.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from functools import reduce
+from operator import add
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ftcheck._transforms.batching.vmap import vmap
+from ftcheck._transforms.jacobians import first_example
+from ftcheck._transforms.jvp import jvp
+from ftcheck._transforms.taylor.series import Series
+
+Function = Callable[..., list[Tensor]]
+Bilinear = Callable[[Tensor, Tensor], Tensor]
+
+
+class Stacks(ABC):
+    """`order` is the highest coefficient."""
+
+    order: int
+
+    @abstractmethod
+    def pointwise(self, fn: Callable[[Series], Series], x: Tensor, stack: Tensor) -> Tensor:
+        """The stack of fn(x)."""
+
+    @abstractmethod
+    def cross_terms(self, product: Bilinear, left: Tensor, right: Tensor) -> Tensor:
+        """What a bilinear op makes of two stacks, without its operands' values."""
+
+    @abstractmethod
+    def by_jvps(
+        self, fn: Function, xs: Sequence[Tensor], stacks: Sequence[Tensor]
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """The results of one call of `fn`, and their stacks. Its work doubles with each order."""
+
+
+class Coefficients(Stacks):
+    """Row n - 1 is coefficient n along one curve."""
+
+    def __init__(self, order: int) -> None:
+        self.order = order
+
+    def pointwise(self, fn: Callable[[Series], Series], x: Tensor, stack: Tensor) -> Tensor:
+        return torch.stack(_coefficients(fn, [x, *stack.unbind()]))
+
+    def cross_terms(self, product: Bilinear, left: Tensor, right: Tensor) -> Tensor:
+        lefts, rights = left.unbind(), right.unbind()
+        rows = [
+            reduce(add, (product(lefts[j], rights[n - j]) for j in range(n + 1))) for n in range(self.order - 1)
+        ]
+        return torch.stack([torch.zeros_like(rows[0]), *rows])
+
+    def by_jvps(
+        self, fn: Function, xs: Sequence[Tensor], stacks: Sequence[Tensor]
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        curves = [[x, *stack.unbind()] for x, stack in zip(xs, stacks, strict=True)]
+        values, *derivatives = _derivatives(fn, curves)
+        rows = [[y / math.factorial(n) for y in ys] for n, ys in enumerate(derivatives, 1)]
+        return values, list(map(torch.stack, zip(*rows, strict=True)))
+
+
+class Collapsed(Stacks):
+    """A row for the first coefficient along each of many lines, and a last row for the sum of the second ones.
+
+    The second coefficients enter every op linearly, so their sum is enough (Dangel et al. 2025).
+    """
+
+    order = 2
+
+    def pointwise(self, fn: Callable[[Series], Series], x: Tensor, stack: Tensor) -> Tensor:
+        first, second = _coefficients(fn, [x, 1, 0])
+        lines, last = stack.split([len(stack) - 1, 1])
+        return torch.cat([first * lines, first * last + second * (lines * lines).sum(0)])
+
+    def cross_terms(self, product: Bilinear, left: Tensor, right: Tensor) -> Tensor:
+        return _as_the_last_row(torch.vmap(product)(left[:-1], right[:-1]).sum(0), len(left))
+
+    def by_jvps(
+        self, fn: Function, xs: Sequence[Tensor], stacks: Sequence[Tensor]
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        def along(rows: list[Tensor]) -> Any:
+            values, *derivatives = _derivatives(fn, [[x, row, None] for x, row in zip(xs, rows, strict=True)])
+            return list(map(first_example, values)), *derivatives
+
+        values, firsts, seconds = vmap(along, out_dims=(None, 0, 0), randomness="same")(list(stacks))
+        pairs = zip(firsts, seconds, strict=True)
+        return values, [first + _as_the_last_row(second[:-1].sum(0) / 2, len(first)) for first, second in pairs]
+
+
+def _as_the_last_row(row: Tensor, count: int) -> Tensor:
+    is_last = torch.arange(count, device=row.device) == count - 1
+    return row.where(is_last.view(count, *[1] * row.dim()), 0)
+
+
+def _coefficients(fn: Callable[[Series], Series], given: Sequence[Any]) -> list[Tensor]:
+    y = fn(x := Series(given.__getitem__, []))
+    found = [y[n] for n in range(1, len(given))]
+    x.release()
+    return [each if isinstance(each, Tensor) else torch.full_like(given[0], each) for each in found]
+
+
+def _derivatives(fn: Function, curves: Sequence[Sequence[Any]]) -> list[list[Tensor]]:
+    """Those of `fn` along curves with these coefficients, from order 0 on.
+
+    The innermost jvp moves each x along its first derivative, the next moves both of those, and so on.
+    """
+
+    def level(n: int) -> Callable[..., list[list[Tensor]]]:
+        """From the derivatives of the inputs up to order n, to those of the results."""
+        if n == 0:
+            return lambda xs: [fn(*xs)]
+
+        def pushed(*orders: list[Tensor]) -> list[list[Tensor]]:
+            lower, higher = jvp(level(n - 1), orders[:-1], orders[1:])
+            return [*lower, higher[-1]]
+
+        return pushed
+
+    orders = [
+        [torch.zeros_like(curve[0]) if curve[n] is None else curve[n] * math.factorial(n) for curve in curves]
+        for n in range(len(curves[0]))
+    ]
+    return level(len(orders) - 1)(*orders)

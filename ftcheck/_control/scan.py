@@ -18,8 +18,7 @@ from ftcheck._control.rolled.roller import Roller
 from ftcheck._control.span import Offload, Span
 from ftcheck._control.stream import Stream, with_batches
 from ftcheck._control.unrolled import unrolled
-from ftcheck._jit.jit import split_jit
-from ftcheck._jit.step import StepFunction, current_watch, who_must_see_each_op
+from ftcheck._jit.step import StepFunction, current_watch, split_jit, who_must_see_each_op
 from ftcheck._plan.binomial import fewest_checkpoints
 from ftcheck._rules.routing import ExactLayers
 from ftcheck._torch.dispatch import is_tracing

@@ -27,7 +27,8 @@ from ftcheck._jit.capture.first import Captured
 from ftcheck._jit.capture.watch import current_watch as current_watch
 from ftcheck._jit.capture.watch import outer_options as outer_options
 from ftcheck._jit.derivatives import trace_halves, trace_whole
-from ftcheck._jit.jit import check_derivable, split_jit, to_save
+from ftcheck._jit.jit import check_derivable, to_save
+from ftcheck._jit.jit import split_jit as split_jit
 from ftcheck._jit.jit import who_must_see_each_op as who_must_see_each_op
 from ftcheck._jit.staged import Staged
 from ftcheck._program.call import call

@@ -24,7 +24,7 @@ from ftcheck._torch.dispatch import Mode, below_user_modes, restore_math_bits, w
 from ftcheck._torch.overrides import body_of, custom_function_call
 from ftcheck._transforms.taylor import rules
 from ftcheck._transforms.taylor.primitives import Primitives, accepts, is_real
-from ftcheck._transforms.taylor.stacks import Stacks
+from ftcheck._transforms.taylor.stacks import StackKind
 from ftcheck._util.trees import is_inexact
 
 Function = Callable[..., Any]
@@ -68,7 +68,7 @@ class _Unseen(Mode):
 class Taylor(Primitives, SwapsInputs):
     """It sends each call to a rule, to a form in simpler ops, or on to torch if it is linear."""
 
-    def __init__(self, stacks: Stacks, rows: int) -> None:
+    def __init__(self, stacks: StackKind, rows: int) -> None:
         super().__init__(stacks, rows)
         self._unseen, self._derivatives = _Unseen(), functorch.derivative_count()
         self._within: set[Function] = set()  # the functions whose bodies or forms are running

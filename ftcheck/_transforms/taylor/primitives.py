@@ -16,7 +16,7 @@ from ftcheck._rules.forms.precision import wide
 from ftcheck._torch import functorch
 from ftcheck._torch.dispatch import no_torch_function
 from ftcheck._transforms.taylor import duals, rules, series
-from ftcheck._transforms.taylor.stacks import Stacks
+from ftcheck._transforms.taylor.stacks import StackKind
 from ftcheck._transforms.taylor.yielding import YieldingMode
 from ftcheck._util.trees import is_inexact
 
@@ -29,7 +29,7 @@ class Primitives(YieldingMode):
     Each rule takes a call, and gives NotImplemented for arguments that it does not cover.
     """
 
-    def __init__(self, stacks: Stacks, rows: int) -> None:
+    def __init__(self, stacks: StackKind, rows: int) -> None:
         super().__init__()
         self._stacks, self._rows, self._level = stacks, rows, functorch.current_level()
 

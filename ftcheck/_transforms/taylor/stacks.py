@@ -1,6 +1,6 @@
 """The two kinds of stack. Each knows the terms that an op's first derivative leaves out.
 
-A stack has a row for each coefficient along its first dimension, and None stands for one of zeros.
+A stack has a row for each coefficient, along its first dimension.
 """
 
 import math
@@ -22,7 +22,7 @@ Function = Callable[..., list[Tensor]]
 Bilinear = Callable[[Tensor, Tensor], Tensor]
 
 
-class Stacks(ABC):
+class StackKind(ABC):
     """`order` is the highest coefficient."""
 
     order: int
@@ -42,7 +42,7 @@ class Stacks(ABC):
         """The results of one call of `fn`, and their stacks. Its work doubles with each order."""
 
 
-class Coefficients(Stacks):
+class Coefficients(StackKind):
     """Row n - 1 is coefficient n along one curve."""
 
     def __init__(self, order: int) -> None:
@@ -67,7 +67,7 @@ class Coefficients(Stacks):
         return values, list(map(torch.stack, zip(*rows, strict=True)))
 
 
-class Collapsed(Stacks):
+class Collapsed(StackKind):
     """A row for the first coefficient along each of many lines, and a last row for the sum of the second ones.
 
     The second coefficients enter every op linearly, so their sum is enough (Dangel et al. 2025).
@@ -87,7 +87,9 @@ class Collapsed(Stacks):
         self, fn: Function, xs: Sequence[Tensor], stacks: Sequence[Tensor]
     ) -> tuple[list[Tensor], list[Tensor]]:
         def along(rows: list[Tensor]) -> Any:
-            values, *derivatives = _derivatives(fn, [[x, row, None] for x, row in zip(xs, rows, strict=True)])
+            values, *derivatives = _derivatives(
+                fn, [[x, row, torch.zeros_like(row)] for x, row in zip(xs, rows, strict=True)]
+            )
             return list(map(first_example, values)), *derivatives
 
         values, firsts, seconds = vmap(along, out_dims=(None, 0, 0), randomness="same")(list(stacks))
@@ -125,7 +127,6 @@ def _derivatives(fn: Function, curves: Sequence[Sequence[Any]]) -> list[list[Ten
         return pushed
 
     orders = [
-        [torch.zeros_like(curve[0]) if curve[n] is None else curve[n] * math.factorial(n) for curve in curves]
-        for n in range(len(curves[0]))
+        [x * math.factorial(n) if n > 1 else x for x in xs] for n, xs in enumerate(zip(*curves, strict=True))
     ]
     return level(len(orders) - 1)(*orders)

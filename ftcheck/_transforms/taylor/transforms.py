@@ -28,7 +28,7 @@ from ftcheck._transforms.jacobians import first_example
 from ftcheck._transforms.jvp import jvp
 from ftcheck._transforms.levels import check_has_tensors
 from ftcheck._transforms.taylor.mode import Taylor
-from ftcheck._transforms.taylor.stacks import Coefficients, Collapsed, Stacks
+from ftcheck._transforms.taylor.stacks import Coefficients, Collapsed, StackKind
 from ftcheck._transforms.taylor.yielding import GivesWay
 from ftcheck._util.interrupts import entry_point
 from ftcheck._util.state import RandomState
@@ -38,7 +38,7 @@ P = ParamSpec("P")
 
 
 def _push(
-    kind: Stacks, fn: Callable[[Sequence[Tensor]], Any], xs: list[Tensor], stacks: list[Tensor], name: str
+    kind: StackKind, fn: Callable[[Sequence[Tensor]], Any], xs: list[Tensor], stacks: list[Tensor], name: str
 ) -> tuple[Flat, list[Tensor], list[Tensor]]:
     """The structure of the output, its tensors, and their stacks."""
     outputs, modes = list[Flat](), list[Taylor]()

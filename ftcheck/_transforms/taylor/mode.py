@@ -62,7 +62,8 @@ class _Unseen(Mode):
         restore_math_bits()
         is_linear = isinstance(op, ops.Op) and (ops.is_view(op) or ops.is_query(op) or ops.reads_only_shape(op))
         self.has_met_one |= not is_linear and any(map(is_inexact, optree.tree_leaves(args)))  # type: ignore[arg-type]
-        return op(*args, **(kwargs or {}))
+        with no_torch_function():
+            return op(*args, **(kwargs or {}))
 
 
 class Taylor(Primitives, SwapsInputs):

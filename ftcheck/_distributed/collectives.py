@@ -92,6 +92,9 @@ def psum(tree: Tree, axis: Any = None) -> Tree:
         axis: A process group, or a `DeviceMesh` of one dimension. The default is all ranks. With no process
             group at all, this and the other collectives return `tree` itself.
 
+    Returns:
+        A pytree like `tree`. A Python number in it has become a tensor.
+
     >>> psum({"loss": torch.tensor(2.0)})
     {'loss': tensor(2.)}
     """
@@ -100,17 +103,52 @@ def psum(tree: Tree, axis: Any = None) -> Tree:
 
 @graph_break
 def pmean(tree: Tree, axis: Any = None) -> Tree:
-    """As `psum`, divided by the number of ranks."""
+    """The mean of a pytree over the ranks of `axis`, in which each rank has the same weight.
+
+    Args:
+        tree: As for `psum`.
+        axis: As for `psum`.
+
+    Returns:
+        The `psum`, divided by the number of ranks.
+
+    >>> pmean(torch.tensor(2.0))
+    tensor(2.)
+    """
     return _apply("psum", "pmean", tree, axis)  # type: ignore[no-any-return]
 
 
 @graph_break
 def all_gather(tree: Tree, axis: Any = None, dim: int = 0) -> Tree:
-    """Each tensor, concatenated along `dim` with those of the other ranks. `axis` is as for `psum`."""
+    """Put a pytree together from each rank's piece of it.
+
+    Args:
+        tree: As for `psum`.
+        axis: As for `psum`.
+        dim: The dimension along which the pieces lie.
+
+    Returns:
+        Each tensor, concatenated with those of the other ranks in their order.
+
+    >>> all_gather(torch.ones(2))
+    tensor([1., 1.])
+    """
     return _apply("all_gather", "all_gather", tree, axis, dim)  # type: ignore[no-any-return]
 
 
 @graph_break
 def psum_scatter(tree: Tree, axis: Any = None, dim: int = 0) -> Tree:
-    """This rank's piece along `dim` of the `psum` of each tensor. It is the adjoint of `all_gather`."""
+    """Add a pytree up over the ranks, and leave each a piece. It is the adjoint of `all_gather`.
+
+    Args:
+        tree: As for `psum`.
+        axis: As for `psum`.
+        dim: The dimension to split, which the number of ranks must divide.
+
+    Returns:
+        This rank's piece of the sum of each tensor.
+
+    >>> psum_scatter(torch.ones(2))
+    tensor([1., 1.])
+    """
     return _apply("psum_scatter", "psum_scatter", tree, axis, dim)  # type: ignore[no-any-return]

@@ -39,6 +39,9 @@ def shard_map(fn: Callable[..., Any], in_specs: Any, out_spec: Any, axis: Any = 
             of those. If an argument is a DTensor, a sharded result is one too.
         axis: A process group, or a `DeviceMesh` of one dimension. The default is all ranks.
 
+    Returns:
+        A function of this rank's arguments, which all ranks must call together.
+
     >>> loss = shard_map(lambda w, x: (w * x).sum(), ("replicated", "sharded"), "sum")
     >>> loss(torch.tensor(2.0), torch.ones(3))
     tensor(6.)

@@ -20,7 +20,7 @@ from ftcheck._rules.table import CHOICES, LAYERS
 from ftcheck._torch import functorch, ops
 from ftcheck._torch.autograd import forward_grad_enabled
 from ftcheck._torch.compilers.dynamo import never_compile
-from ftcheck._torch.dispatch import Mode, below_user_modes, restore_math_bits, without_mode
+from ftcheck._torch.dispatch import Mode, below_user_modes, no_torch_function, restore_math_bits, without_mode
 from ftcheck._torch.overrides import body_of, custom_function_call
 from ftcheck._transforms.taylor import rules
 from ftcheck._transforms.taylor.primitives import Primitives, accepts, is_real

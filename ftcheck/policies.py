@@ -319,6 +319,12 @@ def memory_budget(limit: float | str) -> Policy:
     Returns:
         A policy for a whole region, which does not combine with others.
 
+    Note:
+        The first call has no plan, and may run a part of the forward pass twice. Later calls reuse one of 32
+        plans. Temporaries are estimated from the graph, so a custom backward that allocates a lot can
+        overshoot. At second order it bounds only what is kept and replayed, and warns if that may not be
+        enough.
+
     >>> memory_budget("1.5 KiB")
     memory_budget(1536)
     """

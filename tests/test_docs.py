@@ -4,6 +4,7 @@ import doctest
 import importlib.metadata
 import inspect
 import pkgutil
+import re
 from pathlib import Path
 
 import pytest
@@ -56,3 +57,12 @@ def test_a_public_function_has_args_returns_and_an_example(fn):
 
 def test_the_version_is_the_installed_one():
     assert ftcheck.__version__ == importlib.metadata.version("ftcheck")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_each_link_leads_somewhere(page):
+    for file, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        headings = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else []
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings]

@@ -24,8 +24,8 @@ def compiled() -> Callable:
 
 
 def markdown(title: str, header: list[str], rows: list[list[str]]) -> str:
-    lines = [header, ["---", *["---:"] * (len(header) - 1)], *rows]
-    return f"### {title}\n\n" + "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    first, *others = (f"| {' | '.join(line)} |" for line in (header, *rows))
+    return "\n".join([f"### {title}\n", first, "|---|" + "---:|" * (len(header) - 1), *others])
 
 
 def check_agree(got: object, want: object, tolerance: float = 1e-3) -> None:

@@ -59,6 +59,11 @@ def cond(pred: Any, true_fn: Callable[..., R], false_fn: Callable[..., R], *oper
     Returns:
         The result of the branch that is taken.
 
+    Note:
+        Outside `jit` and `vmap`, the other branch is captured once, to compare its shapes. A Python number
+        agrees with any scalar. A captured call returns new tensors. Under `vmap`, a branch with a custom
+        backward gets a copy of each shared weight for each example.
+
     >>> from ftcheck import grad, vmap
     >>> vmap(grad(lambda x: cond(x > 0, torch.sqrt, torch.neg, x)))(torch.tensor([-1.0, 4.0]))
     tensor([-1.0000,  0.2500])

@@ -70,6 +70,23 @@ def scan(
     Returns:
         `(carry, ys)`: the last carry, and the ys stacked along a new first dimension.
 
+    Note:
+        A loop is also unrolled if its step returns a new leaf, reads a `requires_grad` that changes, calls
+        `torch.autograd.grad` for anything but a carry that needs a gradient, writes a differentiated value to
+        a closed-over tensor, hands on a differentiated half-precision tensor unchanged, or draws random
+        numbers with a transposed or expanded carry or x. Inside `jit` or `remat`, it must draw from its
+        device's default generator. Finding out may call the step once more, with its changes to Python state
+        undone.
+
+        A rolled loop takes the slower way of reverse over reverse for dropout on a tensor that is not
+        contiguous, for a carry that loses its batch or gains it in a step with a custom backward, and on a
+        GPU for dropout with attention or a recurrent layer whose weights have `requires_grad`. That way takes
+        more checkpoints than you ask for if it would repeat a step more than eight times.
+
+        The results of a rolled loop are new tensors. Inside `jit` or `remat`, a higher derivative gives zeros
+        where autograd would give None, and a sparse gradient comes out dense. At length 0, the step is tried
+        on fake tensors for the shape of `ys`, which is None if that needs data.
+
     >>> scan(lambda total, x: (total + x, total), torch.tensor(0), torch.tensor([1, 2, 3]))
     (tensor(6), tensor([0, 1, 3]))
     """

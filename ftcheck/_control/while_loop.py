@@ -60,6 +60,11 @@ def while_loop(
     Returns:
         The first carry for which `cond_fn` does not hold.
 
+    Note:
+        A number in the carry is float64 if a tensor there is, and takes any dtype that the body gives it. An
+        error numbers the examples within their chunk, and may also name one that was given another's values.
+        In a capture, a loop whose result is not used does not run, and so does not raise.
+
     >>> from ftcheck import grad
     >>> grad(lambda x: while_loop(lambda x: x > 1, lambda x: x / 2, x))(torch.tensor(7.0))
     tensor(0.1250)

@@ -33,6 +33,14 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     Returns:
         A `Report`, which also holds the result of `fn`.
 
+    Note:
+        It uses torch's profiler, so it cannot run inside another profile. With Inductor, call `fn` once
+        before, or the peak includes the compiler's tensors. A rolled scan of more than 256 steps, or with a
+        loop inside, is added up from its graphs op by op, unless it is under reverse over reverse.
+
+        Outside any region, the rows are what was alive when the backward pass began. Those of "inner in
+        outer" are what a nested region asks the outer one for, which may recompute them.
+
     >>> import torch
     >>> from ftcheck import grad, remat
     >>> report = explain(grad(remat(lambda x: x.cos().sin().sum())), torch.ones(256))

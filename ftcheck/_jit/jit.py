@@ -233,6 +233,28 @@ def jit(fn: Any, *, backend: Backend = "eager", budget: float | str | None = Non
     Returns:
         A function with the signature of `fn`. For a module, a module that shares its state and hooks.
 
+    Note:
+        A function keeps about 512 MiB of captures, and four Python states for each set of arguments. A first
+        call that fills a memo has a capture of its own. During a capture, `torch.compiler.is_compiling()` is
+        true in every thread, the tensors that `fn` reaches are swapped for fakes, and a debugger that was
+        started earlier does not stop inside. Call `breakpoint()` there, and `fn` runs as it is.
+
+        A container of over 10,000 entries or a numpy array of over 1 MiB is guarded only where `fn` looks it
+        up. A derivative sees the state of its call, and raises if a cached function or an `Event` has changed
+        since. On the CPU, each input that is not saved is read once in each pass for a checksum, so take
+        batches from a large data set outside. `table[t]` with a scalar tensor comes out as a copy.
+
+        Under a budget, an inner `jit` is planned as a part of the whole unless its own budget is tighter. A
+        custom op without `declare_pure` runs once, and is taken to need as much workspace as its largest
+        argument. A `scan` gives its checkpoints about a third and its step half, or less if the rest does not
+        fit then. Each pass of a derivative from outside is fitted on its own.
+
+        The check of compiled code costs two more runs, writes to copies and rewinds the generators. It also
+        tries random numbers for a constant float input, or else checks again when that has changed. The parts
+        between rolled loops, collectives and impure ops are compiled one by one if they have eight ops, and
+        not at all under a budget that repeats ops. A compiled graph on the CPU keeps up to 1 MiB of buffers
+        between calls.
+
     >>> from ftcheck import grad, remat
     >>> grad(grad(jit(remat(torch.exp))))(torch.tensor(0.0))
     tensor(1.)

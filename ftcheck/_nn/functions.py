@@ -104,6 +104,12 @@ def as_function(module: nn.Module) -> tuple[Callable[..., tuple[Any, Tensors]], 
         `(apply, params, buffers)`. `params` has the trainable parameters by name and `buffers` the buffers,
         detached and not copied. `apply(params, buffers, *args, **kwargs)` returns `(output, new_buffers)`.
 
+    Note:
+        For a `.backward()` into the module, pass its own parameters. A write to a parameter or a Python
+        attribute happens, as in `functional_call`, but for an embedding's `max_norm`. torch's own
+        checkpointing and a buffer that the first call makes are refused. A batch or instance norm is captured
+        by a `jit` around `apply`, and not by one inside the module, or with `momentum=None`.
+
     >>> apply, params, buffers = as_function(torch.nn.BatchNorm1d(1))
     >>> _, new_buffers = apply(params, buffers, torch.tensor([[1.0], [3.0]]))
     >>> buffers["running_mean"], new_buffers["running_mean"]

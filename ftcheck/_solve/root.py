@@ -45,6 +45,11 @@ def custom_root(
     Returns:
         A decorator for `solver(init, *args)`, which returns a pytree of tensors and may be any code.
 
+    Note:
+        The solver first runs under the active transforms. If that raises a `RuntimeError`, as `.numpy()`
+        does, it runs again on plain tensors, once for each example. Your own `solve` likewise, and its result
+        is not checked. Under `remat` the solution is kept, so the solver runs only once.
+
     >>> from ftcheck import grad
     >>> @custom_root(lambda y, a: y * y - a)
     ... def square_root(init, a):

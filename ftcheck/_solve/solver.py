@@ -49,6 +49,12 @@ class LinearSolver:
         step: For "neumann". Use the inner learning rate for a gradient, and -1 for a fixed point `f(z) - z`.
         preconditioner: A linear function in torch ops, from a tree like `b` to roughly the solution for it.
 
+    Note:
+        GMRES restarts once it holds 50 vectors and 4 million elements. Under the default tolerance, a
+        residual of up to 1e-2 is accepted if rounding allows no better. One that you pass must be met, or if
+        it is finer than the default, the default. A derivative raises if autograd cannot follow all of
+        `matvec`.
+
     >>> LinearSolver("cg")(lambda x: 2 * x, torch.ones(2))
     tensor([0.5000, 0.5000])
     """

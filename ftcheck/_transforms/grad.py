@@ -81,6 +81,17 @@ def grad(
         A function with the arguments of `fn`. It gives the gradients in the structure of the arguments that
         `argnums` picks, or `(gradients, aux)`.
 
+    Note:
+        In mixed mode, the second call is handed the first one's tensors, constants, random numbers and
+        autocast, and what it does to Python state is undone. It refuses a second call that takes another
+        path, an iterator within reach, a change to a numpy array of over 65,536 elements, `torch.vmap` over a
+        closed-over tensor that needs a gradient, an op with no forward derivative, a write to a large
+        argument, and random ops under an outer `jacrev` without `chunk_size=1`. The graph holds `fn` until
+        its backward pass has run.
+
+        On a GPU, if the second call gives another result and nothing shows why, that gradient is NaN and the
+        next call raises. In a CUDA graph's capture, mixed mode is reverse mode.
+
     >>> grad(lambda p: p["w"].square().sum())({"w": torch.tensor([1.0, 2.0])})
     {'w': tensor([2., 4.])}
     """

@@ -30,6 +30,10 @@ def linearize(fn: Callable[..., Any], *primals: Any, has_aux: bool = False) -> t
         `(output, jvp_fn)`, then `aux` if any. `jvp_fn(*tangents)` takes a pytree for each primal, and returns
         the tangent of the output.
 
+    Note:
+        It stops at `no_grad`, where `jvp` does not. It first spends two backward passes to check that no hook
+        or custom backward clips the gradient, and raises `RematError` if one does.
+
     >>> y, jvp_fn = linearize(torch.square, torch.tensor([1.0, 2.0]))
     >>> jvp_fn(torch.ones(2))
     tensor([2., 4.])

@@ -75,6 +75,26 @@ def remat(fn: Any = ..., *, policy: Predicate = save_nothing, verify: bool = Fal
     Returns:
         A function with the signature of `fn`. For a module, a module that shares its state and hooks.
 
+    Note:
+        An op obeys the policy of its innermost region, and what that keeps is kept or recomputed by the
+        region around it. A custom Function in torch ops is recomputed on the CPU and on CUDA, and kept
+        elsewhere. Kept tensors go through enclosing saved-tensor hooks, such as `save_on_cpu`, as the
+        outermost region exits. Inside a gradient transform, those hooks get nothing else. Several backward
+        passes may share a graph.
+
+        If `.data` changes a saved result after its region, `remat` gives the derivative of what was computed,
+        and plain autograd does not. Values can differ by rounding where torch takes another path under a
+        dispatch mode. A replay briefly sets the default dtype and backend flags of its op, which other
+        threads can see.
+
+        On CUDA it adds no wait for the device, except for `verify`, a replayed blocking copy, or a checksum
+        after a kernel has asked for a writable pointer. What a raw kernel touches is kept, and so are the
+        indices of `sort`, `topk` and `argmax`, and random results in a CUDA graph's capture.
+
+        Under `torch.compile`, a first-order region whose policy depends only on ops becomes tags for torch's
+        partitioner. Any other breaks the graph. Dynamo's "eager" back end runs torch's own checkpoint on
+        those tags, which raises if the region writes to a buffer or a kept value.
+
     >>> from ftcheck import grad
     >>> f = remat(lambda x: x.sin().exp())
     >>> grad(remat(grad(f)))(torch.tensor(0.0))

@@ -1,4 +1,9 @@
-"""Keep Ctrl-C out of the code where it would leave state behind, or where torch cannot survive an exception."""
+"""Keep Ctrl-C out of the code where it would leave state behind, or where torch cannot survive an exception.
+
+Python can raise `KeyboardInterrupt` between any two instructions, so no `finally` is safe from it, and torch
+ends the process on an exception in some of its handlers. Each entry point therefore installs a handler for
+the signal that puts it off while such code is on the stack.
+"""
 
 import _signal  # type: ignore[import-not-found]  # `signal` takes seven times as long to convert its enums
 import _thread

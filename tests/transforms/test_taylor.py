@@ -67,6 +67,20 @@ def with_writes(x):
     return F.silu(out / (1 + x * x), inplace=True).div_(x.cosh())
 
 
+def with_aliases(x):
+    y = x * 1
+    torch.as_tensor(y).mul_(2)
+    torch.ops.aten.select.int(y, 0, 1).sin_()
+    torch.conj_physical(y)[2] = 0
+    return y * y
+
+
+def in_aten_ops(x):
+    aten = torch.ops.aten
+    y = aten.mul_.Tensor(aten.sin_.default(x * 1), x)
+    return aten.silu_.default(aten.add_.Tensor(y, aten.softmax.int(x, 1)))
+
+
 def with_loops(x):
     x = ft.scan(ft.jit(lambda h, row: ((h * row).sin(), None)), x, x)[0]
     x = ft.while_loop(lambda carry: carry[0] < 2, lambda carry: (carry[0] + 1, carry[1].tanh()), (0, x))[1]
@@ -99,6 +113,13 @@ BY_RULES = {
     ),
     "dropout": lambda x: F.dropout(x.exp()).sin(),
     "writes": with_writes,
+    "aliases": with_aliases,
+    "aten ops": in_aten_ops,
+    "keywords": lambda x: (
+        torch.mul(torch.sin(input=x), other=x).pow(exponent=2).softmax(axis=0) + torch.randn_like(x)
+    ),
+    "elu at zero": lambda x: F.elu(x - x.detach(), 0.5) + F.elu_(x.masked_fill(x > 0, -math.inf)),
+    "logdet": lambda x: (x @ x.T).fill_diagonal_(9).logdet(),
     "a branch": lambda x: x.exp() if x.sum() > 0 else x.cos(),
     "vmap": lambda x: ft.vmap(lambda row, k: ft.vmap(lambda a: (a * row * x[0]).sin() * k)(row), (0, 0))(
         x, torch.arange(3)
@@ -160,6 +181,13 @@ def test_by_nested_jvps(name, slow_calls):
 def test_a_function_that_writes_to_its_argument_and_then_gives_way_starts_afresh():
     fn, x = lambda x: ft.grad(lambda y: (y**4).sum())(x.mul_(2)), torch.ones(1)
     assert (ft.jet(fn, (x,), ([1, 0],))[1][1], ft.laplacian(fn)(x), x) == (192, 192, 1)
+
+
+def test_a_tiny_wave_function_has_a_laplacian_in_float32_and_an_order_may_be_high():
+    psi, x = lambda x: (-50 * x * x).exp(), torch.ones((), dtype=torch.float32)
+    assert ft.laplacian(lambda x: psi(x).log())(x).item() == pytest.approx(-100, rel=1e-3)
+    assert ft.laplacian(lambda x: psi(x) * x * x / psi(x))(x).item() == pytest.approx(2, abs=0.1)
+    assert highest(torch.exp, torch.zeros(()), 25).item() == pytest.approx(1)
 
 
 def network(params, x):

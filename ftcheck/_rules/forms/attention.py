@@ -1,6 +1,7 @@
 """Attention in elementary ops. Long sequences go by chunks of queries, so memory is linear at every order."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from itertools import zip_longest
 from typing import Any
@@ -53,9 +54,29 @@ def attention(
     *,
     scale: float | None = None,
     enable_gqa: bool = False,
-    in_chunks: bool = True,
 ) -> Any:
-    """torch's own math backend will not do: its forward derivative is NaN for a row that is all masked."""
+    """torch's own math backend will not do: its forward derivative is NaN for a row that is all masked.
+
+    Chunks draw other dropout masks than the fused kernel. On the CPU, long attention with dropout goes by
+    chunks under every transform, so that all derivatives agree. A full mask that needs a gradient is still
+    quadratic.
+    """
+    return attention_with(
+        queries_per_chunk, query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
+    )
+
+
+def attention_with(
+    chunk_size: Callable[[Tensor, Tensor, float], int | None],
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Any:
     if query.is_nested:
         return NotImplemented
     query, key, value = map(as_autocast_would, (query, key, value))
@@ -65,7 +86,7 @@ def attention(
         )
     scale = max(query.shape[-1], 1) ** -0.5 if scale is None else scale
     options: Any = {"dropout_p": dropout_p, "scale": scale, "enable_gqa": enable_gqa}
-    if not in_chunks or (count := queries_per_chunk(query, key, dropout_p)) is None:
+    if (count := chunk_size(query, key, dropout_p)) is None:
         return _attend(query, key, value, attn_mask, 0 if is_causal else None, None, **options)
     if attn_mask is not None and attn_mask.dim() > 1:
         torch.broadcast_shapes(attn_mask.shape[-2:], (query.shape[-2], key.shape[-2]))  # in the user's sizes

@@ -139,6 +139,18 @@ def vmap(
     Returns:
         A function of batches, which stacks the results of `fn`.
 
+    Note:
+        The fields of a dataclass or a `SimpleNamespace` are mapped. Any other object that is no pytree is a
+        constant, unless it holds a tensor of the batch's size, which is ambiguous and a `TypeError`. One that
+        `fn` returns is copied with its tensors stacked, unless it refers to itself or has a shape of its own.
+
+        `fn` is also called again if it fills a tensor that it has made without the batch, which `x.new_zeros`
+        avoids, or if the batch is empty. Only the later calls are watched for side effects, so one that
+        happens just once goes unnoticed. With `chunk_size=1` there is never a second call.
+
+        With `reduce`, two reverse passes hold a cotangent for every chunk's activations unless `fn` is
+        jitted, and the memory of `torch.func.grad` grows with the number of chunks.
+
     >>> vmap(lambda t: t["x"] * t["k"], in_dims=({"x": 0, "k": None},))({"x": torch.ones(3), "k": 2})
     tensor([2., 2., 2.])
     """

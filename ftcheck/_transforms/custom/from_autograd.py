@@ -47,6 +47,12 @@ def from_autograd(fn: Callable[P, R]) -> Callable[P, R]:
     Returns:
         A function with the arguments of `fn`.
 
+    Note:
+        A value that passes through `.detach().numpy()` is a constant. It raises if `fn` writes to a
+        differentiated argument, leaves a tensor in a list or an attribute for the loss to use, or has a
+        backward that calls `.backward()` into a differentiated tensor. torch's reentrant checkpoint raises
+        too, and the other kind does around a layer whose derivatives ftcheck corrects, such as `LayerNorm`.
+
     >>> from ftcheck import grad, vmap
     >>> cube = from_autograd(lambda x: x**3 if x.detach().numpy() > 0 else -x)
     >>> vmap(grad(cube))(torch.tensor([2.0, -1.0]))

@@ -139,6 +139,11 @@ class custom_jvp(WithRule[R]):
     Returns:
         A function with the arguments of `fn`, and a `defjvp` method.
 
+    Note:
+        A Python float has the tangent 0.0, and an integer tensor None. In a rule's result, None stands for
+        zero. If a rule does not call its function, that is called once for its shapes, with its side effects
+        undone.
+
     >>> from ftcheck import grad
     >>> softplus = custom_jvp(lambda x: x.exp().log1p())
     >>> _ = softplus.defjvp(lambda xs, ts: (softplus(*xs), xs[0].sigmoid() * ts[0]))

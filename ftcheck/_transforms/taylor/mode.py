@@ -8,10 +8,11 @@ import types
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import optree
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ftcheck._program.call import SwapsInputs
@@ -22,6 +23,7 @@ from ftcheck._torch.autograd import forward_grad_enabled
 from ftcheck._torch.compilers.dynamo import never_compile
 from ftcheck._torch.dispatch import Mode, below_user_modes, no_torch_function, restore_math_bits, without_mode
 from ftcheck._torch.overrides import body_of, custom_function_call
+from ftcheck._transforms.mixed.calls import name_of_call
 from ftcheck._transforms.taylor import rules
 from ftcheck._transforms.taylor.primitives import Primitives, accepts, is_real
 from ftcheck._transforms.taylor.stacks import StackKind
@@ -29,27 +31,56 @@ from ftcheck._util.trees import is_inexact
 
 Function = Callable[..., Any]
 
-_QUERIES = {"shape", "size", "dim", "ndim", "dtype", "device", "len", "numel", "detach", "data", "is_cpu"}
+_QUERIES = {
+    "shape",
+    "size",
+    "dim",
+    "ndim",
+    "dtype",
+    "device",
+    "len",
+    "numel",
+    "detach",
+    "data",
+    "requires_grad",
+}
 _REFLECTED = {"radd", "rmul", "rmatmul", "rtruediv", "rdiv", "rpow"}
 _IN_PLACE = {"iadd", "isub", "imul", "itruediv", "idiv", "ipow"}
 _UNFOLLOWED = {"grad", "backward", "make_dual", "unpack_dual", "fw_primal"}
 _WRITTEN_IN_PYTHON = "torch.nn.functional", "torch.functional"
 
 
+class _Spelling(NamedTuple):
+    """What a function's name says about it."""
+
+    name: str  # as the tables have it
+    writes: bool = False  # to its first argument
+    swaps: bool = False  # its two arguments
+
+
 @cache
-def _spelling(name: str) -> tuple[str, bool, bool]:
-    """The name that the tables use, whether the op writes to its first argument, and whether it swaps two."""
-    writes, bare = name.endswith("_") and not name.endswith("__"), name.strip("_")
-    if not writes and name.startswith("__") and bare in _IN_PLACE | _REFLECTED:
-        writes, swaps, bare = bare in _IN_PLACE, bare in _REFLECTED, bare[1:]
-    else:
-        swaps, bare = False, bare.removeprefix("special_").removeprefix("linalg_").removeprefix("fft_")
-    return rules.ALIASES.get(bare, bare), writes, swaps
+def _spelling(name: str) -> _Spelling:
+    bare = name.strip("_")
+    if name.startswith("__") and bare in _IN_PLACE | _REFLECTED:
+        return _Spelling(_spelling(bare[1:]).name, bare in _IN_PLACE, bare in _REFLECTED)
+    bare = bare.removeprefix("special_").removeprefix("linalg_").removeprefix("fft_")
+    if bare.endswith("_like") or bare.startswith("new_"):
+        return _Spelling("shape")
+    return _Spelling(rules.ALIASES.get(bare, bare), name.endswith("_") and not name.endswith("__"))
 
 
 def _name_of(func: Any) -> str:
-    name: str = getattr(func, "__name__", "")
-    return "" if ops.is_custom(func) else getattr(func.__self__, "__name__", "") if name == "__get__" else name
+    """Empty for a custom op, which may have any name."""
+    return "" if ops.is_custom(func) else name_of_call(getattr(func, "overloadpacket", func))
+
+
+def _by_position(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    """The rules take an op's operands by position."""
+    args, kwargs = list(args), dict(kwargs)
+    is_binary = name in rules.BILINEAR or name in ("div", "pow")
+    for count, keys in enumerate((("input", "self", "A"), ("other", "weight", "exponent", "mat2") * is_binary)):
+        args += [kwargs.pop(key) for key in keys if key in kwargs and len(args) == count]
+    return args, kwargs
 
 
 class _Unseen(Mode):
@@ -61,8 +92,8 @@ class _Unseen(Mode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         restore_math_bits()
         is_linear = isinstance(op, ops.Op) and (ops.is_view(op) or ops.is_query(op) or ops.reads_only_shape(op))
-        self.has_met_one |= not is_linear and any(map(is_inexact, optree.tree_leaves(args)))  # type: ignore[arg-type]
         with no_torch_function():
+            self.has_met_one |= not is_linear and any(map(is_inexact, optree.tree_leaves(args)))  # type: ignore[arg-type]
             return op(*args, **(kwargs or {}))
 
 
@@ -102,22 +133,24 @@ class Taylor(Primitives, SwapsInputs):
             if moving and (functorch.derivative_count() > self._derivatives or name in _UNFOLLOWED):
                 self.give_way()
             is_linear = name in rules.LINEAR or (name in rules.PIECEWISE_LINEAR and is_real(moving))
+            is_linear &= not (name == "scatter" and ("reduce" in kwargs or len(args) > 4))
             if is_linear or not (moving and forward_grad_enabled()):
                 return func(*args, **kwargs)
             if func is custom_function_call:  # its forward may do anything, and must run only once
                 self.give_way()
-            if writes or kwargs.get("inplace"):
+            args, kwargs = _by_position(name, args, kwargs)
+            if kwargs.pop("inplace", False):
                 return self._in_place(func, name, args, kwargs)
+            if writes:
+                return self._in_place(getattr(Tensor, name, None) or getattr(F, name, None), name, args, kwargs)
             if swaps:
                 func, args = getattr(torch, name), args[::-1]
             return self._nonlinear(func, name, args, kwargs)
 
-    def _in_place(self, func: Function, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        pure = func if kwargs.get("inplace") else getattr(Tensor, name, None)
-        if pure is None or not (args and is_inexact(args[0])) or _draws(name):
+    def _in_place(self, pure: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if not (callable(pure) and args and is_inexact(args[0])) or _draws(name):
             self.give_way()
-        options = {key: value for key, value in kwargs.items() if key != "inplace"}
-        return args[0].copy_(self._nonlinear(pure, name, (args[0].clone(), *args[1:]), options))
+        return args[0].copy_(self._nonlinear(pure, name, (args[0].clone(), *args[1:]), kwargs))
 
     def _nonlinear(self, func: Function, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         result = self._by_a_rule(name, func, args, kwargs)
@@ -133,7 +166,7 @@ class Taylor(Primitives, SwapsInputs):
 
     def _composed(self, func: Function, form: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """In terms of other ops, which come to the mode in turn."""
-        kwargs = {name: value for name, value in kwargs.items() if name != "inplace"}
+        kwargs = {"dim" if key == "axis" else key: value for key, value in kwargs.items()}
         if func in self._within or not accepts(form, args, kwargs):
             return NotImplemented
         self._within.add(func)

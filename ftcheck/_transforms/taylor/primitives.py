@@ -15,12 +15,15 @@ from ftcheck._program.program import merged
 from ftcheck._rules.forms.precision import wide
 from ftcheck._torch import functorch
 from ftcheck._torch.dispatch import no_torch_function
+from ftcheck._torch.tensors import kind_of
 from ftcheck._transforms.taylor import duals, rules, series
 from ftcheck._transforms.taylor.stacks import StackKind
 from ftcheck._transforms.taylor.yielding import YieldingMode
 from ftcheck._util.trees import is_inexact
 
 Function = Callable[..., Any]
+
+_LARGEST_EXPONENT = 64  # one that is no integer takes a series for each lower one
 
 
 class Primitives(YieldingMode):
@@ -35,7 +38,7 @@ class Primitives(YieldingMode):
 
     def _by_a_rule(self, name: str, func: Function, args: Any, kwargs: Any) -> Any:
         if form := series.HOLOMORPHIC.get(name) or (is_real(args) and series.REAL.get(name)):
-            return self._pointwise(func, form, args, kwargs)
+            return self._pointwise(func, form, args, kwargs, name in series.POWERS)
         others = {"einsum": self._einsum, "div": self._div, "pow": self._pow, "slogdet": self._slogdet}
         rule = self._product if name in rules.BILINEAR else others.get(name)
         return NotImplemented if rule is None else rule(func, args, kwargs)
@@ -54,19 +57,15 @@ class Primitives(YieldingMode):
         with no_torch_function():
             return duals.join(value, stack.to(value.dtype), self._level)
 
-    def _pointwise(self, func: Function, form: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        options = {name: value for name, value in kwargs.items() if name != "inplace"}
-        if not accepts(form, args, options) or any(
-            isinstance(x, Tensor) for x in (*args[1:], *options.values())
-        ):
+    def _pointwise(self, func: Function, form: Function, args: Any, kwargs: Any, is_a_power: bool) -> Any:
+        if not accepts(form, args, kwargs) or any(isinstance(x, Tensor) for x in (*args[1:], *kwargs.values())):
             return NotImplemented
         x, stack = self._split(args[0])
         value = func(x, *args[1:], **kwargs)
         if stack is None:
             return value
-        return self._join(
-            value, self._stacks.pointwise(lambda x: form(x, *args[1:], **options), wide(x), wide(stack))
-        )
+        fn = lambda x: form(x, *args[1:], **kwargs)
+        return self._join(value, self._stacks.pointwise(fn, wide(x), wide(stack), is_a_power))
 
     def _product(self, func: Function, args: Any, kwargs: Any) -> Any:
         if len(args) < 2:
@@ -112,8 +111,8 @@ class Primitives(YieldingMode):
         return self._with_the_value_of(func, args, quotient)
 
     def _pow(self, func: Function, args: Any, kwargs: Any) -> Any:
-        if len(args) == 2 and isinstance(args[1], numbers.Real) and abs(float(args[1])) < 2**10:
-            return self._pointwise(func, series.power, args, kwargs)
+        if len(args) == 2 and isinstance(args[1], numbers.Real) and abs(float(args[1])) < _LARGEST_EXPONENT:
+            return self._pointwise(func, series.power, args, kwargs, float(args[1]) < 1)
         if len(args) == 2 and isinstance(args[0], numbers.Real) and float(args[0]) > 0:
             with self:
                 return self._with_the_value_of(func, args, (args[1] * math.log(args[0])).exp())
@@ -126,9 +125,10 @@ class Primitives(YieldingMode):
 
     def _slogdet(self, func: Function, args: Any, kwargs: Any) -> Any:
         """log det (A + D) = log det A + the trace of log (I + M), where M = inv(A) D has the value zero."""
-        if len(args) != 1 or (stack := (pair := self._split(args[0]))[1]) is None:
+        a, stack = self._split(args[0] if len(args) == 1 else None)
+        if stack is None or len(result := func(a)) != 2:
             return NotImplemented
-        sign, logarithm = result = func(a := pair[0])
+        sign, logarithm = result
         trace = lambda matrix: matrix.diagonal(0, -2, -1).sum(-1)
         power = m = self._join(torch.zeros_like(a), torch.linalg.inv_ex(a)[0] @ stack)
         with self:
@@ -141,11 +141,19 @@ class Primitives(YieldingMode):
             return type(result)((sign, logarithm + change))
 
     def _by_jvps(self, func: Function, args: Any, kwargs: Any) -> Any:
-        results, output = optree.tree_flatten(result := func(*args, **kwargs))
-        if not (moved := [i for i, leaf in enumerate(results) if self._has_a_stack(leaf)]):
-            return result
         given: Any = args, kwargs
         leaves, arguments = optree.tree_flatten(given)
+        with no_torch_function():
+            tensors = [functorch.data_of(leaf) for leaf in leaves if isinstance(leaf, Tensor)]
+            versions = list(map(functorch.version_of, tensors))
+        results, output = optree.tree_flatten(result := func(*args, **kwargs))
+        with no_torch_function():
+            if versions != list(map(functorch.version_of, tensors)):  # it must not write a second time
+                self.give_way()
+            # A view is linear, and must go on sharing its stack.
+            moved = [i for i, y in enumerate(results) if self._has_a_stack(y) and not _is_a_view(y, tensors)]
+        if not moved:
+            return result
         values, stacks = zip(*map(self._split, leaves), strict=True)
         if not any(mask := tuple(stack is not None for stack in stacks)):
             return result
@@ -159,6 +167,11 @@ class Primitives(YieldingMode):
         for i, stack in zip(moved, found, strict=True):
             results[i] = self._join(self._split(results[i])[0], stack)
         return output.unflatten(results)
+
+
+def _is_a_view(result: Tensor, tensors: Sequence[Tensor]) -> bool:
+    storages = [x.untyped_storage() for x in (functorch.data_of(result), *tensors) if kind_of(x).dense]
+    return any(storage is storages[0] for storage in storages[1:]) and result.layout is torch.strided
 
 
 def is_real(args: Sequence[Any]) -> bool:

@@ -4,6 +4,7 @@ An op that is missing here takes nested jvps of itself, so these tables decide o
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -30,7 +31,9 @@ LINEAR = set(
     view_as_complex fft ifft fft2 ifft2 fftn ifftn rfft irfft rfft2 irfft2 rfftn irfftn fftshift
     ifftshift avg_pool1d avg_pool2d avg_pool3d adaptive_avg_pool1d adaptive_avg_pool2d
     adaptive_avg_pool3d interpolate fold pixel_shuffle pixel_unshuffle dropout dropout1d dropout2d
-    dropout3d deg2rad rad2deg as_strided alias unsafe_view show_before_wrapping""".split()  # noqa: SIM905
+    dropout3d deg2rad rad2deg as_strided alias unsafe_view
+    show_before_wrapping as_tensor asarray hsplit vsplit dsplit narrow_copy to_copy index scatter fill_diagonal
+    embedding alpha_dropout native_dropout""".split()  # noqa: SIM905
 )
 # For real numbers.
 PIECEWISE_LINEAR = set(
@@ -42,7 +45,7 @@ PIECEWISE_LINEAR = set(
 # In their first two arguments. Any third tensor is added.
 BILINEAR = set(
     """mul multiply matmul mm bmm mv dot vdot vecdot inner outer ger kron cross tensordot linear conv1d conv2d
-    conv3d conv_transpose1d conv_transpose2d conv_transpose3d""".split()  # noqa: SIM905
+    conv3d convolution conv_transpose1d conv_transpose2d conv_transpose3d""".split()  # noqa: SIM905
 )
 ALIASES = {"expit": "sigmoid", "true_divide": "div", "divide": "div", "truediv": "div"}
 ALIASES |= {f"arc{name[1:]}": name for name in ("asin", "acos", "atan", "asinh", "acosh", "atanh")}
@@ -94,7 +97,7 @@ def _std(x: Tensor, *args: Any, **kwargs: Any) -> Any:
 def _norm(x: Tensor, ord: Any = None, dim: Any = None, keepdim: bool = False, **options: Any) -> Any:
     """The three spellings agree on the Euclidean norm along one dimension, and on the default."""
     ord = options.pop("p", ord)
-    is_one_dim = isinstance(dim, int) or (dim is None and x.dim() == 1)
+    is_one_dim = x.dim() == 1 if dim is None else isinstance(dim, int) or len(dim) == 1
     if any(options.values()) or not (ord in (None, "fro") or (ord == 2 and is_one_dim)):
         return NotImplemented
     return _root(wide(x).square().sum(dim, keepdim=keepdim)).to(x.dtype)
@@ -117,6 +120,11 @@ def _prod(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
     return factors[0].unsqueeze(dim) if keepdim and dim is not None else factors[0]
 
 
+def _logdet(x: Tensor) -> Any:
+    sign, logarithm = torch.linalg.slogdet(x)
+    return logarithm + sign.detach().log()
+
+
 def _addmm(product: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
     def form(x: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
         return torch.add(x * beta, product(a, b), alpha=alpha) if beta else product(a, b) * alpha
@@ -136,6 +144,7 @@ FORMS: dict[str, Callable[..., Any]] = {
     "rms_norm": _rms_norm,
     "group_norm": norms.group_norm,
     "prod": _prod,
+    "logdet": _logdet,
     "addmm": _addmm(torch.mm),
     "addmv": _addmm(torch.mv),
     "baddbmm": _addmm(torch.bmm),
@@ -143,7 +152,5 @@ FORMS: dict[str, Callable[..., Any]] = {
     "addcdiv": lambda x, a, b, *, value=1: torch.add(x, a / b, alpha=value),
     "lerp": lambda x, end, weight: x + weight * (end - x),
     "hardswish": lambda x: x * F.relu6(x + 3) / 6,
-    "scaled_dot_product_attention": lambda *args, **kwargs: attention.attention(
-        *args, **kwargs, in_chunks=False
-    ),
+    "scaled_dot_product_attention": partial(attention.attention_with, lambda *_: None),  # a chunk is a program
 }

@@ -34,9 +34,12 @@ class Series:
     def map(self, linear: Callable[[Any], Any]) -> "Series":
         return self._new(lambda n: linear(self[n]))
 
+    def joined(self, other: "Series", linear: Callable[[Any, Any], Any]) -> "Series":
+        return self._new(lambda n: linear(self[n], other[n]))
+
     def __add__(self, other: "Series | float") -> "Series":
         if isinstance(other, Series):
-            return self._new(lambda n: self[n] + other[n])
+            return self.joined(other, add)
         return self._new(lambda n: self[n] if n else self[0] + other)
 
     def __mul__(self, other: "Series | float") -> "Series":
@@ -120,9 +123,8 @@ def _erf(x: Series) -> Series:
 
 
 def _where(is_first: Tensor, first: Series, second: Series) -> Series:
-    return first.map(lambda value: is_first.to(first[0].dtype) * value) + second.map(
-        lambda value: (~is_first).to(first[0].dtype) * value
-    )
+    like = lambda value: torch.as_tensor(value, dtype=first[0].dtype, device=is_first.device)
+    return first.joined(second, lambda a, b: like(a).where(is_first, like(b)))
 
 
 def _softplus(x: Series, beta: float = 1, threshold: float = 20) -> Series:
@@ -137,10 +139,10 @@ def _gelu(x: Series, approximate: str = "none") -> Series:
 
 
 def _elu(x: Series, alpha: float = 1, scale: float = 1, rate: float = 1) -> Series:
-    """Where x is positive, its exponential might overflow, and is not wanted."""
-    is_positive = x[0] > 0
-    negative = _where(is_positive, x * 0, x * rate)
-    return scale * _where(is_positive, x, alpha * _exp(negative))
+    """As in torch, at zero it has its left slope and no curvature. Further right, exp might overflow."""
+    is_negative = x[0] < 0
+    curved = alpha * _exp(_where(is_negative, x * rate, x.map(lambda _: 0)))
+    return scale * _where(is_negative, curved, _where(x[0] > 0, x, x * (alpha * rate)))
 
 
 def _celu(x: Series, alpha: float = 1) -> Series:
@@ -148,11 +150,12 @@ def _celu(x: Series, alpha: float = 1) -> Series:
 
 
 def _by_slope(slope: Callable[[Series], Series]) -> Callable[[Series], Series]:
+    """For the tables alone, since its coefficient 0 is a stand-in."""
     return lambda x: x.through(x[0], lambda _: slope(x))
 
 
-# Each takes the op's own further arguments. Coefficient 0 of a result is not used, so it may be off by any
-# constant.
+# Each takes the op's own further arguments. The value comes from the op itself, so coefficient 0 of what
+# an entry returns may be off.
 HOLOMORPHIC: dict[str, Callable[..., Series]] = {
     "exp": _exp,
     "expm1": _exp,
@@ -191,3 +194,4 @@ REAL: dict[str, Callable[..., Series]] = {
     "celu": _celu,
     "selu": lambda x: _elu(x, 1.6732632423543772, 1.0507009873554805),
 }
+POWERS = {"log", "log2", "log10", "reciprocal", "sqrt", "rsqrt"}

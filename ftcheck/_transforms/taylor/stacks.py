@@ -28,8 +28,8 @@ class StackKind(ABC):
     order: int
 
     @abstractmethod
-    def pointwise(self, fn: Callable[[Series], Series], x: Tensor, stack: Tensor) -> Tensor:
-        """The stack of fn(x)."""
+    def pointwise(self, fn: Callable[[Series], Series], x: Tensor, stack: Tensor, is_a_power: bool) -> Tensor:
+        """The stack of fn(x). The derivatives of a power or a logarithm go as powers of x."""
 
     @abstractmethod
     def cross_terms(self, product: Bilinear, left: Tensor, right: Tensor) -> Tensor:
@@ -48,7 +48,7 @@ class Coefficients(StackKind):
     def __init__(self, order: int) -> None:
         self.order = order
 
-    def pointwise(self, fn: Callable[[Series], Series], x: Tensor, stack: Tensor) -> Tensor:
+    def pointwise(self, fn: Callable[[Series], Series], x: Tensor, stack: Tensor, is_a_power: bool) -> Tensor:
         return torch.stack(_coefficients(fn, [x, *stack.unbind()]))
 
     def cross_terms(self, product: Bilinear, left: Tensor, right: Tensor) -> Tensor:
@@ -63,7 +63,7 @@ class Coefficients(StackKind):
     ) -> tuple[list[Tensor], list[Tensor]]:
         curves = [[x, *stack.unbind()] for x, stack in zip(xs, stacks, strict=True)]
         values, *derivatives = _derivatives(fn, curves)
-        rows = [[y / math.factorial(n) for y in ys] for n, ys in enumerate(derivatives, 1)]
+        rows = [[y / float(math.factorial(n)) for y in ys] for n, ys in enumerate(derivatives, 1)]
         return values, list(map(torch.stack, zip(*rows, strict=True)))
 
 
@@ -75,9 +75,11 @@ class Collapsed(StackKind):
 
     order = 2
 
-    def pointwise(self, fn: Callable[[Series], Series], x: Tensor, stack: Tensor) -> Tensor:
-        first, second = _coefficients(fn, [x, 1, 0])
-        lines, last = stack.split([len(stack) - 1, 1])
+    def pointwise(self, fn: Callable[[Series], Series], x: Tensor, stack: Tensor, is_a_power: bool) -> Tensor:
+        # Near zero, the second derivative of such a function would overflow where the squares underflow.
+        unit = x.detach().abs().masked_fill(x == 0, 1) if is_a_power else 1
+        first, second = _coefficients(fn, [x, unit, 0])
+        lines, last = (stack / unit if is_a_power else stack).split([len(stack) - 1, 1])
         return torch.cat([first * lines, first * last + second * (lines * lines).sum(0)])
 
     def cross_terms(self, product: Bilinear, left: Tensor, right: Tensor) -> Tensor:
@@ -127,6 +129,7 @@ def _derivatives(fn: Function, curves: Sequence[Sequence[Any]]) -> list[list[Ten
         return pushed
 
     orders = [
-        [x * math.factorial(n) if n > 1 else x for x in xs] for n, xs in enumerate(zip(*curves, strict=True))
+        [x * float(math.factorial(n)) if n > 1 else x for x in xs]
+        for n, xs in enumerate(zip(*curves, strict=True))
     ]
     return level(len(orders) - 1)(*orders)

@@ -104,12 +104,14 @@ def jet(
     stacks: list[Tensor] = []
     for i, (flat, terms) in enumerate(zip(inputs.flats, series, strict=True)):
         rows = [_like(flat, term, f"series[{i}][{n}]") for n, term in enumerate(terms)]
-        scaled = [[tensor / math.factorial(n) for tensor in row] for n, row in enumerate(rows, 1)]
+        scaled = [[tensor / float(math.factorial(n)) for tensor in row] for n, row in enumerate(rows, 1)]
         stacks += map(torch.stack, zip(*scaled, strict=True))
     call = lambda tensors: fn(*inputs.substitute(primals, tensors))
     output, values, found = _push(Coefficients(order), call, inputs.tensors, stacks, "jet")
     derivatives = [
-        output.rebuild([row * float(math.factorial(n)) for row in rows], derivative_leaves(output))
+        output.rebuild(
+            [(row * float(math.factorial(n))).to(row.dtype) for row in rows], derivative_leaves(output)
+        )
         for n, rows in enumerate(zip(*map(Tensor.unbind, found), strict=True), 1)
     ]
     return output.rebuild(values), derivatives

@@ -38,6 +38,7 @@ def test_a_batch_in_every_nest(nest, wrap, signs, device):
 
 
 @pytest.mark.parametrize("x", [2.0, pytest.param(-2.0, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_third_order_in_a_capture(x):
     line = scalar_line(ft.jit(piecewise, strict=True), [torch.tensor(x), torch.tensor(1.1)])
     assert third_order_disagreements(line) == {}

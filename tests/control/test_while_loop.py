@@ -110,6 +110,7 @@ def test_a_body_that_cannot_be_captured_splits_the_batch():
 
 @pytest.mark.parametrize("wrap", ["plain", "jit"])
 @pytest.mark.parametrize(("checkpoints", "most_carries", "most_runs"), [(None, 64, 4), (8, 16, 8)])
+@pytest.mark.slow
 def test_a_gradient_holds_few_carries(wrap, checkpoints, most_carries, most_runs):
     def final(x, count):
         body = lambda carry: (carry[0] + 1, carry[1].erf().sin())

@@ -26,6 +26,7 @@ def raises_and_goes_on(error, words):
 
 
 @pytest.mark.parametrize("extra_op", [False, True])
+@pytest.mark.slow
 @on_ranks(2)
 def test_uneven_batches_share_a_plan_and_one_rank_may_capture_again(extra_op):
     weights, _, x = problem(8, 64, 121)
@@ -104,6 +105,7 @@ def test_one_rank_that_raises_tells_the_others(when):
 
 
 @pytest.mark.parametrize(("share", "harm"), [(0.5, None), (0.9, None), (0.9, "files"), (0.9, "data")])
+@pytest.mark.slow
 @on_ranks(2)
 def test_ranks_resume_together(tmp_path, share, harm):
     (weights, rate, x), fetches, last = problem(), [], [0]

@@ -358,6 +358,7 @@ def traffic(run):
 
 
 @pytest.mark.parametrize("layout", ["data", "weights"])
+@pytest.mark.slow
 @on_ranks(2)
 def test_a_step_sends_what_the_manual_says(layout):
     (weights, rate, x), cut = problem(layers := 3), mine if layout == "weights" else same

@@ -132,6 +132,7 @@ torch.testing.assert_close(got, [ft.grad(f)(x)] * 2)
 """
 
 
+@pytest.mark.slow
 def test_einops_and_tensordict_from_their_very_first_call():
     pytest.importorskip("einops"), pytest.importorskip("tensordict")
     subprocess.run([sys.executable, "-c", LIBRARIES], check=True)

@@ -334,7 +334,7 @@ def smallest_budget(run):
     return parse_size(re.search(r"meet is (\S+ \w+)", str(caught.value))[1])
 
 
-KERNELS = {
+WITH_WORKSPACE = {
     "matrix_exp": torch.linalg.matrix_exp,
     "pinv": torch.linalg.pinv,
     "eigvals": lambda a: torch.linalg.eigvals(a).real,
@@ -347,9 +347,9 @@ KERNELS = {
 }
 
 
-@pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.parametrize("name", WITH_WORKSPACE)
 def test_the_smallest_budget_holds_around_a_kernel_with_a_large_workspace(name):
-    step, a = ft.grad(lambda a: KERNELS[name](a).sin().sum()), torch.randn(96, 96) / 8
+    step, a = ft.grad(lambda a: WITH_WORKSPACE[name](a).sin().sum()), torch.randn(96, 96) / 8
     assert_holds(step, (a,), smallest_budget(lambda limit: ft.jit(step, budget=limit)(a)), tolerance=1e-3)
 
 
@@ -364,7 +364,9 @@ def test_a_region_with_nothing_to_recompute_keeps_its_budget_or_refuses_it(fn):
 @pytest.mark.parametrize("name", ["matrix_exp", "pinv"])
 def test_a_region_counts_the_workspace_of_a_backward_pass(name):
     x = torch.randn(96, 96, requires_grad=True)
-    run = lambda limit: torch.autograd.grad(ft.remat(KERNELS[name], policy=ft.memory_budget(limit))(x).sum(), x)
+    run = lambda limit: torch.autograd.grad(
+        ft.remat(WITH_WORKSPACE[name], policy=ft.memory_budget(limit))(x).sum(), x
+    )
     limit = smallest_budget(run)
     assert peak_bytes(lambda: run(limit)) <= 1.1 * limit
 

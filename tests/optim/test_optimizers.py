@@ -122,6 +122,7 @@ FORMS = {
 
 
 @rotated(name=EVERY_OPTION, form=FORMS)
+@pytest.mark.slow
 def test_every_hyperparameter_has_two_derivatives(name, form, float64):
     loss, start, (outer, inner) = loss_on(torch.randn(5, 3)), lora(), FORMS[form]
     final = lambda wrap, h: loss(trained(EVERY_OPTION[name](h), loss, start, wrap=wrap)[0])

@@ -51,6 +51,7 @@ def test_it_is_captured(nest, float64):
     assert_equal(ft.jit(nest(fixed_point), strict=True)(w, b), nest(unrolled)(w, b), 1e-8)
 
 
+@pytest.mark.slow
 def test_plain_autograd_twice_through_a_jitted_one(float64):
     assert gradgradcheck(ft.jit(fixed_point, strict=True), ((torch.randn(3, 3) / 4).requires_grad_(), leaf(3)))
 

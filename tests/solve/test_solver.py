@@ -27,6 +27,7 @@ def solved(method, a, b):
 
 
 @rotated(nest=[nest for nest in NESTS if "mixed" not in nest], wrap=list(WRAPS), method=list(METHODS))
+@pytest.mark.slow
 def test_a_batch_of_matrices_in_every_nest(nest, wrap, method, device):
     points = [torch.randn(2, 3, 3), torch.randn(3)]
     want = smooth_line(lambda a, b: torch.linalg.solve(matrix(a, method == "cg"), b), points)[1]

@@ -175,5 +175,7 @@ DATA = TensorDataset(torch.ones(2))
 
 @pytest.mark.parametrize("xs", [range(2), DATA, DataLoader(DATA), iter([1, 2]), [nn.Linear(1, 1)] * 2])
 def test_xs_that_would_go_whole_to_every_step_are_refused(xs):
-    with pytest.raises(TypeError, match=r"scan: xs(\[0\])? (must be a tensor to scan over|is a Linear)"):
+    with pytest.raises(
+        TypeError, match=r"scan: xs(\[0\])? (must be a tensor to scan over|is a Linear|.*read once)"
+    ):
         ft.scan(lambda carry, x: (carry, None), torch.ones(()), xs, length=2)

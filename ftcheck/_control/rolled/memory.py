@@ -56,6 +56,8 @@ def working_memory(places: Places, plan: Plan, span: Span, has_checkpoints: bool
         elif total.dtype in HALF and not places.is_scanned(place):
             working += 4 * total.nbytes  # the sum, and a step's gradient, in float32
     stored = 0 if has_checkpoints else _stored(places, plan, span)
+    if span.offload is None and span.length > 1:  # a step's own carry is one of those
+        stored -= _carry(places, plan)
     return in_flight + working + stored + _carry(places, plan) * bool(keeping)
 
 
@@ -84,9 +86,9 @@ def _carry(places: Places, plan: Plan) -> int:
 
 
 def _stored(places: Places, plan: Plan, span: Span) -> int:
-    """The first checkpoint is an input."""
+    """The first checkpoint is an input, but the carry of the last step is held too."""
     random = places.step.new_draws().now().packed().nbytes if places.step.graph.draws else 0
-    count = 0 if span.offload else min(span.checkpoints, span.length) - 1
+    count = 0 if span.offload else min(span.checkpoints, span.length - 1)
     return count * _carry(places, plan) + (count + 3) * random
 
 

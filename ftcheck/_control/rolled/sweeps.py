@@ -178,7 +178,7 @@ class Sweeps:
         first, carry = self._start_forward(store, ys)
         for t in range(span.length):
             if t >= first:
-                if t in starts and store is not None and len(store) < span.checkpoints:
+                if t in starts and store is not None and len(store) <= span.checkpoints:
                     self._lay_down(store, t, carry, ys)
                 carry, _ = self._take(graphs[t], carry, t, ys)
             span.report(t, shown and [y[span.index_of(t)] for y in shown])

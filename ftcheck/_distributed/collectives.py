@@ -12,6 +12,7 @@ from ftcheck._distributed.boundary import is_inside
 from ftcheck._program.collective import collective
 from ftcheck._program.send import ALONG_A_DIM
 from ftcheck._program.shards import collectives_behind
+from ftcheck._torch.autograd import graph_task_id
 from ftcheck._torch.compilers.dynamo import graph_break
 from ftcheck._torch.distributed import device_of, is_dtensor
 from ftcheck._transforms.common import is_array
@@ -62,7 +63,8 @@ def sent(kind: str, flat: Flat, chosen: Sequence[int], group: Any, caller: str, 
 
 def _why_not_differentiable(tensors: Sequence[Tensor], group: str, caller: str) -> str:
     """Outside `shard_map`, each rank would differentiate its own copy of the result, and those would add up."""
-    if is_inside(group) or not (channel := channel_of(group)).has_mapped:
+    is_repeated = graph_task_id() >= 0  # as mixed mode calls its function again in a backward pass
+    if is_repeated or is_inside(group) or not (channel := channel_of(group)).has_mapped:
         return ""
     if collectives_behind(tensors, group).isdisjoint(("shard", "leave")) or channel.size == 1:
         return ""

@@ -230,9 +230,12 @@ def test_torchs_own_points_to_ours(name):
         "while_loop": lambda x: torch.while_loop(lambda x: x < 9, lambda x: (x * x,), (x,))[0],
     }[name]
     twice = lambda x: torch.autograd.grad(ft.remat(fn)(x.requires_grad_()), x, create_graph=True)
-    for run in (ft.grad(fn), ft.jacfwd(fn), ft.jit(fn, strict=True), twice):
+    for run in (ft.grad(fn), ft.jacfwd(fn), twice):
         with pytest.raises(ft.RematError, match=f"Use ftcheck.{name}"):
             run(torch.tensor(2.0))
+    jitted = ft.jit(fn)
+    for x in torch.tensor([2.0, -2.0, 5.0]):
+        assert jitted(x.clone()) == fn(x.clone())
 
 
 @pytest.mark.parametrize("wrap", ["plain", "jit"])

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ftcheck._tape.memory import writes
@@ -13,10 +14,12 @@ from ftcheck._tape.regions import Region
 from ftcheck._tape.stack import RegionStack
 from ftcheck._tape.storages import Input, disarm_all, has_tripwire, rearm_all
 from ftcheck._tape.tape import results_of
+from ftcheck._torch.compilers.tracing import node_of_torchs_loop
 from ftcheck._torch.dispatch import alias, callers_autocast
 from ftcheck._torch.ops import Op, aten
 from ftcheck._torch.tensors import counter_of, dense_tensors, disarm, kind_of, record_stream
 from ftcheck._util.sites import UNKNOWN
+from ftcheck.errors import RematError
 
 
 def run_view(op_class: OpClass, args: Sequence[Any], kwargs: dict[str, Any], stack: RegionStack) -> Any:
@@ -49,6 +52,12 @@ def _add_counters(base: Tensor, views: list[Tensor], stack: RegionStack, region:
                 value.kept.add_counter(alias(view))
 
 
+def _refuse_a_graph(_: object) -> None:
+    """That node saves nothing through hooks, so no unpack hook could notice."""
+    if torch.is_grad_enabled():
+        raise RematError("torch.while_loop has a wrong second derivative. Use ftcheck.while_loop.")
+
+
 def run_once(op_class: OpClass, args: Sequence[Any], kwargs: dict[str, Any], stack: RegionStack) -> Any:
     """Run an op that is never replayed. To later ops, what it made or may have written is an input."""
     op, table, tensors = op_class.op, stack.storages, dense_tensors((args, kwargs))
@@ -56,6 +65,8 @@ def run_once(op_class: OpClass, args: Sequence[Any], kwargs: dict[str, Any], sta
     targets = dense_tensors(targets_of(op_class, args, kwargs))
     if op is aten.record_stream.default and tensors:  # its schema has a write, and it makes none
         return record_stream(tensors[0], args[1])
+    if not isinstance(op, Op) and (node := node_of_torchs_loop()) is not None:
+        node.register_prehook(_refuse_a_graph)
     disarm_all(slots)
     for tensor in tensors:
         if kind_of(tensor).cuda and (stream := current_stream(tensor.device)) is not None:

@@ -1,6 +1,8 @@
 """Fake tensors, which have shapes and no data, and the tracer and compiler that work from them."""
 
+import inspect
 import re
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
@@ -207,6 +209,15 @@ def _marking_replays(graph: fx.Graph) -> Iterator[None]:
 
 
 _CONTROL_FLOW = {f"{OPERATOR_MODULES}.{name}": name for name in ("cond", "while_loop")}
+
+
+def node_of_torchs_loop() -> Any:
+    """The autograd node of the `torch.while_loop` whose forward pass is running, if there is one."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        is_a_forward = frame.f_code.co_name == "forward"
+        if is_a_forward and control_flow_among([frame.f_globals.get("__name__")]) == "while_loop":
+            return frame.f_locals.get("ctx")
+    return None
 
 
 def control_flow_among(modules: Iterable[str | None]) -> str | None:

@@ -4,9 +4,9 @@ TORCH ?= $(PINNED)
 PYTHON ?= python3
 VENV ?= $(if $(filter $(PINNED),$(TORCH)),.venv,.venv-$(TORCH))
 BIN := $(abspath $(VENV))/bin
-PYTEST := $(BIN)/python -m pytest -n 2
+PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
 
-.PHONY: demo test test-slow test-guard test-models test-opinfo test-derivatives test-fuzz lint bench gpu
+.PHONY: demo test test-slow test-combinations test-guard test-models test-opinfo test-derivatives test-fuzz lint bench gpu
 
 demo: $(VENV)/.has-examples
 	$(BIN)/python examples/clean_labels.py
@@ -15,7 +15,10 @@ test: $(VENV)/.has-examples $(VENV)/.has-models $(VENV)/.has-test
 	$(PYTEST) -m "not slow"
 
 test-slow: $(VENV)/.has-examples $(VENV)/.has-models $(VENV)/.has-test
-	$(PYTEST) -m "slow or hypothesis" --hypothesis-profile whole
+	$(PYTEST) -m "(slow or hypothesis) and not combination" --hypothesis-profile whole
+
+test-combinations: $(VENV)/.has-examples $(VENV)/.has-models $(VENV)/.has-test
+	$(PYTEST) -m combination
 
 test-guard: $(VENV)/.has-test
 	$(PYTEST) -m "not slow" tests/guard tests/jit/test_refusals.py tests/transforms/test_second_calls.py

@@ -1,6 +1,7 @@
 """What the test files share."""
 
 import itertools
+import random
 import shutil
 
 import optree
@@ -11,6 +12,7 @@ from hypothesis import settings
 import ftcheck as ft
 
 MIB = 2**20
+_SLOW_COMBINATIONS = 10
 
 # For a property whose examples take a second each. The profiles other than "quick" leave it all of them.
 IS_QUICK = settings.get_current_profile_name() == "quick"
@@ -26,13 +28,20 @@ def slow(*values):
 
 
 def rotated(**axes):
-    """Parametrize over all combinations. Those on a diagonal meet every value, and the others are slow."""
+    """Parametrize over all combinations.
+
+    Those on a diagonal meet every value, and are quick. About `_SLOW_COMBINATIONS` others are slow, and the
+    rest are left to `make test-combinations`.
+    """
     longest = max(map(len, axes.values()))
     diagonal = {tuple(step % len(values) for values in axes.values()) for step in range(longest)}
+    combinations = list(itertools.product(*map(enumerate, axes.values())))
+    sample = random.Random(0).sample(range(len(combinations)), min(len(combinations), _SLOW_COMBINATIONS))
     cases = []
-    for combination in itertools.product(*map(enumerate, axes.values())):
+    for i, combination in enumerate(combinations):
         places, values = zip(*combination)
-        cases.append(pytest.param(*values, marks=() if places in diagonal else pytest.mark.slow))
+        marks = [pytest.mark.slow, *[pytest.mark.combination] * (i not in sample)]
+        cases.append(pytest.param(*values, marks=() if places in diagonal else marks))
     return pytest.mark.parametrize(list(axes), cases)
 
 

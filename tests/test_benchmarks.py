@@ -26,7 +26,7 @@ def test_the_other_sections(tmp_path):
         4, ["eager"]
     )
     assert "| 1.000 |" in tiny.maml(["eager"]) and "| 1.000 |" in tiny.learned_rates(4, ["eager"])
-    assert all("| 1.000 |" in job(3, 4, ["eager"]) for job in (solvers.adaptive, solvers.equilibrium))
+    assert all("| 1.000 |" in job(3, 64, ["eager"]) for job in (solvers.adaptive, solvers.equilibrium))
     assert "| a stream and a folder |" in long_runs.overhead(4, 8, 4) and "| 6 |" in long_runs.memory((6,), 8)
     assert all("| 1.000 |" in job(3, 4, ["eager"]) for job in (taylor.eighth_derivative, taylor.laplacian))
     assert "| 16 |" in attention.long_attention([16])

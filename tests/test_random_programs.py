@@ -210,6 +210,7 @@ def test_stacks_of_transforms(device, float64, stack, policy):
         for name, layer_policy in stack:
             fn = layer(name, layer_policy, fn, remat)
         y = fn(x)
-        return y, torch.autograd.grad(y.sin().sum(), (x, weight))
+        # High derivatives reach millions, and a sine of those would magnify their last bits.
+        return y, torch.autograd.grad(y.asinh().sum(), (x, weight))
 
     assert_equal(run(ft.remat), run(no_remat), 1e-9)

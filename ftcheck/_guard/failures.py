@@ -35,10 +35,14 @@ class Uncapturable(BaseException):
         self.site = site
         return self
 
+    @property
+    def where(self) -> str:
+        """The user's line, unless the cause names it."""
+        return "" if f"{self.site.file}:{self.site.line}" in self.cause else f" at {self.site}"
+
     def message(self, subject: str) -> str:
-        where = "" if f"{self.site.file}:{self.site.line}" in self.cause else f" at {self.site}"
         return (
-            f"jit: {subject}{where}, because {self.cause}. {self.advice} "
+            f"jit: {subject}{self.where}, because {self.cause}. {self.advice} "
             "Such a call runs as it is, or raises with strict=True or a budget."
         )
 

@@ -11,6 +11,7 @@ from torch import Tensor, UntypedStorage
 
 from ftcheck._torch import private
 from ftcheck._torch.dispatch import alias, mode_count, modes_are_active, no_modes, versioning
+from ftcheck.errors import RematError
 
 _keys = private("torch._C:_dispatch_keys")
 _key = private("torch._C:_parse_dispatch_key")
@@ -136,7 +137,14 @@ def arm(tensor: Tensor) -> bool:
 
 
 def disarm(storage: UntypedStorage) -> None:
-    storage.data_ptr()
+    try:
+        storage.data_ptr()
+    except RuntimeError as error:  # since torch 2.13, resizing a copy-on-write storage ruins it
+        raise RematError(
+            "the memory of a tensor that remat is tracking was freed or resized through its storage. Do that "
+            "outside remat. If FSDP shards it, put remat inside each FSDP unit and not around any, as "
+            "ftcheck.remat_modules does."
+        ) from error
 
 
 _cuda_stays_put: list[bool] = []  # known once the first CUDA tensor has been tried

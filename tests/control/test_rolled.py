@@ -287,7 +287,7 @@ def test_under_jit_a_log_has_an_entry_for_each_step():
     [
         (lambda c, x: ((c[0] * c[1], c[1] + 1), None), (torch.ones(2), 1), r"carry\[1\] changes"),
         (lambda c, x: (c + F.dropout(c), None), torch.ones(2, 3).T, "transposed or expanded"),
-        (lambda c, x: (c.add_(x), None), torch.ones(2, dtype=torch.int64), "writes to its carry"),
+        (lambda c, x: (c.add_(x), None), torch.ones(2, dtype=torch.int64), "writes to one of its"),
     ],
 )
 def test_a_jitted_step_that_cannot_be_rolled_says_why(step, init, words):

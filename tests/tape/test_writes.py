@@ -332,6 +332,21 @@ def test_freed_memory_is_an_error_and_not_a_crash(device):
         y.sum().backward()
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="such a storage survives")
+@pytest.mark.parametrize("sizes", [[0], [0, 20], [40]])
+def test_resizing_a_storage_of_the_region_is_an_error_and_not_a_crash(sizes):
+    def fn(x):
+        scratch = torch.ones(5)
+        y = (x + scratch).sin()
+        for size in sizes:
+            scratch.untyped_storage().resize_(size)
+        return y, scratch
+
+    with pytest.raises(ft.RematError, match="freed or resized"):
+        ft.remat(fn)(torch.ones(5, requires_grad=True))
+    assert ft.grad(ft.remat(torch.exp))(torch.tensor(0.0)) == 1
+
+
 @pytest.mark.parametrize("write", [lambda t: t.data.add_(1), lambda t: t.numpy().fill(2)])
 def test_verify_catches_an_unseen_write_to_an_input(write):
     shift = torch.ones(5)

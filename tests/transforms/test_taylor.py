@@ -271,3 +271,12 @@ def test_pytrees_several_arguments_and_constant_results():
 def test_a_series_that_does_not_fit_is_a_type_error(terms, words):
     with pytest.raises(TypeError, match=words):
         ft.jet(lambda tree, b: b, ({"a": torch.ones(2)}, torch.ones(2)), terms)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "rate", "order"), [(torch.float16, 0.25, 7), (torch.float32, 0.01, 16), (torch.float32, 1, 40)]
+)
+def test_a_derivative_that_its_dtype_can_hold_does_not_underflow(dtype, rate, order):
+    _, got = ft.jet(lambda x: (x * rate).exp(), (torch.zeros((), dtype=dtype),), ([1, *[0] * (order - 1)],))
+    want = rate ** torch.arange(1, order + 1, dtype=torch.float64)
+    torch.testing.assert_close(torch.stack(got).double(), want, rtol=order * torch.finfo(dtype).eps, atol=0)

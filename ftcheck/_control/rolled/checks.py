@@ -43,7 +43,7 @@ def writes(step: CapturedStep, tensors: Sequence[Tensor]) -> None:
     captured, given = step.captured, step.visible + step.scanned
     written = [captured.inputs[i] for i in captured.written]
     if any(at < given or at in captured.returned[: step.visible] for at in written):
-        raise Uncapturable("it writes to its carry or its x", "Return a new tensor.")
+        raise Uncapturable("it writes to one of its arguments", "Return a new tensor.")
     used = step.operands_among(tensors)
     if overlap(used, range(step.visible, step.carried)):
         raise Uncapturable("it writes to memory that it also reads as another tensor", "Use a clone().")

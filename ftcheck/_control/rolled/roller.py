@@ -58,7 +58,7 @@ class Roller(NamedTuple):
             if outer_options() is not None:
                 raise failure
             raise RematError(
-                f"scan: offload needs a step that can be captured, and at {failure.site} {failure.cause}. "
+                f"scan: offload needs a step that can be captured, and{failure.where} {failure.cause}. "
                 f"{failure.advice}"
             ) from failure.error
         return self.function.fall_back(partial(unrolled, self.step, init, xs, span), failure)

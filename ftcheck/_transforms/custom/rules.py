@@ -204,8 +204,8 @@ class custom_vjp(WithRule[R]):
     def _apply(self, args: Flat, primals: Any, changes: list[Any], level: DerivativeLevel) -> Applied:
         if level.is_forward or is_linearizing.get():
             raise RematError(
-                f"{self._name} has no forward derivative, which jvp, hvp, hessian and linearize need. Give "
-                "it a custom_jvp, or use reverse mode alone, as in jacrev(jacrev(f))."
+                f"{self._name} has no forward derivative, which jvp, jacfwd and linearize need. Give it a "
+                "custom_jvp, or use reverse mode first, as grad, jacrev and hvp do."
             )
         forward, backward = self._rule
         with pullbacks_may_outlive_their_levels():

@@ -43,10 +43,23 @@ class StackKind(ABC):
 
 
 class Coefficients(StackKind):
-    """Row n - 1 is coefficient n along one curve."""
+    """Row n - 1 is coefficient n along one curve.
+
+    The curve is sped up until no coefficient is smaller than its derivative, so that none underflows before
+    that does. The speed is a power of two, which changes no digit.
+    """
 
     def __init__(self, order: int) -> None:
         self.order = order
+        speed = 2 ** math.ceil(math.log2(math.factorial(order)) / order)
+        self._divisors = [math.factorial(n) / speed**n for n in range(1, order + 1)]
+
+    def stack_of(self, derivatives: Sequence[Tensor]) -> Tensor:
+        return torch.stack([row / divisor for row, divisor in zip(derivatives, self._divisors, strict=True)])
+
+    def derivatives_of(self, stack: Tensor) -> list[Tensor]:
+        pairs = zip(stack.unbind(), self._divisors, strict=True)
+        return [(row * divisor).to(row.dtype) for row, divisor in pairs]
 
     def pointwise(self, fn: Callable[[Series], Series], x: Tensor, stack: Tensor, is_a_power: bool) -> Tensor:
         return torch.stack(_coefficients(fn, [x, *stack.unbind()]))
@@ -61,10 +74,9 @@ class Coefficients(StackKind):
     def by_jvps(
         self, fn: Function, xs: Sequence[Tensor], stacks: Sequence[Tensor]
     ) -> tuple[list[Tensor], list[Tensor]]:
-        curves = [[x, *stack.unbind()] for x, stack in zip(xs, stacks, strict=True)]
+        curves = [[x, *self.derivatives_of(stack)] for x, stack in zip(xs, stacks, strict=True)]
         values, *derivatives = _derivatives(fn, curves)
-        rows = [[y / float(math.factorial(n)) for y in ys] for n, ys in enumerate(derivatives, 1)]
-        return values, list(map(torch.stack, zip(*rows, strict=True)))
+        return values, list(map(self.stack_of, zip(*derivatives, strict=True)))
 
 
 class Collapsed(StackKind):
@@ -112,7 +124,7 @@ def _coefficients(fn: Callable[[Series], Series], given: Sequence[Any]) -> list[
 
 
 def _derivatives(fn: Function, curves: Sequence[Sequence[Any]]) -> list[list[Tensor]]:
-    """Those of `fn` along curves with these coefficients, from order 0 on.
+    """Those of `fn` along curves with these derivatives, from order 0 on.
 
     The innermost jvp moves each x along its first derivative, the next moves both of those, and so on.
     """
@@ -128,8 +140,5 @@ def _derivatives(fn: Function, curves: Sequence[Sequence[Any]]) -> list[list[Ten
 
         return pushed
 
-    orders = [
-        [x * float(math.factorial(n)) if n > 1 else x for x in xs]
-        for n, xs in enumerate(zip(*curves, strict=True))
-    ]
+    orders = list(map(list, zip(*curves, strict=True)))
     return level(len(orders) - 1)(*orders)

@@ -1,7 +1,6 @@
 """`jet` and `laplacian`."""
 
 import itertools
-import math
 import numbers
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -101,20 +100,14 @@ def jet(
     inputs = Differentiated(primals, tuple(range(len(primals))), "jet", name="primals")
     if not (order := _order_of(series, len(primals))):
         return fn(*primals), []
-    stacks: list[Tensor] = []
+    kind, stacks = Coefficients(order), list[Tensor]()
     for i, (flat, terms) in enumerate(zip(inputs.flats, series, strict=True)):
         rows = [_like(flat, term, f"series[{i}][{n}]") for n, term in enumerate(terms)]
-        scaled = [[tensor / float(math.factorial(n)) for tensor in row] for n, row in enumerate(rows, 1)]
-        stacks += map(torch.stack, zip(*scaled, strict=True))
+        stacks += map(kind.stack_of, zip(*rows, strict=True))
     call = lambda tensors: fn(*inputs.substitute(primals, tensors))
-    output, values, found = _push(Coefficients(order), call, inputs.tensors, stacks, "jet")
-    derivatives = [
-        output.rebuild(
-            [(row * float(math.factorial(n))).to(row.dtype) for row in rows], derivative_leaves(output)
-        )
-        for n, rows in enumerate(zip(*map(Tensor.unbind, found), strict=True), 1)
-    ]
-    return output.rebuild(values), derivatives
+    output, values, found = _push(kind, call, inputs.tensors, stacks, "jet")
+    orders = zip(*map(kind.derivatives_of, found), strict=True)
+    return output.rebuild(values), [output.rebuild(list(rows), derivative_leaves(output)) for rows in orders]
 
 
 def _order_of(series: Any, count: int) -> int:

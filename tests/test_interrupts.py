@@ -23,6 +23,14 @@ from ftcheck._torch.overrides import function_modes
 X = torch.ones(2, 4)
 
 
+@pytest.fixture(autouse=True)
+def _interruptible():
+    """A shell starts its background jobs with Ctrl-C ignored."""
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, handler)
+
+
 def state_of(model):
     return (
         [(id(each), type(each)) for each in model.parameters()],

@@ -149,6 +149,8 @@ def test_a_left_padded_row_has_the_gradient_of_attention_written_out(nest, low, 
 
 @pytest.mark.parametrize("is_causal", [False, True])
 def test_a_padded_row_keeps_the_fused_kernel(is_causal):
+    if is_causal and torch.__version__ >= "2.14":
+        pytest.skip("this torch refuses a mask beside is_causal")
     x, padding = torch.randn(3, 2, 2, 5, 4), left_padded(-1e30, torch.float32)[..., -1:, :].expand(2, 2, 5, 5)
     whole = padding.masked_fill(torch.ones(5, 5).triu(1).bool(), -torch.inf) if is_causal else padding
     gradient = lambda: ft.grad(lambda x: F.scaled_dot_product_attention(*x, padding, 0, is_causal).sin().sum())(

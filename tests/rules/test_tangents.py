@@ -109,6 +109,7 @@ def test_cross_entropy_in_chunks(float64):
     assert disagreements(*smooth_line(fn, [torch.randn(2, 3)])) == {}
 
 
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("wrap", [no_remat, ft.remat, ft.vmap])
 def test_a_graph_refuses_a_lost_tangent_too(wrap, backend):

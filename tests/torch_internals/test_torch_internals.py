@@ -630,7 +630,10 @@ def test_a_node_shows_what_it_has_saved_without_unpacking_it():
 def test_attention_takes_the_kernel_that_torch_names(shape, dropout_p):
     x = torch.ones(shape, requires_grad=True)
     args = x, x, x, torch.zeros(3, 3), dropout_p, False
-    assert backends.picks_flash(*args) == ("Flash" in F.scaled_dot_product_attention(*args).grad_fn.name())
+    count = op_count(
+        lambda: F.scaled_dot_product_attention(*args), "_scaled_dot_product_flash_attention_for_cpu"
+    )
+    assert backends.picks_flash(*args) == (count == 1)
 
 
 def test_the_engine_says_which_nodes_it_will_run():

@@ -68,7 +68,9 @@ class _Gradients(torch.autograd.Function):
 def mappable_flash(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool, scale: float | None
 ) -> Any:
-    """For arguments that the kernel takes."""
+    """For arguments that torch would give to the kernel. Since torch 2.14, those may lack the batch."""
+    if query.dim() == 3:
+        return mappable_flash(query[None], key[None], value[None], mask, is_causal, scale).squeeze(0)
     if mask is not None:
         if mask.dtype is torch.bool:
             mask = torch.zeros((), dtype=query.dtype, device=query.device).where(mask, -torch.inf)

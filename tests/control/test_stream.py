@@ -58,7 +58,7 @@ def test_arrays_numbers_and_a_buffer_that_the_source_reuses(wrap):
     buffer, data = np.zeros(3), torch.randn(5, 3)
 
     def source(i):
-        buffer[:] = data[i]
+        buffer[:] = data[i].numpy()
         return Batch(buffer, float(i))
 
     xs = ft.stream(source, 5)

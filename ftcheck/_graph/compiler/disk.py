@@ -12,7 +12,6 @@ import re
 import sys
 import tempfile
 import zipfile
-import zlib
 from contextlib import suppress
 from pathlib import Path
 
@@ -55,10 +54,8 @@ def _check_is_private(status: os.stat_result) -> None:
 
 
 def read(key: str) -> inductor.Files | None:
-    with (
-        suppress(OSError, EOFError, RuntimeError, ValueError, zipfile.BadZipFile, zlib.error),
-        (path := _folder() / f"{key}.zip").open("rb") as file,
-    ):
+    # A damaged header may name any decompressor, and each has errors of its own.
+    with suppress(Exception), (path := _folder() / f"{key}.zip").open("rb") as file:
         _check_is_private(os.fstat(file.fileno()))
         with zipfile.ZipFile(file) as entry:
             files = {name: entry.read(name) for name in entry.namelist()}

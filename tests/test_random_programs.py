@@ -195,6 +195,7 @@ NAMES += ["scan", "sum", "budget", "linearize", "from_autograd", "custom_jvp", *
 LAYER = st.tuples(st.sampled_from(NAMES), st.sampled_from(POLICIES))
 
 
+@pytest.mark.slow
 @FEWER_EXAMPLES
 @given(st.lists(LAYER, min_size=1, max_size=3 if IS_QUICK else 4), POLICY)
 @example(stack=[(name, ft.save_nothing) for name in ("budget", "scan", "jvp")], policy=ft.save_nothing)

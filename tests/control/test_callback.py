@@ -21,6 +21,7 @@ WRAPS = {
 }
 
 
+@pytest.mark.slow
 @rotated(nest=["value", "grad", "remat", "hvp", "twice"], wrap=WRAPS)
 def test_it_sees_the_ys_once_and_changes_nothing(nest, wrap):
     seen, want = [], []

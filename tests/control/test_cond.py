@@ -28,6 +28,7 @@ def piecewise(x, weight, cond=ft.cond):
     return result["a"] * result["b"]
 
 
+@pytest.mark.slow
 @rotated(
     nest=[nest for nest in NESTS if "mixed" not in nest], wrap=list(WRAPS), signs=[(1, -1), (1, 1), (-1, -1)]
 )

@@ -70,6 +70,7 @@ def assert_rolls_exactly(f, form, nest, jit=ft.jit):
     assert_equal(results[1], results[0], 1e-9)
 
 
+@pytest.mark.slow
 @rotated(form=FORMS, nest=NESTS)
 def test_every_nest_with_dropout(form, nest, device, float64):
     assert_rolls_exactly(partial(recurrence, dropout=0.3, reverse=True), form, nest)
@@ -104,6 +105,7 @@ def shuffled(wrap, a):
     return carry[0].sin().sum() + (carry[4] * carry[5]).sum() + ys[1].cos().sum()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("nest", ["grad", "two backwards", "jvp", "grad(vmap)"])
 @pytest.mark.parametrize("form", ["jitted step", "jit around the nest"])
 def test_outputs_that_are_inputs(form, nest, float64):

@@ -73,6 +73,7 @@ def driven(wrap, a):
     return last.sum() + ys.sin().sum()
 
 
+@pytest.mark.slow
 @rotated(nest=NESTS, program=[waking, circling, driven], around=[False, True])
 def test_it_equals_the_unrolled_loop(nest, program, around, device):
     x, outcomes = torch.randn(3), []

@@ -38,6 +38,7 @@ def of_a_batch(xs, weight, loop=ft.while_loop, vmap=ft.vmap):
     return vmap(lambda x: shrunk(x, weight, (x - 1).clamp(max=1), loop))(xs)
 
 
+@pytest.mark.slow
 @rotated(nest=[nest for nest in NESTS if "mixed" not in nest], wrap=list(WRAPS))
 def test_a_batch_in_every_nest(nest, wrap, device):
     points = [torch.tensor([0.5, 1.5, 50.0, 3.0]), torch.tensor(1.1)]
@@ -154,6 +155,7 @@ def test_random_numbers_are_drawn_again_exactly(wrap, order, mapped):
     assert after == seeded(fn)(x)[1]
 
 
+@pytest.mark.slow
 @rotated(wrap=["plain", "jit"], nest=[ft.grad, lambda f: ft.vmap(ft.grad(f)), lambda f: ft.vmap(ft.hessian(f))])
 def test_inside_a_scan_and_inside_itself(wrap, nest):
     def total(x, loop):
@@ -238,6 +240,7 @@ def test_torchs_own_points_to_ours(name):
         assert jitted(x.clone()) == fn(x.clone())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrap", ["plain", "jit"])
 @pytest.mark.parametrize("nest", [ft.grad, ft.hessian, lambda f: ft.grad(ft.grad(f))])
 def test_an_example_that_diverges_leaves_the_others_alone(wrap, nest):

@@ -46,6 +46,7 @@ def test_a_custom_vjp_gives_what_it_closes_over_its_ordinary_derivative():
         ft.grad(ft.grad(fn, 1))(x, scale)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rule, nests", [(by_jvp, NOT_MIXED), (by_vjp, REVERSE)])
 @pytest.mark.parametrize("wrap", [no_remat, ft.remat, ft.vmap, ft.jit])
 @pytest.mark.filterwarnings("ignore:jit")

@@ -39,6 +39,7 @@ def test_uneven_batches_share_a_plan_and_one_rank_may_capture_again(extra_op):
     assert peak_bytes(lambda: step(*shards), device()) <= limit
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_a_budget_that_one_rank_cannot_meet_is_refused_on_all():
     weights, _, x = problem(8, 64, 400)

@@ -93,6 +93,7 @@ def test_the_plot_reaches_the_peak(args):
     assert max(report.plot().lines[0].get_ydata()) == report.peak_bytes / 2**20
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("place", ["around", "step", "autograd"])
 def test_a_long_scan_has_its_peak_in_a_record_that_does_not_grow(place):
     step, x = lambda h, _: ((h.sin() * h).cos(), None), torch.randn(4096)

@@ -79,6 +79,7 @@ def assert_holds(step, args, limit, device="cpu", tolerance=1e-5, **options):
     return fitted
 
 
+@pytest.mark.slow
 @rotated(layer=LAYERS, nest=NESTS)
 def test_a_budget_holds(layer, nest, device):
     step, args = NESTS[nest](loss(LAYERS[layer])), problem(12)
@@ -320,6 +321,7 @@ SWEEPS = {
 }
 
 
+@pytest.mark.slow
 @rotated(nest=SWEEPS, store=["few", "many", "folder"])
 def test_half_again_above_the_peak_of_a_scan_is_accepted_and_kept(nest, store, tmp_path):
     options = {"few": {"checkpoints": 3}, "many": {"checkpoints": 20}, "folder": {"offload": tmp_path}}[store]

@@ -114,6 +114,7 @@ def test_each_derivative_compiles_once_for_all_layers(monkeypatch):
     assert len(compiled) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["eager", INDUCTOR])
 def test_remat_saves_only_the_inputs_and_an_outer_region_drops_those(backend):
     jitted, x = ft.jit(ft.remat(sines), backend=backend), big_leaf()
@@ -133,6 +134,7 @@ def test_second_order_holds_one_layer_at_a_time():
     assert peak(WRAPPERS["remat"]) < 0.6 * peak(ft.remat)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("nest", ["grad", "vmap(grad)", "grad(vmap)", "backward"])
 @pytest.mark.parametrize("policy", [None, ft.save_matmuls, ft.min_cut(), ft.save_everything])
 def test_first_order_repeats_no_matmul(nest, policy):

@@ -224,6 +224,7 @@ FORMULAS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FORMULAS)
 def test_what_fake_tensors_make_hard(name):
     x = torch.randn(4)

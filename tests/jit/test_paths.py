@@ -66,6 +66,7 @@ def test_it_is_refused_inside_a_transform(wrap):
         ft.grad(fn)(torch.ones(2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 def test_other_gradients_are_exact(form, device, float64):
     def gradients(wrap, x):

@@ -62,6 +62,7 @@ def test_in_training_mode_it_draws_the_same_masks(name):
     assert_close(*gradients)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["llama", pytest.param("mixtral", marks=pytest.mark.slow)])
 def test_a_scan_of_steps_and_a_final_loss_is_one_capture(name):
     params, batch, loss = stock.build(name, lora=True)

@@ -54,6 +54,7 @@ def trigonometric(mapped):
     return ft.vmap(sine) if mapped else sine
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mapped", [False, True])
 @pytest.mark.parametrize("wrap", [no_remat, ft.remat, ft.jit])
 def test_a_custom_function_under_two_forward_levels(mapped, wrap, device, float64):

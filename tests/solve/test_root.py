@@ -45,6 +45,7 @@ def test_plain_autograd_twice_and_not_three_times(float64):
         torch.autograd.grad(slope.sum(), w, create_graph=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("nest", [ft.jacrev, ft.jacfwd, lambda f: ft.hessian(lambda *args: f(*args).sum())])
 def test_it_is_captured(nest, float64):
     w, b = torch.randn(3, 3) / 4, torch.randn(3)

@@ -181,6 +181,7 @@ def test_a_compiled_function_is_compiled_inside_and_stays_so():
     assert len(runs) == 2
 
 
+@pytest.mark.slow
 @needs_compiler
 @pytest.mark.filterwarnings("ignore")
 def test_inductor_reuses_buffers_unseen(device):

@@ -50,6 +50,7 @@ def fewest_columns(steps):
     )
 
 
+@pytest.mark.slow
 @FEWER_EXAMPLES
 @given(graphs())
 def test_min_cut_equals_brute_force(steps):
@@ -181,6 +182,7 @@ def smallest_budget(run):
     return round(float(re.search(r"is ([\d.]+) MiB", str(caught.value))[1]) * MIB)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [

@@ -49,6 +49,7 @@ DERIVATIVES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", DERIVATIVES)
 def test_memory_does_not_grow_with_the_examples(name):
     w = torch.randn(MIB // 16)

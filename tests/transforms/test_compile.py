@@ -38,6 +38,7 @@ def check(fn, plain, most_held):
     return matmul_flops(lambda: fn(x).sum().backward()) / matmul_flops(lambda: plain(x).sum().backward())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "policy, held, work",
     [

@@ -34,6 +34,7 @@ class Model(nn.Module):
         return (self.weight * x).sin().sum()
 
 
+@pytest.mark.slow
 @COPIES
 @pytest.mark.parametrize("transform", TRANSFORMS)
 @pytest.mark.parametrize("name", ["wrapped", "loss"])

@@ -90,6 +90,7 @@ WRAPS = {
 }
 
 
+@pytest.mark.slow
 @rotated(loss=LOSSES, wrap=WRAPS)
 def test_a_hessian_is_that_of_double_backward(loss, wrap, device):
     fn, (x, v) = WRAPS[wrap](loss), torch.rand(2, 3)

@@ -16,6 +16,7 @@ def block(p, x):
     return {"y": F.scaled_dot_product_attention(heads, heads, heads).tanh(), "constant": torch.ones(2)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrap", [no_remat, ft.remat, ft.jit])
 @pytest.mark.parametrize("of_a_gradient", [False, True])
 def test_it_is_jvp_at_any_tangent(wrap, of_a_gradient, device, float64):

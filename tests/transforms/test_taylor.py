@@ -47,6 +47,7 @@ def assert_right(fn, x, order=3):
         assert_equal(ft.laplacian(fn)(x), want, 1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*series.HOLOMORPHIC, *series.REAL])
 def test_each_pointwise_rule(name, slow_calls, device):
     fn = F.logsigmoid if name == "log_sigmoid" else getattr(torch, name, None) or getattr(F, name)

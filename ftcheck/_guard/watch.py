@@ -13,8 +13,9 @@ from ftcheck._guard.writes import Write, changes_in
 from ftcheck._torch.backends import LAYER_TABLES
 from ftcheck._util.sites import Site
 
-# tensordict makes every torch.vmap ask these about a class. They are pure, but keep their answers in globals.
+# These answer a question about a class once, and remember it. tensordict makes every torch.vmap ask its own.
 _MEMOISED = {
+    ("abc", "__subclasscheck__"),
     ("tensordict.base", "_is_tensor_collection"),
     ("tensordict.utils", "_is_tensorclass"),
     ("tensordict.utils", "_is_unbatched"),

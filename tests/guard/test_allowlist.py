@@ -249,6 +249,12 @@ def test_it_is_captured_and_guarded(name, outer, monkeypatch, tmp_path):
     assert_equal(([jitted(X), jitted(X)], len(fn.log)), ([2 * X, 2 * X], 2))
 
 
+def test_the_first_question_to_an_abstract_class_reads_no_other_object():
+    fresh, settings = type("Fresh", (), {})(), types.SimpleNamespace(scale=2, unread=iter(range(3)))
+    fn = lambda x: x * settings.scale + isinstance(fresh, collections.abc.Iterable)
+    assert_equal(ft.jit(fn, strict=True)(X), 2 * X)
+
+
 @pytest.mark.parametrize("name", NOT_CAPTURED)
 def test_it_runs_as_it_is(name, monkeypatch, tmp_path):
     read, change = NOT_CAPTURED[name](monkeypatch, tmp_path)

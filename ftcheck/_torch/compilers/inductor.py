@@ -90,6 +90,7 @@ def compile_graph(
             private("torch.utils._python_dispatch:_disable_current_modes")(),
             _stopping_at_the_code(direct.has_scratch),
         ):
+            kwargs.setdefault("is_backward", False)  # torch 2.14 leaves it to the function that this skips
             return private("torch._inductor.compile_fx:_compile_fx_inner")(functional, *args, **kwargs)
 
     try:

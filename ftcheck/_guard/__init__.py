@@ -1,6 +1,6 @@
 """The Python state that a function reads and writes: finding it, guarding it, and putting it back.
 
-The guard (``) covers what the capture ran. A trace function sees each new line before it runs, and a walk
+The guard covers what the capture ran. A trace function sees each new line before it runs, and a walk
 from the function follows the attributes and globals that the line names. Tensors that it finds are swapped
 for fakes, and become hidden inputs. Comparing the state before and after shows what the function wrote
 (`writes.py`). Later calls compare objects by identity, and failing that by structure, which is how blocks
